@@ -1,0 +1,83 @@
+"""What every source of images offers."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .errors import DataError
+from .images import Shape, check_geometry, prepare_image, prepare_pixels
+from .labels import Labelling
+
+
+class Dataset(ABC):
+    """Images that are read on demand, with their labels. Get one from `open_dataset`.
+
+    `labels` holds the model's class indices (int64), and `class_names[label]` is a label's name. Either can be `None`.
+    """
+
+    def __init__(self, size: int, labelling: Labelling) -> None:
+        self._size = size
+        self.labels: np.ndarray | None = labelling.labels
+        self.class_names: list[str] | None = labelling.class_names
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "names"}
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        """One name per image, which does not depend on where the data lies."""
+        return [self._name(index) for index in range(len(self))]
+
+    def load(
+        self,
+        indices: Sequence[int] | np.ndarray,
+        shape: Shape,
+        *,
+        crop_pct: float = 1.0,
+        interpolation: str = "bicubic",
+    ) -> np.ndarray:
+        """Return the images at `indices`: float32 in 0..1, with shape (N, C, H, W). See `prepare_image`."""
+        check_geometry(shape, crop_pct, interpolation)
+        batch = np.empty((len(indices), *shape), dtype=np.float32)
+        for position, wanted in enumerate(indices):
+            if not -len(self) <= wanted < len(self):
+                raise IndexError(f"There is no image {wanted} among {len(self)}.")
+            index = range(len(self))[wanted]
+            picture = self._picture(index)
+            try:
+                if isinstance(picture, np.ndarray):
+                    batch[position] = prepare_pixels(picture, shape, crop_pct=crop_pct, interpolation=interpolation)
+                else:
+                    batch[position] = prepare_image(picture, shape, crop_pct=crop_pct, interpolation=interpolation)
+            except DataError as error:
+                raise DataError(f"{self._name(index)}: {error}") from error
+        return batch
+
+    def fingerprint(self) -> str:
+        """The SHA-256 of the stored images and the labels, in order. Names and locations do not count."""
+        digest = hashlib.sha256()
+        for content in self._contents():
+            digest.update(len(content).to_bytes(8, "little"))
+            digest.update(content)
+        if self.labels is not None:
+            digest.update(self.labels.astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    @abstractmethod
+    def _name(self, index: int) -> str: ...
+
+    @abstractmethod
+    def _picture(self, index: int) -> Image.Image | np.ndarray:
+        """One image at its stored size; an array is H x W x C."""
+
+    @abstractmethod
+    def _contents(self) -> Iterator[bytes]:
+        """The stored data, a piece at a time."""

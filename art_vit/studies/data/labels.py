@@ -1,0 +1,186 @@
+"""From the labels that a user wrote to the indices that the model predicts."""
+
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+import numpy as np
+
+from .errors import DataError
+
+_WORDNET_ID = re.compile(r"n[0-9]{8}")
+# Spreadsheets write 7 as 7.0 or 7,00. Three zeros are left out, since 7.000 may mean seven thousand.
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]00?)?")
+_EXPONENT_NUMBER = re.compile(r"[0-9](?:\.[0-9]{1,30})?[eE]\+?[0-9]{1,2}")
+_ANY_NUMBER = re.compile(r"[+-]?[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?")
+
+Locate = Callable[[str], str]  # from a label to the place where the user wrote it
+
+
+class Labelling(NamedTuple):
+    labels: np.ndarray | None = None
+    class_names: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class ModelClasses:
+    """What is known about the model's classes, and the rules that map labels to them."""
+
+    names: list[str] | None
+    count: int | None
+
+    def from_text(self, texts: Sequence[str], locate: Callable[[int], str]) -> Labelling:
+        """Map a folder name or a table cell per image. `locate(i)` says where image i got its label."""
+        distinct = sorted(set(texts))
+
+        def locate_text(text: str) -> str:
+            return locate(texts.index(text))
+
+        indices, names = (
+            self._by_name(distinct)
+            or self._by_wordnet_id(distinct, locate_text)
+            or self._by_number(distinct, locate_text)
+            or self._by_sorted_order(distinct, locate_text)
+        )
+        index_of = dict(zip(distinct, indices, strict=True))
+        return Labelling(np.array([index_of[text] for text in texts], dtype=np.int64), names)
+
+    def from_indices(
+        self, labels: np.ndarray, locate: Callable[[int], str], stored_names: list[str] | None = None
+    ) -> Labelling:
+        """Map a number per image. Where the file names its own classes, the numbers index those names."""
+        if labels.dtype.kind not in "biuf":
+            raise DataError(f"{locate(0)}: labels of type {labels.dtype} cannot be used. Store class indices or names.")
+        if (labels == -1).all():  # how Hugging Face marks a split whose labels are withheld
+            return Labelling()
+        count = len(stored_names) if stored_names else self.count
+        valid = (labels >= 0) & (labels < (count or 2**62))
+        if labels.dtype.kind == "f":
+            valid &= labels == np.floor(labels)
+        if not valid.all():
+            row = int(valid.argmin())
+            raise _not_an_index(locate(row), labels[row], count)
+        labels = labels.astype(np.int64)
+        if not stored_names:
+            return Labelling(labels, self.names)
+
+        def locate_name(name: str) -> str:
+            return locate(int((labels == stored_names.index(name)).argmax()))
+
+        indices, names = (
+            self._by_name(stored_names)
+            or self._by_wordnet_id(stored_names, locate_name)
+            or self._by_position(stored_names, locate_name)
+        )
+        return Labelling(np.array(indices, dtype=np.int64)[labels], names)
+
+    def _candidates(self, texts: list[str]) -> list[set[int]]:
+        """The model's classes that each text may mean: by exact name, else by loose spelling, else by synonym."""
+        exact: dict[str, set[int]] = defaultdict(set)
+        loose: dict[str, set[int]] = defaultdict(set)
+        synonyms: dict[str, set[int]] = defaultdict(set)
+        for index, name in enumerate(self.names or []):
+            exact[name].add(index)
+            loose[_loosely(name)].add(index)
+            for synonym in name.split(","):
+                synonyms[_loosely(synonym)].add(index)
+        return [exact[text] or loose[_loosely(text)] or synonyms[_loosely(text)] for text in texts]
+
+    def _by_name(self, texts: list[str]) -> tuple[list[int], list[str] | None] | None:
+        candidates = self._candidates(texts)
+        if any(len(found) != 1 for found in candidates):
+            return None
+        return [min(found) for found in candidates], self.names
+
+    def _by_wordnet_id(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None] | None:
+        if not all(_WORDNET_ID.fullmatch(text.lower()) for text in texts):
+            return None
+        from timm.data import ImageNetInfo, infer_imagenet_subset
+
+        subset = infer_imagenet_subset({"num_classes": self.count or 1000})
+        if subset is None:  # a model trained on these classes alone, as for Imagenette
+            return None
+        imagenet = ImageNetInfo(subset)
+        index_of = {wordnet_id: index for index, wordnet_id in enumerate(imagenet.label_names())}
+        for text in texts:
+            if text.lower() in index_of:
+                continue
+            if self.count is None:
+                return None
+            raise DataError(f"{locate(text)}: {text!r} is not a class of {subset}. Correct it or remove its images.")
+        return [index_of[text.lower()] for text in texts], self.names or list(imagenet.label_descriptions())
+
+    def _by_number(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None] | None:
+        if not all(_ANY_NUMBER.fullmatch(text) for text in texts):
+            return None
+        indices = []
+        for text in texts:
+            whole = _whole_number(text)
+            if whole is None or not 0 <= whole < (self.count or 2**62):
+                raise _not_an_index(locate(text), text, self.count)
+            indices.append(whole)
+        return indices, self.names
+
+    def _by_sorted_order(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None]:
+        # A slip among the labels would otherwise become a class, and shift all that sort after it.
+        for pattern, kind in ((_ANY_NUMBER, "a class index"), (_WORDNET_ID, "a WordNet id")):
+            odd = [text for text in texts if not pattern.fullmatch(text)]
+            if 0 < 2 * len(odd) <= len(texts):
+                raise DataError(
+                    f"{locate(odd[0])}: {odd[0]!r} is not {kind}, as other labels are. Correct or remove it."
+                )
+        spellings: dict[str, str] = {}
+        for text in texts:
+            if (other := spellings.setdefault(_loosely(text), text)) != text:
+                raise DataError(
+                    f"{locate(text)}: {text!r} is also spelt {other!r} ({locate(other)}). Use one spelling."
+                )
+        return self._by_position(texts, locate)
+
+    def _by_position(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None]:
+        candidates = self._candidates(texts)
+        agrees_with_names = all(not found or position in found for position, found in enumerate(candidates))
+        if self.count in (None, len(texts)) and agrees_with_names:
+            return list(range(len(texts))), list(texts)
+        text, found = next(pair for pair in zip(texts, candidates, strict=True) if len(pair[1]) != 1)
+        if found:
+            raise DataError(f"{locate(text)}: {text!r} fits the model's classes {sorted(found)}. Label by class index.")
+        close = difflib.get_close_matches(text, self.names or [], n=1)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        obstacle = (
+            f"the data has {len(texts)} classes where the model has {self.count}"
+            if self.count != len(texts)
+            else "the data's classes are in another order than the model's"
+        )
+        raise DataError(
+            f"{locate(text)}: {text!r} is not a known class name of the model{hint}, and {obstacle}. "
+            "Label the images with the model's class names or indices, or use a model trained on these classes."
+        )
+
+
+def _loosely(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())
+
+
+def _whole_number(text: str) -> int | None:
+    if whole := _WHOLE_NUMBER.fullmatch(text):
+        return int(whole[1])
+    if _EXPONENT_NUMBER.fullmatch(text):
+        number = Decimal(text)
+        # 2.43E+02 shows all its digits, whereas 1.23E+03 may have been rounded.
+        if int(number.as_tuple().exponent) <= 0 and number == int(number):
+            return int(number)
+    return None
+
+
+def _not_an_index(place: str, label: object, count: int | None) -> DataError:
+    allowed = f"from 0 to {count - 1}" if count else "from 0"
+    return DataError(
+        f"{place}: the label {label} is not a class index. Use plain whole numbers {allowed}; "
+        "if yours count from 1, subtract 1."
+    )

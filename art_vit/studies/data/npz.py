@@ -1,0 +1,145 @@
+"""NumPy archives, read an image at a time and never unpickled."""
+
+import math
+import re
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from .dataset import Dataset
+from .errors import DataError, reading
+from .images import within
+from .labels import Labelling, ModelClasses
+from .splits import choose_split, split_named
+from .spool import Spool
+
+_IMAGE_KEYS = ("x", "images", "image", "imgs", "data", "arr_0")
+_LABEL_KEYS = ("y", "labels", "label", "targets", "target", "arr_1")
+
+
+class NpzImages(Dataset):
+    def __init__(self, path: Path, split: str | None, model: ModelClasses) -> None:
+        self._path = path
+        self._spool = Spool()
+        with self._archive() as archive:
+            self._key, label_key = _choose_keys(path, archive.namelist(), split)
+            with archive.open(f"{self._key}.npy") as stream:
+                self._shape, _, self._dtype = _read_header(stream)
+            self._check_layout()
+            labelling = Labelling()
+            if label_key:
+                with archive.open(f"{label_key}.npy") as stream:
+                    labelling = self._label(npy.read_array(stream, allow_pickle=False), label_key, model)
+        super().__init__(self._shape[0], labelling)
+        if self._dtype != np.uint8:
+            self._check_range()
+
+    @contextmanager
+    def _archive(self) -> Iterator[zipfile.ZipFile]:
+        cure = "Save it again with numpy.savez, from arrays of numbers and not of Python objects."
+        with (
+            reading(self._path, cure, zipfile.BadZipFile, zlib.error, ValueError, EOFError),
+            zipfile.ZipFile(self._path) as archive,
+        ):
+            yield archive
+
+    def _check_layout(self) -> None:
+        shape, place = self._shape, f"{self._path}, array {self._key!r}"
+        if self._dtype.kind not in "uif":
+            raise DataError(f"{place}: has type {self._dtype}. Stack the images into one uint8 or float array.")
+        if 0 in shape:
+            raise DataError(f"{place}: is empty, with shape {shape}. Save at least one image.")
+        if not (len(shape) == 3 or (len(shape) == 4 and {shape[1], shape[3]} & {1, 3})):
+            raise DataError(
+                f"{place}: has shape {shape}. Reshape it to (N, C, H, W) or (N, H, W, C) with 1 or 3 channels, "
+                "or to (N, H, W)."
+            )
+        if len(shape) == 3 and shape[2] == 3:
+            raise DataError(f"{place}: has shape {shape}, which looks like one colour image. Add a first axis.")
+
+    def _check_range(self) -> None:
+        white = 1 if self._dtype.kind == "f" else 255
+        for index, record in enumerate(self._records()):
+            pixels = np.frombuffer(record, self._dtype)
+            if not within(pixels, white):
+                raise DataError(
+                    f"{self._path}, {self._key}[{index}]: has values from {pixels.min():g} to {pixels.max():g}, but "
+                    f"{self._dtype} images must lie in 0..{white}. Undo any normalisation, and save them as uint8 "
+                    "in 0..255 or as floats in 0..1."
+                )
+
+    def _label(self, labels: np.ndarray, key: str, model: ModelClasses) -> Labelling:
+        def locate(index: int) -> str:
+            return f"{self._path}, {key}[{index}]"
+
+        if labels.ndim not in (1, 2) or len(labels) != self._shape[0] or labels.size == 0:
+            raise DataError(
+                f"{self._path}: {key!r} has shape {labels.shape} for {self._shape[0]} images. "
+                "Give one label or one-hot row per image."
+            )
+        if labels.size > len(labels):
+            one_hot = ((labels == 1).sum(axis=1) == 1) & ((labels == 0).sum(axis=1) == labels.shape[1] - 1)
+            if not one_hot.all():
+                raise DataError(f"{locate(int(one_hot.argmin()))}: is not one-hot. Store class indices instead.")
+            labels = labels.argmax(axis=1)
+        if labels.dtype.kind in "US":
+            return model.from_text(labels.ravel().astype(str).tolist(), locate)
+        return model.from_indices(labels.ravel(), locate)
+
+    def _name(self, index: int) -> str:
+        return f"{self._path.name}:{self._key}[{index}]"
+
+    def _picture(self, index: int) -> np.ndarray:
+        pixels = np.frombuffer(self._spool.record(0, index, self._records), self._dtype).reshape(self._shape[1:])
+        if pixels.ndim == 2:
+            return pixels[..., None]
+        return pixels if pixels.shape[2] in (1, 3) else pixels.transpose(1, 2, 0)
+
+    def _contents(self) -> Iterator[bytes]:
+        yield f"{self._dtype.str} {self._shape}".encode()
+        yield from self._records()
+
+    def _records(self) -> Iterator[bytes]:
+        with self._archive() as archive, archive.open(f"{self._key}.npy") as stream:
+            shape, fortran_order, dtype = _read_header(stream)
+            if fortran_order:  # every image is spread over the whole array
+                stream.seek(0)
+                yield from (image.tobytes() for image in npy.read_array(stream, allow_pickle=False))
+                return
+            length = math.prod(shape[1:]) * dtype.itemsize
+            for _ in range(shape[0]):
+                record = stream.read(length)
+                if len(record) < length:
+                    raise EOFError(f"{self._key!r} ends early")
+                yield record
+
+
+def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    major, _ = npy.read_magic(stream)
+    return npy.read_array_header_1_0(stream) if major == 1 else npy.read_array_header_2_0(stream)
+
+
+def _choose_keys(path: Path, members: list[str], split: str | None) -> tuple[str, str | None]:
+    """The names of the image and label arrays, from keys such as `x`, `x_test` or `train_images`."""
+    keys = [member.removesuffix(".npy") for member in members if member.endswith(".npy")]
+    by_split: dict[str, dict[str, str]] = defaultdict(dict)
+    for key in keys:
+        words = re.split("[_-]", key.lower())
+        its_split = next(filter(None, map(split_named, words)), "")
+        by_split[its_split]["_".join(word for word in words if not split_named(word))] = key
+    splits = {name for name, roles in by_split.items() if roles.keys() & _IMAGE_KEYS}
+    if not splits:
+        raise DataError(
+            f"{path}: none of the arrays {keys} is named as images. Call the images 'x' and the labels 'y'."
+        )
+    unsplit = splits == {""} or ("" in splits and split is None and "test" not in splits)
+    roles = by_split["" if unsplit else choose_split(splits - {""}, split, path)]
+    image_key = next(roles[role] for role in _IMAGE_KEYS if role in roles)
+    return image_key, next((roles[role] for role in _LABEL_KEYS if role in roles), None)
