@@ -1,0 +1,89 @@
+"""The two kinds of random defence: inside the model, and on its input."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from art.defences.postprocessor import Postprocessor
+from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyTorch
+from torch import Tensor
+
+from art_vit.models.backbone import Backbone
+from art_vit.randomness import RandomStream
+
+GeneratorSource = Callable[[], torch.Generator]
+
+
+class ModelDefence(ABC):
+    """A change inside the model. It holds settings only, so one object can defend several estimators."""
+
+    @abstractmethod
+    def attach(self, backbone: Backbone, generator: GeneratorSource) -> None:
+        """Insert the defence into a twin. Call `generator()` afresh for each draw."""
+
+    def __repr__(self) -> str:
+        return describe(self, list(vars(self)))
+
+
+class InputDefence(PreprocessorPyTorch):
+    """An ART preprocessor with one draw per image. It also works in a stock `PyTorchClassifier`.
+
+    :param channels_first: The layout. By default the estimator's, or else the one that the shape suggests.
+    :param seed: By default the estimator's, or else fresh entropy.
+    """
+
+    def __init__(self, *, channels_first: bool | None = None, seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(is_fitted=True, **kwargs)
+        self.channels_first = channels_first
+        self.seed = seed
+        self._stream = RandomStream(seed, "defence", type(self).__name__)
+        self._check_params()
+
+    def bound_to(self, channels_first: bool, seed: int | None, position: int) -> Self:
+        """A copy with the layout and the seed of one estimator."""
+        bound = copy.copy(self)
+        bound.channels_first = channels_first
+        own_seed = seed if self.seed is None else self.seed
+        bound._stream = RandomStream(own_seed, "defence", type(self).__name__, position)
+        return bound
+
+    def forward(self, x: Tensor, y: Any = None) -> tuple[Tensor, Any]:
+        if x.dim() != 4:
+            raise ValueError(f"{type(self).__name__} takes a batch of images with 4 axes, not shape {tuple(x.shape)}.")
+        channels_first = x.shape[1] <= x.shape[3] if self.channels_first is None else self.channels_first
+        generator = self._stream.generator(x.device)
+        if channels_first:
+            return self._randomise(x, generator), y
+        return self._randomise(x.movedim(3, 1), generator).movedim(1, 3), y
+
+    @abstractmethod
+    def _randomise(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """(B, C, H, W) to the same shape, differentiably."""
+
+    def __repr__(self) -> str:
+        return describe(self, self.params)
+
+
+Defence = ModelDefence | Preprocessor | Postprocessor
+
+
+def describe(defence: object, settings: list[str]) -> str:
+    return f"{type(defence).__name__}({', '.join(f'{name}={getattr(defence, name)!r}' for name in settings)})"
+
+
+def uniform(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    return torch.rand(shape, generator=generator, device=generator.device)
+
+
+def partial_permutation(shape: tuple[int, ...], rate: float, generator: torch.Generator) -> Tensor:
+    """Permutations (B, P) that each move `rate` of the places, and at least two.
+
+    The chosen places form one random cycle. Under a uniform shuffle some would stay put: two, half of the time.
+    """
+    B, P = shape
+    if P < 2:
+        raise ValueError("Patches cannot be permuted where an image has only one. Use a smaller patch size.")
+    chosen = uniform(shape, generator).topk(max(2, round(rate * P)), dim=1).indices
+    return torch.arange(P, device=chosen.device).repeat(B, 1).scatter_(1, chosen, chosen.roll(1, dims=1))

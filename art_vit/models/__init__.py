@@ -1,0 +1,15 @@
+"""Everything that knows the insides of timm's, torchvision's and transformers' models."""
+
+from art_vit.models.cifar_resnet import CifarResNet
+from art_vit.models.families import Family, UnsupportedModelError, register_family
+from art_vit.models.loading import ModelLoadError, Pretrained, load_pretrained
+
+__all__ = [
+    "CifarResNet",
+    "Family",
+    "ModelLoadError",
+    "Pretrained",
+    "UnsupportedModelError",
+    "load_pretrained",
+    "register_family",
+]

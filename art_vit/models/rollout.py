@@ -1,0 +1,80 @@
+"""Attention rollout (Abnar and Zuidema 2020; equation 6 of Mahmood et al. 2021).
+
+Only the readout's row of the product is needed, so it is pushed backwards through the layers, vector by matrix.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from art_vit.models.backbone import Backbone
+from art_vit.models.families import Readout, UnsupportedModelError, Window
+
+
+def attention_rollout(backbone: Backbone, maps: list[Tensor], size: tuple[int, int]) -> Tensor:
+    """How much each pixel reaches the readout: (B, 1, H, W), scaled so that the strongest patch is 1."""
+    family, draws = backbone.family, backbone.draws
+    readout = family.readout(backbone.model)
+    expected = backbone.nb_attention_layers + (readout == "attention")
+    if len(maps) != expected:
+        raise UnsupportedModelError(
+            f"Rollout expected {expected} attention maps from this {family.name}, but saw {len(maps)}."
+        )
+    if family.windows is not None:
+        windows = [family.windows(block) for block in backbone.blocks]
+        mass, grid = _through_windows(maps, windows, draws.nb_images).flatten(1), windows[0].grid
+    else:
+        nb_patches = maps[0].shape[-1] - family.prefix_tokens(backbone.model)
+        mass, grid = _through_sequence(maps, readout, nb_patches, draws.kept), None
+    for index, nb_patches in reversed(draws.routes):
+        mass = mass.new_zeros(len(mass), nb_patches).scatter_(1, index, mass)
+    mass = mass / mass.amax(1, keepdim=True).clamp_min(torch.finfo(mass.dtype).tiny)
+    grid = grid or _grid_shaped_like(size, mass.shape[1])
+    return F.interpolate(mass.view(-1, 1, *grid), size=size, mode="bilinear", align_corners=False)
+
+
+def _through_sequence(maps: list[Tensor], readout: Readout, nb_patches: int, kept: Tensor | None) -> Tensor:
+    if readout == "attention":
+        *maps, pool = maps
+        mass = F.pad(pool.mean(1), (maps[-1].shape[-1] - pool.shape[-1], 0))
+    else:
+        mass = maps[-1].new_zeros(len(maps[-1]), maps[-1].shape[-1])
+        if "class" in readout:
+            mass[:, : 2 if readout == "class+distillation" else 1] = 1
+        if "mean" in readout:
+            mass[:, -nb_patches:] = 1 / nb_patches if kept is None else kept / kept.sum(1, keepdim=True)
+    for weights in reversed(maps):
+        _, Q, K = weights.shape
+        # CaiT's class layers update the class token alone, and its patch layers have no class token.
+        mass = mass[:, -K:]
+        updated = mass[:, :Q]
+        mass = 0.5 * (updated[:, None] @ weights)[:, 0] + torch.cat([0.5 * updated, mass[:, Q:]], dim=1)
+    return mass[:, -nb_patches:]
+
+
+def _through_windows(maps: list[Tensor], windows: list[Window], B: int) -> Tensor:
+    mass = maps[0].new_ones(B, *windows[-1].grid)
+    for weights, window in zip(reversed(maps), reversed(windows), strict=True):
+        (H, W), (h, w), shift = window.grid, window.size, window.shift
+        if mass.shape[1:] != (H, W):
+            mass = (mass / 4).repeat_interleave(2, 1).repeat_interleave(2, 2)[:, :H, :W]
+        rows, columns = math.ceil(H / h), math.ceil(W / w)
+        if weights.shape != (B * rows * columns, h * w, h * w) or mass.shape[1:] != (H, W):
+            raise UnsupportedModelError("Rollout on Swin needs images of the size that the model was built for.")
+        padding, against = (0, columns * w - W, 0, rows * h - H), (-shift[0], -shift[1])
+        if window.pads_first:
+            cut = F.pad(mass, padding).roll(against, (1, 2))
+        else:
+            cut = F.pad(mass.roll(against, (1, 2)), padding)
+        cut = cut.view(B, rows, h, columns, w).transpose(2, 3).reshape(-1, 1, h * w) @ weights
+        cut = cut.view(B, rows, columns, h, w).transpose(2, 3).reshape(B, rows * h, columns * w)
+        moved = cut.roll(shift, (1, 2))[:, :H, :W] if window.pads_first else cut[:, :H, :W].roll(shift, (1, 2))
+        mass = 0.5 * (mass + moved)
+    return mass
+
+
+def _grid_shaped_like(size: tuple[int, int], nb_patches: int) -> tuple[int, int]:
+    grids = [(rows, nb_patches // rows) for rows in range(1, nb_patches + 1) if nb_patches % rows == 0]
+    return min(grids, key=lambda grid: abs(math.log(grid[0] / grid[1] * size[1] / size[0])))

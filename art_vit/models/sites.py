@@ -1,0 +1,84 @@
+"""The wrapper modules that put a defence inside a twin, and the draws that they share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from art_vit.models.attention import KeyMasker
+from art_vit.models.families import UnsupportedModelError
+
+Effect = Callable[[Tensor], Tensor]
+Sampler = Callable[[tuple[int, ...]], Tensor]
+
+
+class Draws:
+    """The random choices of one forward pass.
+
+    Eager code samples where it needs to. A private generator cannot be used in compiled code, so there the same
+    samplers run beforehand, in the order that `log` noted in an eager pass.
+    """
+
+    def __init__(self) -> None:
+        self.begin(0)
+
+    def begin(self, nb_images: int, prepared: list[Tensor] | None = None) -> None:
+        self.nb_images = nb_images
+        self.prepared = prepared
+        self.log: list[tuple[Sampler, tuple[int, ...]]] = []
+        self.kept: Tensor | None = None  # (B, P), where patches are masked
+        self.routes: list[tuple[Tensor, int]] = []  # for each gather of patches: its index, and how many there were
+
+    def take(self, sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
+        if self.prepared is not None:
+            return self.prepared.pop(0)
+        self.log.append((sampler, shape))
+        return sampler(shape)
+
+
+class Site(nn.Module):
+    """Stands where `inner` stood, and passes on the attributes that the model reads from it."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("inner"), name)
+
+
+class OutputSite(Site):
+    def __init__(self, inner: nn.Module, effect: Effect) -> None:
+        super().__init__(inner)
+        self.effect = effect
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.inner(*args, **kwargs)
+        return (self.effect(output[0]), *output[1:]) if isinstance(output, tuple) else self.effect(output)
+
+
+class InputSite(OutputSite):
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self.inner(self.effect(x), *args, **kwargs)
+
+
+class MaskedAttention(Site):
+    def __init__(self, inner: nn.Module, draws: Draws) -> None:
+        super().__init__(inner)
+        self.draws = draws
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        kept = self.draws.kept
+        if kept is not None:
+            masker = KeyMasker(kept)
+            with masker:
+                output = self.inner(*args, **kwargs)
+            if masker.applied:
+                return output
+        raise UnsupportedModelError(
+            "Patches cannot be dropped: the family's `tokens` module did not run first, or the attention uses neither "
+            "`scaled_dot_product_attention` nor a softmax over (B, heads, N, N)."
+        )

@@ -1,0 +1,50 @@
+"""Reads a ViT checkpoint in transformers' format into timm's ViT, so that the transformers package is not needed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_RENAMES = {
+    "vit.embeddings.cls_token": "cls_token",
+    "vit.embeddings.position_embeddings": "pos_embed",
+    "vit.embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "vit.encoder.layer.": "blocks.",
+    "vit.layernorm": "norm",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+    "attention.output.dense": "attn.proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+    "classifier": "head",
+}
+
+
+def is_convertible(config: dict[str, Any]) -> bool:
+    return config.get("architectures") == ["ViTForImageClassification"] and config.get("hidden_act") == "gelu"
+
+
+def timm_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "img_size": config["image_size"],
+        "patch_size": config["patch_size"],
+        "in_chans": config["num_channels"],
+        "embed_dim": config["hidden_size"],
+        "depth": config["num_hidden_layers"],
+        "num_heads": config["num_attention_heads"],
+        # timm rounds width × ratio down.
+        "mlp_ratio": (config["intermediate_size"] + 0.5) / config["hidden_size"],
+        "qkv_bias": config.get("qkv_bias", True),
+    }
+
+
+def timm_weights(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    renamed = {}
+    for name, tensor in weights.items():
+        for old, new in _RENAMES.items():
+            name = name.replace(old, new)
+        renamed[name] = tensor
+    for name in [name for name in renamed if "attention.attention.query" in name]:
+        parts = [renamed.pop(name.replace("query", part)) for part in ("query", "key", "value")]
+        renamed[name.replace("attention.attention.query", "attn.qkv")] = torch.cat(parts)
+    return renamed
