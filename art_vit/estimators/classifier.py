@@ -1,0 +1,285 @@
+"""`VisionClassifier`, the drop-in for ART's `PyTorchClassifier`."""
+
+import copy
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from art.defences.postprocessor import Postprocessor
+from art.defences.preprocessor.preprocessor import Preprocessor
+from torch import Tensor, nn
+
+from art_vit.checks import check_seed, suggestion
+from art_vit.defences import AAA, Defence, InputDefence, ModelDefence, PatchShuffle, RandomResizePad
+from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.defended_model import DefendedModel
+from art_vit.estimators.inputs import checked_images, clip_bounds
+from art_vit.estimators.precision import current_dtype, full_precision, resolve_precision
+from art_vit.estimators.preprocessing import placed_on
+from art_vit.models import ModelLoadError, Pretrained, load_pretrained
+from art_vit.models.attention import AttentionRecorder
+from art_vit.models.backbone import known_models
+from art_vit.randomness import seeded
+
+
+class VisionClassifier(TensorClassifier):
+    """A `PyTorchClassifier` with random defences, attention rollout and a fast path. ART's arguments come first.
+
+    :param defences: Any of `art_vit.defences`, and ART's preprocessors and postprocessors.
+    :param seed: The seed of the defences' private generators. By default, fresh entropy.
+    :param precision: `"float32"`, `"bfloat16"`, `"float16"`, or `"auto"` for the fastest that the device does well.
+    :param device: Any torch device. It overrides `device_type`. As in ART, the model is moved there.
+    :param compile: Run the model through `torch.compile`; a dict gives its options.
+    :param cuda_graphs: Also replay forward passes as CUDA graphs.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: nn.Module | None = None,
+        input_shape: tuple[int, ...] | None = None,
+        nb_classes: int | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        use_amp: bool = False,
+        opt_level: str = "O1",
+        loss_scale: float | str | None = "dynamic",
+        channels_first: bool = True,
+        clip_values: Any = (0.0, 1.0),
+        preprocessing_defences: Preprocessor | list[Preprocessor] | None = None,
+        postprocessing_defences: Postprocessor | list[Postprocessor] | None = None,
+        preprocessing: Any = (0.0, 1.0),
+        device_type: str = "gpu",
+        *,
+        defences: Defence | Sequence[Defence] | None = None,
+        seed: int | None = None,
+        precision: str = "float32",
+        device: torch.device | str | None = None,
+        compile: bool | Mapping[str, Any] = False,
+        cuda_graphs: bool = False,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"`model` must be a torch module, not {model!r}. For a name, use `from_pretrained`.")
+        if input_shape is None or nb_classes is None:
+            raise ValueError("Give `input_shape`, such as (3, 224, 224), and `nb_classes`, or use `from_pretrained`.")
+        check_seed(seed)
+        device = _usable_device(device, device_type)
+        if cuda_graphs and device.type != "cuda":
+            raise ValueError(f"`cuda_graphs` needs a CUDA device, but the estimator runs on {device}.")
+        added = _listed(defences)
+        for defence in added:
+            if not isinstance(defence, ModelDefence | Preprocessor | Postprocessor):
+                raise TypeError(f"`defences` takes objects such as PatchDrop(0.05), not {defence!r}.")
+        inside = [defence for defence in added if isinstance(defence, ModelDefence)]
+        before, after = _listed(preprocessing_defences), _listed(postprocessing_defences)
+        before += [defence for defence in added if isinstance(defence, Preprocessor)]
+        after += [defence for defence in added if isinstance(defence, Postprocessor)]
+        if any(isinstance(step, ModelDefence) for step in before + after):
+            raise TypeError("A defence inside the model is no pre- or postprocessor. Pass it in `defences`.")
+        is_added = [step in added for step in before + after]
+        before = [
+            placed_on(step.bound_to(channels_first, seed, position) if isinstance(step, InputDefence) else step, device)
+            for position, step in enumerate(before)
+        ]
+        if isinstance(model, DefendedModel):
+            model, inside = model.plain, [*model.defences, *inside]
+        defended = DefendedModel(
+            model,
+            inside,
+            nb_classes=nb_classes,
+            device=device,
+            precision=resolve_precision(precision, device),
+            seed=seed,
+            compile_options=dict(compile) if isinstance(compile, Mapping) else {} if compile or cuda_graphs else None,
+            cuda_graphs=cuda_graphs,
+        )
+        super().__init__(
+            defended,
+            nn.CrossEntropyLoss() if loss is None else loss,
+            tuple(input_shape),
+            nb_classes,
+            optimizer,
+            use_amp,
+            opt_level,
+            loss_scale,
+            channels_first,
+            clip_values,
+            before or None,
+            after or None,
+            placed_on(preprocessing, device),
+            "gpu" if device.type == "cuda" else "cpu",
+            device=device,
+        )
+        self.seed = seed
+        self._added = list(itertools.compress(before + after, is_added))
+        self._layer_names = list(getattr(model, "_orig_mod", model)._modules)
+        if added or self.precision != "float32":
+            self._try_out(may_fall_back=precision == "auto")
+
+    @classmethod
+    def from_pretrained(
+        cls, name: str | Path | Pretrained, *, model_args: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> Self:
+        """Load a timm name, a Hugging Face repository or a local folder. It takes images in 0…1.
+
+        `model_args` go to `timm.create_model`, and the rest to the constructor, where `precision` is now `"auto"`.
+        """
+        loaded = name if isinstance(name, Pretrained) else load_pretrained(name, **(model_args or {}))
+        if not loaded.nb_classes:
+            raise ModelLoadError(f"{name} has no classification head. Train one with `art-vit finetune`.")
+        found = {
+            "input_shape": loaded.input_shape,
+            "nb_classes": loaded.nb_classes,
+            "preprocessing": (loaded.mean, loaded.std),
+            "precision": "auto",
+        }
+        classifier = cls(loaded.module, **{**found, **kwargs})
+        classifier._describe_like(loaded)
+        return classifier
+
+    @property
+    def precision(self) -> str:
+        return self.model.precision
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return current_dtype(self.precision)
+
+    @property
+    def defences(self) -> list[Defence]:
+        """Every defence, in the order in which an image meets them."""
+        return [*(self.preprocessing_defences or []), *self.model.defences, *(self.postprocessing_defences or [])]
+
+    @property
+    def has_attention(self) -> bool:
+        """Also true for a transformer of no known family, so that rollout refuses it and does not skip it."""
+        known = known_models(self.model.plain)
+        if known:
+            return any(family.attention for _, family in known)
+        with torch.no_grad(), seeded(0, "try out"), AttentionRecorder() as recorder:
+            self.logits(self._any_image())
+        return bool(recorder.maps) or any(isinstance(m, nn.MultiheadAttention) for m in self.model.plain.modules())
+
+    def with_defences(self, defences: Defence | Sequence[Defence] | None, **changes: Any) -> "VisionClassifier":
+        """The same weights with other defences. Stock ART processors given through ART's own arguments stay."""
+
+        def kept(steps: list[Any] | None) -> list[Any]:
+            return [
+                step for step in steps or [] if step not in self._added and not isinstance(step, InputDefence | AAA)
+            ]
+
+        settings = {
+            **self.get_params(),
+            "model": self.model.plain,
+            "preprocessing_defences": kept(self.preprocessing_defences),
+            "postprocessing_defences": kept(self.postprocessing_defences),
+            "seed": self.seed,
+            "precision": self.precision,
+            "device": self.device,
+            "compile": False if self.model.compile_options is None else self.model.compile_options,
+            "cuda_graphs": self.model.cuda_graphs,
+        }
+        classifier = VisionClassifier(**{**settings, **changes}, defences=defences)
+        classifier._describe_like(self)
+        return classifier
+
+    def logits_and_rollout(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`logits(x)`, and the attention rollout of the same pass in 0…1, with one channel."""
+        axis = 1 if self.channels_first else 3
+        moves_pixels = any(isinstance(step, RandomResizePad | PatchShuffle) for step in self.preprocessing_operations)
+        tracked = x if x.requires_grad or not moves_pixels else x.detach().requires_grad_()
+        with torch.set_grad_enabled(torch.is_grad_enabled() or moves_pixels):
+            prepared = self._prepared(tracked)
+        logits, rollout = self.model.with_rollout(prepared, tuple(x.movedim(axis, 1).shape[2:]))
+        rollout = rollout.movedim(1, axis)
+        if moves_pixels:
+            # Carry the map back to the pixels that it came from.
+            weighted, total = (
+                torch.autograd.grad(prepared, tracked, weights.expand_as(prepared), retain_graph=True)[0]
+                for weights in (rollout, torch.ones_like(rollout))
+            )
+            rollout = (weighted / total.clamp_min(1e-12)).mean(axis, keepdim=True)
+        return logits, rollout
+
+    @torch.no_grad()
+    def attention_rollout(self, x: np.ndarray, batch_size: int = 32) -> np.ndarray:
+        """How much each pixel reaches the model's head: (N, H, W), where the strongest patch is 1."""
+        axis = 1 if self.channels_first else 3
+        maps = [self.logits_and_rollout(batch)[1].squeeze(axis).cpu() for batch in self._batches(x, batch_size)]
+        return torch.cat(maps).numpy() if maps else x.sum(axis, dtype=np.float32)
+
+    def get_activations(self, x: Any, layer: Any = None, batch_size: int = 128, framework: bool = False) -> Any:
+        """As ART's, in float32. `layer` may also be a dotted path, such as `"blocks.3"`."""
+        if not isinstance(layer, int | str):
+            raise TypeError("`layer` must be a layer's name or its index in `layer_names`.")
+        name = self._layer_names[layer] if isinstance(layer, int) else layer
+        paths = [path for path, _ in getattr(self.model.plain, "_orig_mod", self.model.plain).named_modules()]
+        if name not in paths:
+            raise ValueError(f"The model has no layer {name!r}; see `layer_names`.{suggestion(name, paths)}")
+        if framework:
+            return self.model.activations(self._prepared(self._on_device(x)), name)
+        with torch.no_grad():
+            parts = [
+                self.model.activations(self._prepared(batch), name).cpu() for batch in self._batches(x, batch_size)
+            ]
+        return torch.cat(parts).numpy()
+
+    def fit(self, x: np.ndarray, y: np.ndarray, *args: Any, **kwargs: Any) -> None:
+        with self.in_mode(True):
+            super().fit(checked_images(self, x), y, *args, **kwargs)
+
+    def fit_generator(self, *args: Any, **kwargs: Any) -> None:
+        with self.in_mode(True):
+            super().fit_generator(*args, **kwargs)
+
+    def reset(self) -> None:
+        for module in self.model.plain.modules():
+            if callable(getattr(module, "reset_parameters", None)):
+                module.reset_parameters()
+
+    def clone_for_refitting(self) -> Self:
+        if self._optimizer is None:
+            raise ValueError("An optimizer is needed to train the model, but none is provided.")
+        clone = copy.deepcopy(self)
+        clone._optimizer.state.clear()
+        clone.reset()
+        return clone
+
+    def _any_image(self) -> Tensor:
+        low, high = (bound.nan_to_num(posinf=1, neginf=0) for bound in clip_bounds(self, self.device))
+        return low + (high - low) * torch.rand(1, *self.input_shape).to(self.device)
+
+    @torch.no_grad()
+    def _try_out(self, may_fall_back: bool) -> None:
+        """Fail now, not in the middle of an attack, if a defence does not fit or is never reached."""
+        options, self.model.compile_options = self.model.compile_options, None
+        graphs, self.model.cuda_graphs = self.model.cuda_graphs, False
+        with seeded(0, "try out"):
+            images = self._any_image()
+            if self.defences:
+                with full_precision():
+                    self.scores(images)
+            try:
+                if self.precision != "float32":
+                    self.scores(images)
+            except (RuntimeError, FloatingPointError, ValueError) as error:
+                if not may_fall_back:
+                    raise ValueError(f'The model fails in {self.precision}; try "float32". {error}') from error
+                self.model.precision = "float32"
+        self.model.compile_options, self.model.cuda_graphs = options, graphs
+
+
+def _listed(items: Any) -> list[Any]:
+    return [] if items is None else list(items) if isinstance(items, list | tuple) else [items]
+
+
+def _usable_device(device: torch.device | str | None, device_type: str) -> torch.device:
+    if device is None:
+        device = "cuda" if device_type != "cpu" and torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f'The device {str(device)!r} cannot be used; try device="cpu". {reason}') from error

@@ -1,0 +1,61 @@
+"""Estimators that are made of other estimators."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from art_vit.estimators.base import TensorClassifier
+
+
+class ComposedModule(nn.Module):
+    """A module that runs whole estimators. They are no children, so ART's and torchattacks' switches stop here."""
+
+    def __init__(self, estimators: list[TensorClassifier]) -> None:
+        super().__init__()
+        self.estimators = estimators
+        self.training = False
+
+    @property
+    def is_deterministic(self) -> bool:
+        return all(estimator.is_deterministic for estimator in self.estimators)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        # torchattacks takes its device from the first parameter, and a model may have none.
+        yield "device", nn.Parameter(torch.empty(0, device=self.estimators[0].device), requires_grad=False)
+
+
+def outputs(estimator: TensorClassifier, x: Tensor) -> Tensor:
+    """As in ART, gradients skip the postprocessors and queries do not."""
+    return estimator.logits(x) if torch.is_grad_enabled() and x.requires_grad else estimator.scores(x)
+
+
+class ComposedClassifier(TensorClassifier):
+    """Takes its images as the first of its parts does, and has no weights or layers of its own."""
+
+    def __init__(self, module: ComposedModule, loss: nn.Module, input_shape: tuple[int, ...], nb_classes: int) -> None:
+        first = module.estimators[0]
+        super().__init__(
+            module,
+            loss,
+            input_shape,
+            nb_classes,
+            channels_first=first.channels_first,
+            clip_values=first.clip_values,
+            preprocessing=None,
+            device_type=first.device_type,
+            device=first.device,
+        )
+        self._describe_like(first)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return max((part.dtype for part in self.model.estimators), key=lambda dtype: torch.finfo(dtype).eps)
+
+    def fit(self, x: np.ndarray, y: np.ndarray, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} has no weights of its own. Fit the classifiers in it.")
+
+    def get_activations(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no layers of its own. Ask a classifier in it.")

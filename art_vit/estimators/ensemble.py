@@ -1,0 +1,134 @@
+"""Ensembles of ViTs and CNNs (Mahmood et al. 2021, section 5.1)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from art.estimators.classification import PyTorchClassifier
+from torch import Tensor, nn
+
+from art_vit.checks import check_choice
+from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.composed import ComposedClassifier, ComposedModule, outputs
+from art_vit.estimators.inputs import REJECTED
+from art_vit.estimators.scores import AsLogits
+from art_vit.estimators.views import as_tensor_classifier
+from art_vit.randomness import RandomStream
+
+RULES = ("random", "majority", "consensus")
+
+
+def resized(x: Tensor, shape: Sequence[int], channels_first: bool) -> Tensor:
+    """Bilinear, differentiable, and inside the range of `x`."""
+    if tuple(x.shape[1:]) == tuple(shape):
+        return x
+    axis, size = (1, shape[1:]) if channels_first else (3, shape[:2])
+    return F.interpolate(x.movedim(axis, 1), tuple(size), mode="bilinear", antialias=True).movedim(1, axis)
+
+
+def check_compatible(members: Sequence[Any]) -> None:
+    """Require that one array of images and labels means the same to all, apart from its size."""
+    traits = {
+        "numbers of classes": [member.nb_classes for member in members],
+        "`clip_values`": [np.asarray(member.clip_values).tolist() for member in members],
+        "`channels_first`": [member.channels_first for member in members],
+        "numbers of channels": [member.input_shape[0 if member.channels_first else -1] for member in members],
+    }
+    for name, values in traits.items():
+        if any(value != values[0] for value in values):
+            raise ValueError(
+                f"The models must share their images and labels, but they have different {name}: {values}."
+            )
+
+
+def tally(logits: Tensor, rule: str) -> Tensor:
+    """The members' logits (M, B, K) as the scores of a vote: log((votes + mean probability) / (M + 1)).
+
+    A mean probability is below 1, so it only breaks ties, and it carries the gradient. Under consensus, a last column
+    holds the score that only a unanimous class exceeds.
+    """
+    M, B, K = logits.shape
+    votes = F.one_hot(logits.argmax(2), K).sum(0)
+    log_mean = logits.log_softmax(2).logsumexp(0) - math.log(M)
+    scores = torch.logaddexp(votes.to(logits.dtype).log(), log_mean) - math.log(M + 1)
+    if rule == "majority":
+        return scores
+    return torch.cat([scores, scores.new_full((B, 1), math.log(M / (M + 1)))], dim=1)
+
+
+class _EnsembleModule(ComposedModule):
+    def __init__(self, members: list[TensorClassifier], rule: str, seed: int | None) -> None:
+        super().__init__(members)
+        self.rule = rule
+        self._stream = RandomStream(seed, "ensemble")
+        self._as_logits = [AsLogits() for _ in members]
+
+    @property
+    def is_deterministic(self) -> bool:
+        return (self.rule != "random" or len(self.estimators) == 1) and super().is_deterministic
+
+    def member_logits(self, index: int, x: Tensor) -> Tensor:
+        member = self.estimators[index]
+        scores = outputs(member, resized(x, member.input_shape, member.channels_first))
+        return self._as_logits[index](scores).to(x.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        M, x = len(self.estimators), x.float()
+        if self.rule != "random":
+            return tally(torch.stack([self.member_logits(index, x) for index in range(M)]), self.rule)
+        chosen = torch.randint(M, (len(x),), generator=self._stream.generator(torch.device("cpu")))
+        logits = x.new_zeros(len(x), self.estimators[0].nb_classes)
+        for index in chosen.unique().tolist():
+            rows = (chosen == index).nonzero()[:, 0].to(x.device)
+            logits = logits.index_put((rows,), self.member_logits(index, x[rows]))
+        return logits
+
+
+class Ensemble(ComposedClassifier):
+    """Several classifiers as one. Each keeps its own size, normalisation, defences and device.
+
+    :param rule: `"random"` draws a member for each image. `"majority"` votes, and gives a tie to the higher mean
+        probability. `"consensus"` rejects unless all agree: `predict` then has one more column, `reject_class`.
+    :param input_shape: By default the first member's. Images of any member's shape are accepted too.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[PyTorchClassifier],
+        rule: str = "random",
+        *,
+        seed: int | None = None,
+        input_shape: tuple[int, ...] | None = None,
+    ) -> None:
+        check_choice("rule", rule, RULES)
+        if not isinstance(members, Sequence) or not members:
+            raise ValueError("`members` must be a list of at least one classifier.")
+        views = [as_tensor_classifier(member) for member in members]
+        if any(view.reject_class is not None for view in views):
+            raise ValueError("A member must always answer, so it cannot be a consensus ensemble itself.")
+        check_compatible(views)
+        first = views[0]
+        shape, nb_classes = tuple(input_shape or first.input_shape), first.nb_classes + (rule == "consensus")
+        super().__init__(_EnsembleModule(views, rule, seed), nn.CrossEntropyLoss(), shape, nb_classes)
+        self.members = list(members)
+        self.input_shapes = [self.input_shape, *(tuple(view.input_shape) for view in views)]
+        self.reject_class = first.nb_classes if rule == "consensus" else None
+
+    @property
+    def rule(self) -> str:
+        return self.model.rule
+
+    def predict_labels(self, x: np.ndarray, batch_size: int = 128) -> np.ndarray:
+        """The class of each image, or −1 where the ensemble rejects it."""
+        labels = self.predict(x, batch_size).argmax(1)
+        return np.where(labels == self.reject_class, REJECTED, labels)
+
+
+def at_size(estimator: PyTorchClassifier, shape: Sequence[int]) -> PyTorchClassifier:
+    """The estimator, for images of another size."""
+    return (
+        estimator if tuple(estimator.input_shape) == tuple(shape) else Ensemble([estimator], input_shape=tuple(shape))
+    )

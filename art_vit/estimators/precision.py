@@ -1,0 +1,54 @@
+"""Which floating-point type a model runs in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+from torch import Tensor
+
+from art_vit.checks import check_choice
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+_full_precision: ContextVar[bool] = ContextVar("art_vit_full_precision", default=False)
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    check_choice("precision", precision, ["auto", *DTYPES])
+    if precision != "auto":
+        return precision
+    if device.type == "cuda":
+        return "float16"
+    if device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))):
+        return "bfloat16"
+    return "float32"
+
+
+@contextmanager
+def full_precision(enabled: bool = True) -> Iterator[None]:
+    """Inside the block, every estimator of this package runs in float32."""
+    token = _full_precision.set(enabled or _full_precision.get())
+    try:
+        yield
+    finally:
+        _full_precision.reset(token)
+
+
+def current_dtype(precision: str) -> torch.dtype:
+    return torch.float32 if _full_precision.get() else DTYPES[precision]
+
+
+def with_scaled_gradients(model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Run `model` so that each image's gradient passes through it at a size that float16 does not flush to zero."""
+    x = x.view_as(x)
+    logits = model(x)
+    scale = logits.new_ones(len(x))
+
+    def enlarge(gradient: Tensor) -> Tensor:
+        scale.copy_(64 / gradient.abs().amax(1).clamp_min(1e-30))
+        return gradient * scale[:, None]
+
+    logits.register_hook(enlarge)
+    x.register_hook(lambda gradient: gradient / scale.view(-1, *[1] * (x.dim() - 1)))
+    return logits

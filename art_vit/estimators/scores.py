@@ -1,0 +1,54 @@
+"""Reading a model's outputs."""
+
+import torch
+from torch import Tensor
+
+
+def check_scores(scores: Tensor) -> Tensor:
+    # The argmax of NaN would read as a class.
+    if (scores.isnan() | scores.isposinf()).any():
+        raise FloatingPointError(
+            'The model returned NaN or infinity. Check its weights; in half precision, try precision="float32".'
+        )
+    return scores
+
+
+def check_one_score_per_class(scores: Tensor) -> Tensor:
+    if scores.dim() != 2 or scores.shape[1] < 2:
+        raise ValueError(
+            f"The model returns shape {tuple(scores.shape)}, but this needs one score for each class. "
+            "For a single logit z, return the pair (0, z)."
+        )
+    return scores
+
+
+def are_probabilities(scores: Tensor) -> bool:
+    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.01).all())
+
+
+class AsLogits:
+    """Takes the logarithm of one model's outputs, until they turn out not to be probabilities."""
+
+    def __init__(self) -> None:
+        self._probabilities = True
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        self._probabilities = self._probabilities and are_probabilities(check_one_score_per_class(scores))
+        return scores.clamp_min(torch.finfo(torch.float32).tiny).log() if self._probabilities else scores
+
+
+def margins(logits: Tensor, labels: Tensor, targeted: bool = False, reject_class: int | None = None) -> Tensor:
+    """How far each answer is from the attacker's goal; negative once it is reached. A rejection is never the goal."""
+    labelled = logits.gather(1, labels[:, None])[:, 0]
+    others = logits.scatter(1, labels[:, None], -torch.inf)
+    if targeted:
+        return others.amax(1) - labelled
+    if reject_class is None:
+        return labelled - others.amax(1)
+    return torch.maximum(labelled, logits[:, reject_class]) - others[:, :reject_class].amax(1)
+
+
+def goal_reached(answers: Tensor, labels: Tensor, targeted: bool, reject_class: int | None) -> Tensor:
+    if targeted:
+        return answers == labels
+    return (answers != labels) if reject_class is None else (answers != labels) & (answers != reject_class)
