@@ -1,0 +1,40 @@
+"""Norms and projections, image by image."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def norm_order(norm: Any) -> float:
+    """ART's and torchattacks' spellings of a norm, as a number."""
+    orders = {"inf": math.inf, "linf": math.inf, "2": 2.0, "l2": 2.0, "1": 1.0, "l1": 1.0}
+    order = orders.get(str(norm).lower().removesuffix(".0"))
+    if order is None:
+        raise ValueError(f'`norm` must be "inf", 2 or 1, not {norm!r}.')
+    return order
+
+
+def per_image(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.dim() - 1))
+
+
+def lengths(x: Tensor, order: float = 2) -> Tensor:
+    return x.flatten(1).abs().amax(1) if order == math.inf else torch.linalg.vector_norm(x.flatten(1), order, dim=1)
+
+
+def unit(x: Tensor, order: float = 2) -> Tensor:
+    return x / per_image(lengths(x, order).clamp_min(1e-30), x)
+
+
+def steepest(gradient: Tensor, order: float) -> Tensor:
+    """The step of length 1 that gains most."""
+    return gradient.sign() if order == math.inf else unit(gradient)
+
+
+def project(points: Tensor, clean: Tensor, eps: float, order: float = math.inf) -> Tensor:
+    if order == math.inf:
+        return clean + (points - clean).clamp_(-eps, eps)
+    delta = points - clean
+    return clean + delta * per_image((eps / lengths(delta).clamp_min(1e-30)).clamp_max(1), delta)

@@ -1,0 +1,237 @@
+"""The state of a query attack on one group of images: what it may ask, and the best that it has found."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from art_vit.attacks.geometry import lengths, per_image
+from art_vit.estimators.oracle import Oracle
+from art_vit.estimators.scores import goal_reached, margins
+
+# Shares of its distance by which a point on the boundary is moved outwards, until float32 confirms it.
+CLEARANCES = (0.001, 0.004, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
+
+
+@dataclass
+class Task:
+    """Images are (n, C, H, W) here, whatever the estimator's layout."""
+
+    clean: Tensor
+    labels: Tensor | None
+    targeted: bool
+    reject_class: int | None
+    low: Tensor
+    high: Tensor
+    order: float
+    eps: float | None
+    rounding: float  # the model's relative rounding error; 0 in float32
+    checkpoints: Tensor
+    generator: torch.Generator
+
+
+class Search:
+    """Opens with one query of each clean image, which gives its label if there is none, and may finish it at once."""
+
+    def __init__(self, oracle: Oracle, task: Task) -> None:
+        self._oracle = oracle
+        self._task = task
+        self.clean, self.device, self.rounding = task.clean, task.clean.device, task.rounding
+        self.span = float((task.high - task.low).max())
+        self.best = task.clean.clone()
+        self.distance = task.clean.new_full((len(task.clean),), torch.inf)
+        self.curve = self.distance[:, None].repeat(1, len(task.checkpoints))
+        self.first_success = torch.full_like(oracle.spent, -1)
+        self.done = torch.zeros_like(oracle.spent, dtype=torch.bool)
+        self._everyone = torch.arange(len(task.clean), device=self.device)
+        self._clean_logits = oracle.logits(self._everyone, task.clean, exact=True)[1]
+        self._labels = self._clean_logits.mean(1).argmax(1) if task.labels is None else task.labels
+        if task.reject_class is not None and (self._labels == task.reject_class).any():
+            raise ValueError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
+
+    def left(self) -> Tensor:
+        return self._oracle.left()
+
+    def active(self) -> Tensor:
+        return (~self.done & (self.left() > 0)).nonzero()[:, 0]
+
+    def clip(self, points: Tensor) -> Tensor:
+        """In place."""
+        return points.clamp_(self._task.low, self._task.high)
+
+    def distances(self, ids: Tensor, points: Tensor) -> Tensor:
+        return lengths(points - self.clean[ids], self._task.order)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._task.generator, device=self.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._task.generator, device=self.device)
+
+    def integers(self, count: int, *shape: int) -> Tensor:
+        return torch.randint(count, shape, generator=self._task.generator, device=self.device)
+
+    def signs(self, *shape: int) -> Tensor:
+        return self.integers(2, *shape) * 2.0 - 1
+
+    def record(self, ids: Tensor, points: Tensor) -> None:
+        """Note adversarial points, at most one for each image."""
+        if not len(ids):
+            return
+        distance, spent, eps = self.distances(ids, points), self._oracle.spent[ids], self._task.eps
+        closer = distance < self.distance[ids]
+        self.best[ids[closer]] = points[closer]
+        self.distance[ids] = torch.minimum(distance, self.distance[ids])
+        from_now = self._task.checkpoints >= spent[:, None]
+        self.curve[ids] = torch.where(from_now, self.distance[ids, None], self.curve[ids])
+        first = self.first_success[ids] < 0
+        if eps is not None:
+            first &= distance <= eps * (1 + 1e-5) + 1e-6 * self.span
+        self.first_success[ids[first]] = spent[first]
+
+    def _reached(self, ids: Tensor, logits: Tensor) -> Tensor:
+        """For logits (queries, repeats, K), whether most of the repeats meet the goal."""
+        hits = goal_reached(logits.argmax(2), self._labels[ids, None], self._task.targeted, self._task.reject_class)
+        return 2 * hits.sum(1) > hits.shape[1]
+
+
+class LabelSearch(Search):
+    """Tells the attack whether a point is adversarial, and nothing more."""
+
+    def __init__(self, oracle: Oracle, task: Task) -> None:
+        super().__init__(oracle, task)
+        self.done = self._reached(self._everyone, self._clean_logits)
+        self.record(self._everyone[self.done], self.clean[self.done])
+        self.start: Tensor | None = None
+        self.mask: Tensor | None = None
+
+    def is_adversarial(self, ids: Tensor, points: Tensor, *, exact: bool = False) -> Tensor:
+        """False also where the budget has run out."""
+        allowed, logits = self._oracle.logits(ids, points, exact=exact)
+        return allowed.masked_scatter(allowed, self._reached(ids[allowed], logits))
+
+    def attempt(self, ids: Tensor, points: Tensor) -> Tensor:
+        """Ask about one point for each image, and record those that are adversarial."""
+        hit = self.is_adversarial(ids, points)
+        self.record(ids[hit], points[hit])
+        return hit
+
+    def bisect(self, ids: Tensor, point_at: Callable[[Tensor, Tensor], Tensor], steps: Tensor) -> Tensor:
+        """The boundary on paths from clean (0) to adversarial (1); `point_at` takes positions in `ids` and shares."""
+        low, high = self.clean.new_zeros(len(ids)), self.clean.new_ones(len(ids))
+        for step in range(int(steps.max()) if len(ids) else 0):
+            rows = (steps > step).nonzero()[:, 0]
+            middle = (low[rows] + high[rows]) / 2
+            hit = self.attempt(ids[rows], point_at(rows, middle))
+            low[rows], high[rows] = torch.where(hit, low[rows], middle), torch.where(hit, middle, high[rows])
+        return point_at(torch.arange(len(ids), device=self.device), high)
+
+    def on_segment(self, ids: Tensor, far: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        clean = self.clean[ids]
+        return lambda rows, shares: clean[rows].lerp_(far[rows], per_image(shares, far))
+
+    def find_start(self, tries: int, draw: Callable[[Tensor, int], Tensor] | None = None) -> None:
+        """Find any adversarial point for each image, as `best`, and give up on the images where there is none."""
+        if self.start is not None:
+            ids = self.active()
+            self.attempt(ids, self._masked(ids, self.start[ids]))
+        for attempt in range(tries):
+            ids = self.active()
+            ids = ids[self.distance[ids].isinf()]
+            if not len(ids):
+                break
+            self.attempt(ids, self._masked(ids, (draw or self.random_images)(ids, attempt)))
+        self.done |= self.distance.isinf()
+
+    def random_images(self, ids: Tensor, attempt: int) -> Tensor:
+        """White noise first. A model may give all of it one class, so later tries are coarser, down to flat colour."""
+        _, C, H, W = self.clean.shape
+        tiles = max(H, W) if attempt < 3 else 2 ** (attempt % 4)
+        noise = torch.nn.functional.interpolate(self.uniform(len(ids), C, min(H, tiles), min(W, tiles)), (H, W))
+        return self._task.low + (self._task.high - self._task.low) * noise
+
+    def clear_boundary(self, max_queries: int) -> None:
+        """Spend the queries that were held back on moving each result to where rounding cannot undo it."""
+        self._oracle.limit = max_queries
+        pending = (self.distance > 0) & self.distance.isfinite() & (self.left() > 0)
+        for clearance in CLEARANCES if self.rounding else CLEARANCES[:1]:
+            ids = pending.nonzero()[:, 0]
+            points = self.clip(self.clean[ids].lerp_(self.best[ids], 1 + clearance))
+            hit = self.is_adversarial(ids, points, exact=True)
+            ids, points = ids[hit], points[hit]
+            self.best[ids], self.distance[ids], pending[ids] = points, self.distances(ids, points), False
+        if self.rounding:
+            self.distance[pending], self.first_success[pending] = torch.inf, -1
+        self.curve = torch.maximum(self.curve, self.distance[:, None])
+
+    def _masked(self, ids: Tensor, points: Tensor) -> Tensor:
+        return points if self.mask is None else self.clean[ids].lerp_(points, self.mask[ids])
+
+
+class ScoreSearch(Search):
+    """Tells the attack a loss to lower. An image is done once it is adversarial by `margin`, in float32."""
+
+    def __init__(self, oracle: Oracle, task: Task, margin: float, undo: Callable[[Tensor], Tensor], odds: bool) -> None:
+        super().__init__(oracle, task)
+        self._margin, self._undo, self._odds = margin, undo, odds
+        self.clean_loss = self._judge(self._everyone, self.clean, self._clean_logits.mean(1, keepdim=True))
+
+    def probe(self, ids: Tensor, points: Tensor) -> Tensor:
+        """The loss at points that are no candidates. It is infinite where the budget has run out."""
+        allowed, logits = self._oracle.logits(ids, points)
+        return self._spread(allowed, self._loss(ids[allowed], logits.mean(1)))
+
+    def attempt(self, ids: Tensor, points: Tensor) -> Tensor:
+        """The loss at one candidate for each image."""
+        allowed, logits = self._oracle.logits(ids, points)
+        if len(logits) < len(ids):
+            ids, points = ids[allowed], points[allowed]
+        logits = logits.mean(1, keepdim=True)
+        trusted = None
+        if self.rounding:
+            news = (self.first_success[ids] < 0) | (self._margins(ids, logits[:, 0]) <= -self._margin)
+            rows = (self._reached(ids, logits) & news).nonzero()[:, 0]
+            paid, confirmed = self._oracle.logits(ids[rows], points[rows], exact=True)
+            logits[rows[paid]] = confirmed.mean(1, keepdim=True)
+            trusted = torch.zeros_like(ids, dtype=torch.bool).index_fill_(0, rows[paid], True)
+        return self._spread(allowed, self._judge(ids, points, logits, trusted))
+
+    def _judge(self, ids: Tensor, points: Tensor, logits: Tensor, trusted: Tensor | None = None) -> Tensor:
+        hit = self._reached(ids, logits) if trusted is None else self._reached(ids, logits) & trusted
+        if hit.any():
+            self.record(ids[hit], points[hit])
+            finished = hit & (self._margins(ids, logits[:, 0]) <= -self._margin)
+            self.best[ids[finished]], self.done[ids[finished]] = points[finished], True
+        return self._loss(ids, logits[:, 0])
+
+    def _margins(self, ids: Tensor, logits: Tensor) -> Tensor:
+        return self._undo(margins(logits, self._labels[ids], self._task.targeted, self._task.reject_class))
+
+    def _loss(self, ids: Tensor, logits: Tensor) -> Tensor:
+        if not self._odds or self._task.reject_class is not None:
+            return self._margins(ids, logits)
+        # The log-odds rise and fall with the label's probability, and do not round to 1.
+        labels = self._labels[ids, None]
+        odds = logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(1)
+        return -odds if self._task.targeted else odds
+
+    def _spread(self, allowed: Tensor, losses: Tensor) -> Tensor:
+        return losses.new_full(allowed.shape, torch.inf).masked_scatter_(allowed, losses)
+
+
+def probe_batches(counts: Tensor, batch_size: int) -> Iterator[Tensor]:
+    """Row r, `counts[r]` times over, cut into batches."""
+    ends = counts.cumsum(0)
+    total = int(ends[-1]) if len(ends) else 0
+    for start in range(0, total, batch_size):
+        yield torch.searchsorted(
+            ends, torch.arange(start, min(start + batch_size, total), device=ends.device), right=True
+        )
+
+
+def add_rows(totals: Tensor, rows: Tensor, weights: Tensor, values: Tensor) -> None:
+    """`totals[rows] += weights * values` for sorted rows. Unlike `index_add_` on a GPU, it repeats exactly."""
+    present, position = rows.unique_consecutive(return_inverse=True)
+    selection = (position == torch.arange(len(present), device=rows.device)[:, None]) * weights
+    totals[present] += (selection @ values.flatten(1)).view(-1, *values.shape[1:])

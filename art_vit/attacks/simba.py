@@ -1,0 +1,89 @@
+"""SimBA, the simple black-box attack (Guo et al. 2019)."""
+
+from typing import Any
+
+import torch
+from art.attacks import evasion
+from torch import Tensor
+
+from art_vit.attacks.dct import cosine_waves
+from art_vit.attacks.query_attack import ScoreAttack
+from art_vit.attacks.search import ScoreSearch
+from art_vit.checks import check_number
+
+
+class SimBA(ScoreAttack, evasion.SimBA):
+    """Tries one orthonormal direction after another, and keeps a step that lowers the label's probability.
+
+    :param attack: `"dct"` for cosine waves, `"px"` for single pixels.
+    :param epsilon: The L2 length of one step. The attack has no radius of its own.
+    :param order: The order of pixels: `"random"` or `"diag"`.
+    :param freq_dim: The lowest frequencies, which come first; then `stride` more at a time.
+    :param both_ways: Also try the second sign when the first has helped, as ART does.
+    """
+
+    attack_params = [*ScoreAttack.attack_params, "attack", "epsilon", "order", "freq_dim", "stride", "both_ways"]
+    presets = {"gu2023": {"epsilon": 0.2, "freq_dim": 40, "max_iter": 10_000, "both_ways": True, "max_queries": 20_100}}
+    _upstream = evasion.SimBA
+    _reads_odds = True
+    _coarsest_rounding = torch.finfo(torch.float16).eps
+
+    def __init__(
+        self,
+        classifier: Any,
+        *,
+        attack: str = "dct",
+        epsilon: float = 0.1,
+        order: str = "random",
+        freq_dim: int = 4,
+        stride: int = 1,
+        both_ways: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.attack = attack
+        self.epsilon = epsilon
+        self.order = order
+        self.freq_dim = freq_dim
+        self.stride = stride
+        self.both_ways = both_ways
+        super().__init__(classifier, **kwargs)
+
+    def _search(self, search: ScoreSearch) -> Tensor:
+        _, C, H, W = search.clean.shape
+        rows, columns = (
+            cosine_waves(size, search.device) if self.attack == "dct" else torch.eye(size, device=search.device)
+            for size in (H, W)
+        )
+        current, loss = search.clean.clone(), search.clean_loss.clone()
+        for step in self._iterations():
+            ids = self._refresh(search, current, loss)
+            if not len(ids):
+                break
+            if step % (C * H * W) == 0:
+                sequence = self._sequence(search)
+            index = sequence[ids, step % (C * H * W)]
+            wave = self.epsilon * rows[index // W % H, :, None] * columns[index % W, None, :]
+            base, channel = current[ids], index // (H * W)
+            trying = torch.arange(len(ids), device=search.device)
+            for sign in (-1, 1):
+                candidates = base[trying]
+                candidates[torch.arange(len(trying)), channel[trying]] += sign * wave[trying]
+                new_loss = search.attempt(ids[trying], search.clip(candidates))
+                better = new_loss < loss[ids[trying]]
+                improved = ids[trying[better]]
+                current[improved], loss[improved] = candidates[better], new_loss[better]
+                trying = trying[~search.done[ids[trying]] & (~better | self.both_ways)]
+        return current
+
+    def _sequence(self, search: ScoreSearch) -> Tensor:
+        """For each image, the order of all directions, as indices into (C, H, W)."""
+        n, C, H, W = search.clean.shape
+        channel, row, column = torch.unravel_index(torch.arange(C * H * W, device=search.device), (C, H, W))
+        if self.attack == "px" and self.order == "diag":
+            return (((row + column) * H + row) * C + channel).argsort().expand(n, -1)
+        ring = ((torch.maximum(row, column) - self.freq_dim) // self.stride + 1).clamp_min(0)
+        return (search.uniform(n, C * H * W) + ring * (self.attack == "dct")).argsort(1)
+
+    def _check_params(self) -> None:
+        check_number("epsilon", self.epsilon, above=True)
+        super()._check_params()
