@@ -1,0 +1,30 @@
+"""From attacks to figures that can be trusted."""
+
+from art_vit.evaluation.audits import Audit, audit
+from art_vit.evaluation.ensembles import compare_ensemble_attacks, ensemble_outcome, search_saga_weights
+from art_vit.evaluation.finetuning import finetune
+from art_vit.evaluation.intervals import Share, paired_p_value
+from art_vit.evaluation.results import Evaluation
+from art_vit.evaluation.strength import compare_defences, strongest_setting, trade_off
+from art_vit.evaluation.transfer import Transfer, transfer_matrix
+from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge
+
+__all__ = [
+    "Audit",
+    "Evaluation",
+    "EvaluationWarning",
+    "Share",
+    "Transfer",
+    "audit",
+    "compare_defences",
+    "compare_ensemble_attacks",
+    "ensemble_outcome",
+    "evaluate",
+    "finetune",
+    "judge",
+    "paired_p_value",
+    "search_saga_weights",
+    "strongest_setting",
+    "trade_off",
+    "transfer_matrix",
+]

@@ -1,0 +1,50 @@
+"""Intervals and tests over images. Draws of a defence on one image are not independent, so images are the unit."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special, stats
+
+
+@dataclass(frozen=True)
+class Share:
+    """A mean over `count` images, with its 95% interval. All three numbers are NaN where there are no images."""
+
+    value: float
+    low: float
+    high: float
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} ({self.low * 100:.1f}–{self.high * 100:.1f})" if self.count else "no images"
+
+
+def share(values: np.ndarray) -> Share:
+    """Wilson's interval. For values between 0 and 1 it errs on the wide side: their variance is at most p(1 − p)."""
+    n = len(values)
+    if not n:
+        return Share(math.nan, math.nan, math.nan, 0)
+    p, z = float(np.mean(values)), float(stats.norm.ppf(0.975))
+    centre, reach = p + z**2 / (2 * n), z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
+    low, high = ((centre + side * reach) / (1 + z**2 / n) for side in (-1, 1))
+    return Share(p, min(p, max(0.0, low)), max(p, min(1.0, high)), n)
+
+
+def paired_p_value(first: np.ndarray, second: np.ndarray) -> float:
+    """Two-sided, for equal means on the same images: McNemar's exact test for 0s and 1s, else a sign-flip test."""
+    differences = np.asarray(first, float) - np.asarray(second, float)
+    differences = differences[differences != 0]
+    if np.allclose(np.abs(differences), np.abs(differences[:1])):
+        return (
+            float(stats.binomtest(int((differences > 0).sum()), len(differences)).pvalue) if len(differences) else 1.0
+        )
+    test = stats.permutation_test((differences,), np.mean, permutation_type="samples", batch=100, random_state=0)
+    return float(test.pvalue)
+
+
+def survives_repeats(held: np.ndarray, nb_draws: int, repeats: int) -> np.ndarray:
+    """For each image, the unbiased estimate of holding `repeats` times running, from `held` of `nb_draws` draws."""
+    if not 1 <= repeats <= nb_draws:
+        raise ValueError(f"`repeats` must be from 1 to the {nb_draws} draws that were taken, not {repeats}.")
+    return special.comb(held, repeats) / special.comb(nb_draws, repeats)

@@ -1,0 +1,89 @@
+"""What an evaluation found. Every figure is computed from the per-image records."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from art_vit.evaluation.intervals import Share, share, survives_repeats
+
+MEANINGS = {
+    "clean_accuracy": "right with no attack; of all images, mean over draws",
+    "robust_accuracy": "the attack fails on a fresh draw; of all images, mean over draws",
+    "robust_accuracy_if_correct": "the same, of the images that most clean draws get right (the papers' measure)",
+    "robust_accuracy_all_draws": "the attack fails on every one of the draws; of all images",
+    "robust_accuracy_attacker_view": "the attacker never saw a wrong answer inside the radius; of all images",
+    "target_hit_rate": "a fresh draw gives the target class; of all images, mean over draws",
+}
+
+
+@dataclass
+class Evaluation:
+    """`records` has one array for each column, with one entry for each image.
+
+    `label`; `clean_correct` and `held`, the numbers of draws that were right on the clean image and on which the attack
+    failed; `distance`; `valid`, whether the example kept to the radius and the range. Where the attack tells:
+    `attacker_succeeded`, `queries`, `first_success`. For a targeted attack: `target` and the count `target_hit`.
+    """
+
+    records: dict[str, np.ndarray]
+    eps: float
+    norm: float
+    draws: int
+    x_adv: np.ndarray | None = field(default=None, repr=False)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def held(self) -> np.ndarray:
+        """For each image, the share of fresh draws on which the attack failed."""
+        return self.records["held"] / self.draws
+
+    @property
+    def shares(self) -> dict[str, Share]:
+        """Each figure with its 95% interval, and the number of images that it is a share of."""
+        records, clean = self.records, self.records["clean_correct"] / self.draws
+        values = {
+            "clean_accuracy": clean,
+            "robust_accuracy": self.held,
+            "robust_accuracy_if_correct": self.held[clean > 0.5],
+            "robust_accuracy_all_draws": records["held"] == self.draws,
+        }
+        if "attacker_succeeded" in records:
+            values["robust_accuracy_attacker_view"] = ~records["attacker_succeeded"]
+        if "target_hit" in records:
+            values["target_hit_rate"] = records["target_hit"] / self.draws
+        return {name: share(per_image) for name, per_image in values.items()}
+
+    @property
+    def clean_accuracy(self) -> float:
+        return self.shares["clean_accuracy"].value
+
+    @property
+    def robust_accuracy(self) -> float:
+        return self.shares["robust_accuracy"].value
+
+    @property
+    def robust_accuracy_if_correct(self) -> float:
+        return self.shares["robust_accuracy_if_correct"].value
+
+    @property
+    def robust_accuracy_all_draws(self) -> float:
+        return self.shares["robust_accuracy_all_draws"].value
+
+    @property
+    def robust_accuracy_attacker_view(self) -> float | None:
+        """None for an attack that does not tell what it saw."""
+        found = self.shares.get("robust_accuracy_attacker_view")
+        return None if found is None else found.value
+
+    def under_persistence(self, repeats: int) -> Share:
+        """Robust accuracy against an attacker who sends each example `repeats` times, and needs one wrong answer."""
+        return share(survives_repeats(self.records["held"], self.draws, repeats))
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.held)} images, {radius_text(self.eps, self.norm)}, {self.draws} draws, 95% intervals"]
+        lines += [f"{name:30} {value!s:20} {MEANINGS[name]}" for name, value in self.shares.items()]
+        return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])
+
+
+def radius_text(eps: float, norm: float) -> str:
+    return f"L{'∞' if norm == np.inf else int(norm)} radius {eps:.4g}"

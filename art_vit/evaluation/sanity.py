@@ -1,0 +1,50 @@
+"""AutoAttack's checks that an evaluation can be trusted, in plain words."""
+
+from typing import Any
+
+import numpy as np
+
+from art_vit.estimators.inputs import real_classes, to_tensor
+from art_vit.estimators.precision import full_precision
+from art_vit.estimators.scores import are_probabilities
+from art_vit.estimators.views import Answers
+from art_vit.evaluation.intervals import paired_p_value
+from art_vit.evaluation.results import Evaluation
+
+
+def model_warnings(estimator: Any, x: np.ndarray, labels: np.ndarray, *, has_gradients: bool) -> list[str]:
+    answers, found = Answers(estimator), []
+    x, labels = x[:16], labels[:16]
+    with full_precision():
+        first, *others = (answers(to_tensor(x, answers.device)) for _ in range(5))
+    if not all(first.allclose(other, atol=1e-4) for other in others):
+        found.append(
+            "The model's answers vary between passes. An attack that trusts one answer overstates robustness, "
+            "and an attacker can send the same image again until a draw goes wrong."
+        )
+    if are_probabilities(first):
+        found.append(
+            "The model returns probabilities. Our attacks take their logarithm, but ART's gradient attacks are "
+            "weakened by it. Remove the final softmax."
+        )
+    if has_gradients:
+        flat = ~estimator.loss_gradient(x, np.eye(estimator.nb_classes, dtype=np.float32)[labels]).reshape(
+            len(x), -1
+        ).any(1)
+        if flat.any():
+            found.append(
+                f"The gradient is exactly zero on {flat.sum()} of {len(x)} images tried, so white-box figures are too "
+                "high. Attack through `BPDA`, or scale the logits down."
+            )
+    if real_classes(estimator) < 3:
+        found.append("There are too few classes for the DLR loss, so APGD-DLR is left out.")
+    return found
+
+
+def masking_warnings(queries: Evaluation, white_box: Evaluation) -> list[str]:
+    if queries.robust_accuracy < white_box.robust_accuracy and paired_p_value(queries.held, white_box.held) < 0.05:
+        return [
+            f"Queries alone leave {queries.robust_accuracy:.1%}, less than the {white_box.robust_accuracy:.1%} of an "
+            "attacker who also has gradients. The gradients mislead, so the white-box figure is too high."
+        ]
+    return []

@@ -1,0 +1,1 @@
+"""Studies: users' models and data in, per-image results out."""

@@ -1,0 +1,53 @@
+"""What the benchmark scripts share."""
+
+import platform
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from art_vit.estimators.views import Answers
+from art_vit.studies.data import open_dataset
+from art_vit.studies.streams import ImageStream
+
+VIT, CNN = "google/vit-base-patch16-224", "timm/resnet50.a1_in1k"
+
+
+def hardware(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def first_correct(source: str, models: Sequence[Any], count: int, skip: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """The first images that all `models` get right, at the first model's size."""
+    data = open_dataset(source, class_names=models[0].class_names, nb_classes=models[0].nb_classes)
+    assert data.labels is not None
+    stream, images, labels = ImageStream(data, models[0]), [], []
+    for indices in np.array_split(np.arange(len(data)), max(1, len(data) // 8)):
+        x, y = stream[indices], data.labels[indices]
+        right = np.all([Answers(model).labels(x, len(x)) == y for model in models], axis=0)
+        images += list(x[right])
+        labels += list(y[right])
+        if len(labels) >= skip + count:
+            break
+    return np.array(images[skip : skip + count]), np.array(labels[skip : skip + count])
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def best_seconds(candidates: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Candidates take turns, so that a slow spell of the machine hits all alike. The first round also warms up."""
+    times = [{name: seconds(work) for name, work in candidates.items()} for _ in range(rounds)]
+    return {name: min(row[name] for row in times) for name in candidates}
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
