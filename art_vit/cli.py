@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -32,6 +32,68 @@ def demo(
     from art_vit.commands.demo import run_demo
 
     run_demo(data=data, offline=offline, images=images, queries=queries, out=out, precision=precision, device=device)
+
+
+@app.command()
+def run(
+    study: Annotated[
+        Path | None, Argument(help="A study file. Without one, give --model, --data and --attack.")
+    ] = None,
+    model: Annotated[list[str] | None, Option(help="A timm name, a hub repository or a folder. Repeatable.")] = None,
+    data: Annotated[str | None, Option(help="A folder, a .csv, .parquet or .npz file, or cifar10:FOLDER.")] = None,
+    defence: Annotated[list[str] | None, Option(help="Such as SND, PRDrop:0.1 or PRPerm+PNI. Repeatable.")] = None,
+    attack: Annotated[list[str] | None, Option(help="Such as PGD, Square or HSJA. Repeatable.")] = None,
+    weights: Annotated[str | None, Option(help="A safetensors file or state dict for the one --model.")] = None,
+    out: Annotated[Path | None, Option(help="The run folder. Run again to resume. By default runs/STUDY.")] = None,
+    eps: Annotated[str | None, Option(help="The L-infinity radius. By default 8/255.")] = None,
+    queries: Annotated[int | None, Option(help="A query attack's budget for each image. By default 1000.")] = None,
+    images: Annotated[int | None, Option(help="Images to attack. By default 100.")] = None,
+    clean_images: Annotated[int | None, Option(help="Images for clean accuracy. By default 500.")] = None,
+    split: Annotated[str | None, Option(help="The data's split. By default the test split.")] = None,
+    seed: Annotated[int | None, Option(help="By default 0.")] = None,
+    batch_size: Annotated[int | None, Option(help="By default 32.")] = None,
+    save: Annotated[str | None, Option(help="Keep the adversarial images: exact or png.")] = None,
+    precision: Annotated[str | None, Option(help="auto (the default), float32, bfloat16 or float16.")] = None,
+    device: Device = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="List the cells, the queries and the time; run none.")] = False,
+    ray: Annotated[bool, Option("--ray", help="Start Ray on this machine, on loopback only.")] = False,
+    ray_address: Annotated[str | None, Option(help="Join the Ray cluster at HOST:PORT.")] = None,
+    workers: Annotated[int | None, Option(help="Ray's workers. By default one for each GPU.")] = None,
+) -> None:
+    """Attack models with and without defences, and write a report. Options override the study file's settings."""
+    from art_vit.commands.run import described_study, run_and_report
+
+    described = described_study(
+        study,
+        models=model or [],
+        data=data,
+        defences=defence or [],
+        attacks=attack or [],
+        weights=weights,
+        eps=eps,
+        max_queries=queries,
+        images=images,
+        clean_images=clean_images,
+        split=split,
+        seed=seed,
+        batch_size=batch_size,
+        save=save,
+        precision=precision,
+    )
+    out = out or Path("runs", study.stem if study else "quick")
+    where = {"device": device, "ray": ray, "ray_address": ray_address, "workers": workers}
+    raise typer.Exit(run_and_report(described, out, only_estimate=dry_run, **where))
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, Argument(help="The folder of a run, finished or not.")],
+    out: Annotated[Path | None, Option(help="Where to write the report. By default FOLDER/report.")] = None,
+) -> None:
+    """Write a run's report again: an HTML page, tables and figures."""
+    from art_vit.commands.report import report_on
+
+    report_on(folder, out)
 
 
 @app.command()

@@ -1,1 +1,6 @@
 """Tables, plots and HTML pages."""
+
+from art_vit.reports.plots import plot_trade_off, plot_transfer
+from art_vit.reports.study_page import write_report
+
+__all__ = ["plot_trade_off", "plot_transfer", "write_report"]

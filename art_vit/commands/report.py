@@ -1,0 +1,18 @@
+"""`art-vit report`."""
+
+import sys
+from pathlib import Path
+
+from art_vit.reports import write_report
+from art_vit.reports.cautions import cautions
+from art_vit.reports.findings import findings, scope
+from art_vit.studies import Run, load_run
+
+
+def report_on(run: Run | Path, out: Path | None) -> None:
+    run = run if isinstance(run, Run) else load_run(run)
+    page = write_report(run, out)
+    print(scope(run), *(f"{f.subject}: {f.headline} {f.detail}" for f in findings(run)), sep="\n\n")
+    for text in cautions(run):
+        print(f"Warning: {text}", file=sys.stderr)
+    print(f"\nThe report is {page}")

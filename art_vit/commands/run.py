@@ -1,0 +1,57 @@
+"""`art-vit run`."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+from art_vit.commands.report import report_on
+from art_vit.studies import dry_run, load_study, run_study
+from art_vit.studies.schema import Study
+
+SOME_CELLS_FAILED = 3
+INTERRUPTED = 130
+
+
+def described_study(
+    file: Path | None,
+    *,
+    models: list[str],
+    data: str | None,
+    defences: list[str],
+    attacks: list[str],
+    weights: str | None,
+    **settings: Any,
+) -> Study:
+    changes = {key: value for key, value in settings.items() if value is not None}
+    if file is not None:
+        if models or data or defences or attacks or weights:
+            raise ValueError("A study file names its own models, data, defences and attacks. Add them there.")
+        return load_study(file, **changes)
+    if not (models and data and attacks):
+        raise ValueError("Give a study file, or all of --model, --data and --attack.")
+    if weights and len(models) > 1:
+        raise ValueError("--weights belongs to one --model. For several, write a study file.")
+    named = {Path(weights).stem: {"source": models[0], "weights": weights}} if weights else models
+    return load_study({"models": named, "data": data, "defences": defences, "attacks": attacks}, **changes)
+
+
+def run_and_report(study: Study, out: Path, *, only_estimate: bool, **where: Any) -> int:
+    """Return the exit status."""
+    if only_estimate:
+        print(dry_run(study, device=where["device"]))
+        return 0
+    log, handler = logging.getLogger("art_vit"), logging.StreamHandler()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        run = run_study(study, out, **where)
+    except KeyboardInterrupt:
+        print(f"\nStopped. Finished shards are kept in {out}, and the same command does the rest.", file=sys.stderr)
+        return INTERRUPTED
+    finally:
+        log.removeHandler(handler)
+    report_on(run, None)
+    if run.failures:
+        print(f"{len(run.failures)} of {len(run.results)} cells failed. The same command tries again.", file=sys.stderr)
+    return SOME_CELLS_FAILED if run.failures else 0

@@ -1,0 +1,90 @@
+"""Why a run's figures may not mean what they seem to."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from art_vit.evaluation.sanity import masking_warnings
+from art_vit.studies import Run
+from art_vit.studies.cells import NO_DEFENCE
+from art_vit.studies.preparation import is_near_chance
+from art_vit.studies.results import CellResult
+
+_NAMED_CELLS = 3
+
+
+def cautions(run: Run) -> list[str]:
+    """Each distinct warning once, with the cells that it concerns."""
+    cells: dict[str, list[str]] = defaultdict(list)
+    for result in sorted(run.results, key=lambda result: result.failure is None):
+        for text in dict.fromkeys(_of_cell(run, result)):
+            cells[text].append(str(result.cell))
+    for text, result in _masking(run):
+        cells[text].append(str(result.cell))
+    return [*_of_run(run), *(f"{text} ({_some(names)})" for text, names in cells.items())]
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _NAMED_CELLS
+    return "; ".join(names[:_NAMED_CELLS]) + (f"; and {more} more" if more > 0 else "")
+
+
+def _of_run(run: Run) -> Iterator[str]:
+    manifest = run.manifest
+    if unfinished := sum(not result.is_complete for result in run.results):
+        yield f"This run is partial: {unfinished} of {len(run.results)} cells lack some or all of their images."
+    found, wanted = len(manifest["image_sets"]["attacked"]["indices"]), manifest["study"]["data"]["images"]
+    if found < wanted:
+        yield f"Only {found} images qualified, of the {wanted} that the study asks for."
+    yield from manifest["notes"]
+    shards = [facts for result in run.results for facts in result.facts]
+    if len({str(facts["versions"]) for facts in shards}) > 1:
+        yield "The shards were computed with different versions of the libraries. Each shard's file says which."
+    audited = {result.cell.model for result in run.select("audit")}
+    unaudited = [r for r in run.select("attack") if r.cell.defence != NO_DEFENCE and r.cell.model not in audited]
+    if any(result.cell.threat == "queries" for result in unaudited):
+        yield (
+            "These figures hold against the attacks that were run. An attacker who adapts to a defence may leave far "
+            "less, so audit a defence before relying on it."
+        )
+
+
+def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
+    cell = result.cell
+    if result.failure:
+        yield f"Failed with {result.failure[:500].rstrip('.')}."
+    if not result.facts:
+        return
+    yield from (text for facts in result.facts for text in facts["warnings"])
+    yield from getattr(result.value, "warnings", [])
+    if cell.kind == "clean" and is_near_chance(result.value.value, result.nb_images, result.nb_classes):
+        cure = "Check the labels and the normalisation." if cell.defence == NO_DEFENCE else "The defence is too strong."
+        yield f"Clean accuracy is {result.value.value:.1%}, near chance. {cure}"
+    if (fitted := min(facts["batch_size"] for facts in result.facts)) < run.manifest["study"]["batch_size"]:
+        yield f"The GPU ran out of memory, so the batch was cut to {fitted}. Other batches give other random draws."
+    if ignores_randomness(result):
+        yield (
+            "The model may be random, and the attack takes one draw for each gradient, which can overstate robustness. "
+            "Set the attack's `nb_gradients`, or run an audit."
+        )
+
+
+def ignores_randomness(result: CellResult) -> bool:
+    """Whether a gradient attack took single draws of a model that may be random."""
+    if result.cell.threat != "gradients" or not result.facts[0]["is_random"]:
+        return False
+    work, options = result.cell.work, result.cell.work["options"]
+    draws = max(work.get("nb_gradients", 1), options.get("nb_draws", 1), options.get("eot_iter", 1))
+    return draws == 1 and options.get("version") != "rand"
+
+
+def _masking(run: Run) -> Iterator[tuple[str, CellResult]]:
+    groups: dict[tuple[str, ...], list[CellResult]] = defaultdict(list)
+    for result in run.select("attack"):
+        if result.is_complete:
+            groups[result.cell.model, result.cell.setting, result.cell.radius].append(result)
+    for results in groups.values():
+        ranked = sorted(results, key=lambda result: result.value.robust_accuracy)
+        best = ([r for r in ranked if r.cell.threat == threat][:1] for threat in ("queries", "gradients"))
+        for queries, gradients in itertools.product(*best):
+            yield from ((text, gradients) for text in masking_warnings(queries.value, gradients.value))

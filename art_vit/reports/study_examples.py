@@ -1,0 +1,52 @@
+"""Pictures of what the attacks did."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from art_vit.reports.html import attention_uri, image_uri, perturbation_uri
+from art_vit.studies import Run
+from art_vit.studies.results import CellResult
+
+_MAX_EXAMPLES = 8
+
+
+@dataclass
+class Picture:
+    uri: str
+    caption: str
+    is_wrong: bool = False
+
+
+def examples(run: Run) -> dict[str, list[Picture]]:
+    """One row for each model and attack, from its first setting that has one."""
+    chosen: dict[tuple[str, str], CellResult] = {}
+    for result in run.select("attack"):
+        if result.example_path.is_file() and result.columns["image"][0] == _first_image(run):
+            chosen.setdefault((result.cell.model, result.cell.attack), result)
+    return dict(_row(run, result) for result in list(chosen.values())[:_MAX_EXAMPLES])
+
+
+def _first_image(run: Run) -> int:
+    return run.manifest["image_sets"]["attacked"]["indices"][0]
+
+
+def _row(run: Run, result: CellResult) -> tuple[str, list[Picture]]:
+    with np.load(result.example_path) as stored:
+        example = dict(stored)
+    row, names = int(example["row"]), run.manifest["class_names"]
+    shown = slice(None) if len(example["clean"]) in (1, 3) else slice(1)
+    clean, change = (example[key][shown].astype(np.float32) for key in ("clean", "change"))
+    label, (before, after) = result.columns["label"][row], example["answers"]
+
+    def called(answer: int) -> str:
+        return "rejected" if answer < 0 else names[answer].split(",")[0] if names else f"class {answer}"
+
+    pictures = [
+        Picture(image_uri(clean), f"Clean: {called(before)}", before != label),
+        Picture(image_uri(clean + change), f"Attacked: {called(after)}", after != label and after >= 0),
+        Picture(perturbation_uri(clean, clean + change), "The change, magnified"),
+    ]
+    for rollout, caption in zip(example.get("rollout", []), ("Attention, clean", "Attention, attacked"), strict=False):
+        pictures.append(Picture(attention_uri(clean, rollout.astype(np.float32)), caption))
+    return f"{result.cell} ({result.columns['name'][row]})", pictures

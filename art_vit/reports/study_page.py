@@ -1,0 +1,134 @@
+"""A run's report: one HTML page, and beside it the tables and figures as files."""
+
+import base64
+import io
+import itertools
+import json
+import re
+import warnings
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+
+from art_vit.files import replacing
+from art_vit.reports import study_plots, study_tables
+from art_vit.reports.cautions import cautions
+from art_vit.reports.findings import findings, scope
+from art_vit.reports.html import write_page
+from art_vit.reports.study_examples import examples
+from art_vit.reports.tables import Table
+from art_vit.studies import Run, load_run
+
+MAX_FIGURES_OF_A_KIND = 48
+
+
+@dataclass
+class _Drawn:
+    title: str
+    uri: str
+
+
+def write_report(run: Run | str | Path, out: str | Path | None = None) -> Path:
+    """Write the report of a run, finished or not, to `out` (by default `report` in its folder). Return the page."""
+    run = run if isinstance(run, Run) else load_run(run)
+    folder = run.folder / "report" if out is None else Path(out)
+    if out is None:
+        # Files of an earlier, larger study must not pass for this one's.
+        for stale in [*folder.glob("tables/*.*"), *folder.glob("figures/*.pdf")]:
+            stale.unlink()
+    tables = _tables(run)
+    every_table = [table for group in tables.values() for table in group]
+    for table in every_table:
+        # With the byte order mark, spreadsheets read the CSV as UTF-8.
+        formats = {"csv": f"\ufeff{table.as_csv()}", "md": table.as_markdown(), "tex": table.as_latex()}
+        for suffix, text in formats.items():
+            _write(folder / "tables" / f"{table.name}.{suffix}", text)
+    words: dict[str, Any] = {"scope": scope(run), "findings": [asdict(f) for f in findings(run)]}
+    words["warnings"] = cautions(run)
+    data = {"complete": run.is_complete, **words, "tables": {table.name: table.as_data() for table in every_table}}
+    _write(folder / "results.json", json.dumps(data, indent=1, ensure_ascii=False, allow_nan=False))
+    figures = {
+        "trade_off": study_plots.trade_offs(run),
+        "queries": study_plots.success_by_queries(run),
+        "radius": study_plots.success_by_radius(run),
+        "transfer": study_plots.transfer_maps(run),
+    }
+    write_page(
+        folder / "index.html",
+        "study.html",
+        **words,
+        study=run.manifest["study"],
+        is_complete=run.is_complete,
+        tables=tables,
+        figures={kind: _saved(each, folder / "figures", kind) for kind, each in figures.items()},
+        max_figures=MAX_FIGURES_OF_A_KIND,
+        examples=examples(run),
+        method=_method(run),
+    )
+    return folder / "index.html"
+
+
+def _tables(run: Run) -> dict[str, list[Table]]:
+    numbered = {
+        "transfer": study_tables.transfer_table,
+        "ensemble_attacks": study_tables.ensemble_table,
+        "audit": study_tables.audit_table,
+    }
+    tables = {"summary": [study_tables.summary_table(run)], "details": [study_tables.detail_table(run)]}
+    tables |= {kind: [make(r, n) for n, r in enumerate(run.select(kind), 1)] for kind, make in numbered.items()}
+    return {kind: [table for table in group if table.rows] for kind, group in tables.items()}
+
+
+def _write(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def _saved(figures: study_plots.Figures, folder: Path, kind: str) -> list[_Drawn]:
+    drawn = []
+    for number, (title, figure) in enumerate(itertools.islice(figures, MAX_FIGURES_OF_A_KIND), 1):
+        stem, svg = re.sub(r"[^a-z0-9]+", "-", f"{kind} {number} {title}".lower())[:70].strip("-"), io.BytesIO()
+        # Publishers refuse Matplotlib's default Type 3 fonts.
+        with matplotlib.rc_context({"pdf.fonttype": 42, "text.parse_math": False}), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            with replacing(folder / f"{stem}.pdf") as file:
+                figure.savefig(file, format="pdf", metadata={"CreationDate": None})
+            figure.savefig(svg, format="svg", metadata={"Date": None})
+        drawn.append(_Drawn(title, f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"))
+    return drawn
+
+
+def _method(run: Run) -> dict[str, str]:
+    manifest, study = run.manifest, run.manifest["study"]
+    shards, prints = [facts for result in run.results for facts in result.facts], manifest["fingerprints"]
+
+    def distinct(key: str) -> str:
+        return "; ".join(dict.fromkeys(str(facts[key]) for facts in shards))
+
+    data = study["data"]
+    method = {"Data": f"{Path(data['source']).name}, {data['split'] or 'default'} split, SHA-256 {prints['data'][:12]}"}
+    for name, model in study["models"].items():
+        origin = Path(model["source"] or model["factory"])
+        weights = f" with {Path(model['weights']).name}" if model["weights"] else ""
+        shown = origin.name if origin.is_absolute() else origin.as_posix()
+        method[f"Model {name}"] = f"{shown}{weights}, SHA-256 {prints['models'][name][:12]}"
+    for name, ensemble in study["ensembles"].items():
+        members = [m["model"] + f" with {m['defence']}" * (m["defence"] != "none") for m in ensemble["members"]]
+        method[f"Ensemble {name}"] = f"{', '.join(members)}; {ensemble['rule']} rule"
+    for result in run.select("attack"):
+        work = result.cell.work
+        settings = ", ".join(f"{key} = {value}" for key, value in work["options"].items()) or "default settings"
+        if "training_queries" in result.facts[0]:
+            settings += f"; {result.facts[0]['training_queries']:,} queries to train on {result.cell.model}"
+        method.setdefault(f"Attack {result.cell.attack}", f"{work['attack']}, {settings}")
+    return {
+        **method,
+        "Seed": str(study["seed"]),
+        "Attacks' precision": distinct("precision"),
+        "Hardware": distinct("hardware"),
+        "Computing time": f"{sum(facts['seconds'] for facts in shards) / 60:.1f} minutes",
+        "Versions": ", ".join(f"{name} {version}" for name, version in manifest["starts"][-1]["versions"].items()),
+        "Started": manifest["starts"][0]["started"],
+    }

@@ -1,0 +1,103 @@
+"""The figures of a run. Each function yields a title and a figure, and draws only when asked for the next."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from art_vit.evaluation.intervals import share
+from art_vit.reports.findings import best_of_each_defence
+from art_vit.reports.plots import UNDEFENDED, Curve, plot_curves, plot_transfer, trade_off_curve
+from art_vit.reports.study_tables import attack_title, clean_results
+from art_vit.studies import Run
+from art_vit.studies.cells import NO_DEFENCE
+from art_vit.studies.results import CellResult
+
+Figures = Iterator[tuple[str, Figure]]
+
+
+def trade_offs(run: Run) -> Figures:
+    clean, styles = clean_results(run), _styles(run)
+    measured = [r for r in run.select("attack") if (r.cell.model, r.cell.setting) in clean]
+    for title, results in _grouped(measured, _title).items():
+        curves = []
+        for defence, points in _grouped(results, lambda r: r.cell.defence).items():
+            points.sort(key=_total_strength)
+            pairs = [(clean[r.cell.model, r.cell.setting].value, r.value.shares["robust_accuracy"]) for r in points]
+            curves.append(trade_off_curve(UNDEFENDED if defence == NO_DEFENCE else defence, styles[defence], pairs))
+        if len(curves) > 1:
+            yield title, plot_curves(curves, "Clean accuracy", "Robust accuracy", x_kind="percent")
+
+
+def success_by_queries(run: Run) -> Figures:
+    styles = _styles(run)
+    for title, results in _grouped(_with_distances(run), _title).items():
+        curves = []
+        for result in _best_settings(run, results):
+            inside = result.columns["distances"] <= result.cell.work["eps"] * (1 + 1e-5) + 1e-6
+            queries = result.facts[0]["checkpoints"]
+            curves.append(Curve(_label(result), styles[result.cell.defence], queries, inside.mean(0)))
+        if curves:
+            yield title, plot_curves(curves, "Queries for each image", "Success, as the attacker saw it", x_kind="log")
+
+
+def success_by_radius(run: Run) -> Figures:
+    """From attacks that were run at several radii, or else from those that look for the least distance."""
+    styles = _styles(run)
+    for title, results in _grouped(run.select("attack"), lambda r: f"{r.cell.model}: {r.cell.attack}").items():
+        axis, settings = f"{results[0].cell.radius.split()[0]} radius", _grouped(results, lambda r: r.cell.setting)
+        curves, best = [], _best_settings(run, results)
+        if len({result.cell.radius for result in results}) > 1:
+            for result in best:
+                points = sorted(settings[result.cell.setting], key=lambda r: r.cell.work["eps"])
+                success, radii = [share(1 - r.value.held) for r in points], [r.cell.work["eps"] for r in points]
+                style = styles[result.cell.defence]
+                curves.append(Curve(_label(result), style, radii, [s.value for s in success], success))
+            yield title, plot_curves(curves, axis, "Success on fresh draws")
+        elif best and "distances" in best[0].columns and not best[0].facts[0]["has_radius"]:
+            radii = list(np.linspace(0, 4 * best[0].cell.work["eps"], 200))
+            for result in best:
+                inside = result.columns["distances"][:, -1:] <= np.array(radii)
+                curves.append(Curve(_label(result), styles[result.cell.defence], radii, inside.mean(0)))
+            yield title, plot_curves(curves, axis, "Success, as the attacker saw it")
+
+
+def transfer_maps(run: Run) -> Figures:
+    for result in run.select("transfer"):
+        yield f"Transfer at {result.cell.radius}. White-box cells are in brackets.", plot_transfer(result.value)
+
+
+def _grouped(results: list[CellResult], key: Callable[[CellResult], Any]) -> dict[Any, list[CellResult]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return groups
+
+
+def _with_distances(run: Run) -> list[CellResult]:
+    return [result for result in run.select("attack") if "distances" in result.columns]
+
+
+def _best_settings(run: Run, results: list[CellResult]) -> list[CellResult]:
+    styles = _styles(run)
+    best = [contender.result for contender in best_of_each_defence(run, results)]
+    return sorted(best, key=lambda result: list(styles).index(result.cell.defence))
+
+
+def _styles(run: Run) -> dict[str, int | None]:
+    defences = dict.fromkeys(result.cell.defence for result in run.results if result.cell.defence != NO_DEFENCE)
+    return {NO_DEFENCE: None, **{defence: number for number, defence in enumerate(defences)}}
+
+
+def _total_strength(result: CellResult) -> float:
+    return sum(float(np.sum(part["strength"])) for part in result.cell.work["target"]["members"][0]["defences"])
+
+
+def _title(result: CellResult) -> str:
+    return f"{result.cell.model}: {attack_title(result.cell)}"
+
+
+def _label(result: CellResult) -> str:
+    return UNDEFENDED if result.cell.defence == NO_DEFENCE else result.cell.setting

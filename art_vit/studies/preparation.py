@@ -1,0 +1,130 @@
+"""What is measured before the cells: which images to attack, strengths at a given cost, and SAGA's weights."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from art_vit.estimators.views import Answers
+from art_vit.evaluation import search_saga_weights, strongest_setting
+from art_vit.randomness import derive_seed, seeded
+from art_vit.studies.data import select_balanced
+from art_vit.studies.names import DEFENCES
+from art_vit.studies.store import RunFolder
+from art_vit.studies.streams import ImageStream
+from art_vit.studies.targets import within_memory
+from art_vit.studies.validation import Materials
+
+log = logging.getLogger("art_vit")
+_ENOUGH_TO_JUDGE = 20
+
+
+def is_near_chance(accuracy: float, nb_images: int, nb_classes: int) -> bool:
+    return nb_images >= _ENOUGH_TO_JUDGE and accuracy <= min(2 / nb_classes + 0.02, 1 / nb_classes + 0.1)
+
+
+class _Subset:
+    def __init__(self, images: ImageStream, indices: list[int]) -> None:
+        self._images, self._indices = images, np.array(indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, positions: np.ndarray) -> np.ndarray:
+        return self._images[self._indices[positions]]
+
+
+class Preparation:
+    """Each result is kept in the run folder, so a resumed run does not measure it again."""
+
+    def __init__(self, materials: Materials, folder: RunFolder, data_fingerprint: str) -> None:
+        self._materials, self._folder, self._study = materials, folder, materials.study
+        data, wanted = materials.data, self._study.data
+        self._strata = np.zeros(len(data), np.int64) if data.labels is None else data.labels
+        labeller = materials.fingerprints[materials.first] if data.labels is None else None
+        self._common = [data_fingerprint, labeller, self._study.seed]
+        self._judges = list(self._study.models) if wanted.select == "correct" else []
+        self._judging = [*self._common, sorted(materials.fingerprints[name] for name in self._judges), wanted.images]
+        self._clean_count = len(data) if wanted.clean_images == "all" else wanted.clean_images
+        self.image_sets = {
+            "attacked": folder.remembered("attacked", self._judging, lambda: self._select(wanted.images, self._judges)),
+            "clean": folder.remembered(
+                "clean", [*self._common, self._clean_count], lambda: self._select(self._clean_count, [])
+            ),
+        }
+
+    def strength(self, target: dict[str, Any], name: str, options: dict[str, Any], drop: float) -> float | None:
+        model, clean = target["members"][0]["model"], self.image_sets["clean"]
+
+        def search() -> float | None:
+            log.info(f"Finding the strongest {name} on {model} that costs at most {drop * 100:g} points")
+            plain = self._materials.targets.plain(model)
+            x = _Subset(ImageStream(self._materials.data, plain), clean["indices"])
+            settings = {"max_drop": drop, "draws": self._study.clean_draws, "seed": self._seed("strength"), **options}
+            return strongest_setting(plain, DEFENCES[name], x, np.array(clean["labels"]), **settings).strength
+
+        inputs = [self._materials.fingerprints[model], name, options, drop, self._clean_count, self._study.clean_draws]
+        return self._folder.remembered("strength", [*self._common, *inputs], search)
+
+    def saga_weights(self, target: dict[str, Any], held_out: int, settings: dict[str, Any]) -> list[float]:
+        def search() -> list[float]:
+            log.info(f"Searching for SAGA's weights on {held_out} held-out images")
+            images = self._select(held_out, self._judges, without=self.image_sets["attacked"]["indices"])
+            ensemble = self._materials.targets.estimator(target)
+            x, y = ImageStream(self._materials.data, ensemble)[np.array(images["indices"])], np.array(images["labels"])
+
+            def attempt(batch_size: int) -> list[float]:
+                with seeded(self._seed("weights")):
+                    return search_saga_weights(ensemble, x, y, batch_size=batch_size, **settings)
+
+            return within_memory(attempt, self._study.batch_size)[0]
+
+        weights = [self._materials.fingerprints[member["model"]] for member in target["members"]]
+        return self._folder.remembered("weights", [*self._judging, weights, target, held_out, settings], search)
+
+    def _seed(self, role: str) -> int:
+        return derive_seed(self._study.seed, role)
+
+    def _select(self, count: int, judges: list[str], without: list[int] | None = None) -> dict[str, list[int]]:
+        seen, right, warned = 0, dict.fromkeys(judges, 0), set()
+        nb_classes = self._materials.models[self._materials.first].nb_classes
+
+        def accept(indices: np.ndarray) -> np.ndarray:
+            nonlocal seen
+            seen += len(indices)
+            kept, labels = ~np.isin(indices, without or []), self._labels(indices)
+            for name in judges:
+                correct = self._answers(name, indices) == labels
+                kept &= correct
+                right[name] += int(correct.sum())
+                if name not in warned and is_near_chance(right[name] / seen, seen, nb_classes):
+                    warned.add(name)
+                    log.warning(
+                        f"Warning: {name} gets {right[name]} of the first {seen} images right, which is near chance. "
+                        "Check the labels and the normalisation."
+                    )
+            return kept
+
+        if judges:
+            log.info(f"Choosing {count} images that {'the model gets' if len(judges) == 1 else 'all models get'} right")
+        indices = select_balanced(self._strata, count, self._seed("images"), accept if judges or without else None)
+        if not len(indices):
+            scores = "".join(f" {name} gets {number} of {seen} right." for name, number in right.items())
+            cure = "Lower `images` or `held_out`." if without else "Check the labels and the normalisation."
+            raise ValueError(f"No image is left to attack.{scores} {cure}")
+        return {"indices": indices.tolist(), "labels": self._labels(indices).tolist()}
+
+    def _labels(self, indices: np.ndarray) -> np.ndarray:
+        labels = self._materials.data.labels
+        return self._answers(self._materials.first, indices) if labels is None else labels[indices]
+
+    def _answers(self, model: str, indices: np.ndarray) -> np.ndarray:
+        plain = self._materials.targets.plain(model)
+        images = ImageStream(self._materials.data, plain)
+
+        def attempt(batch_size: int) -> np.ndarray:
+            with seeded(self._seed("selection"), int(indices[0])):
+                batches = (images[indices[start : start + batch_size]] for start in range(0, len(indices), batch_size))
+                return np.concatenate([Answers(plain).labels(batch, batch_size) for batch in batches])
+
+        return within_memory(attempt, self._study.batch_size)[0]

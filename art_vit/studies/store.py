@@ -1,0 +1,143 @@
+"""The run folder on disk. `docs/run-folder.md` describes the format."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image
+
+from art_vit.files import replacing
+from art_vit.studies.cells import Cell, digest
+from art_vit.studies.worker import Outcome, Task
+
+FORMAT_VERSION = 1
+_FACTS = b"art_vit"
+
+
+def tasks_of(cell: Cell, image_sets: dict[str, Any], shard_size: int) -> list[Task]:
+    indices, labels = (np.asarray(image_sets[cell.image_set][key], np.int64) for key in ("indices", "labels"))
+    parts = [slice(start, start + shard_size) for start in range(0, len(indices), shard_size)]
+    return [Task(cell, number, indices[part], labels[part]) for number, part in enumerate(parts)]
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    def check_usable(self) -> None:
+        if self.path.is_file():
+            raise ValueError(f"{self.path} is a file. Give a folder for the run.")
+        names = {path.name for path in self.path.iterdir()} if self.path.exists() else set()
+        if not names & {".run.lock", "run.json", "prepared"} and any(not name.startswith(".") for name in names):
+            raise ValueError(f"{self.path} is not empty and holds no run. Choose another folder.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system frees the lock when its holder dies, however that happens."""
+        self.check_usable()
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".run.lock", timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise ValueError(f"Another run is using {self.path}. Wait for it, or choose another folder.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def manifest(self) -> dict[str, Any] | None:
+        path = self.path / "run.json"
+        if not path.is_file():
+            return None
+        try:
+            manifest = json.loads(path.read_bytes())
+            version = manifest["format_version"]
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"{path} is damaged or is not art-vit's. Delete it and run the study again.") from None
+        if version != FORMAT_VERSION:
+            raise ValueError(f"{self.path} has format {version}, and this art-vit reads {FORMAT_VERSION}. Upgrade it.")
+        return manifest
+
+    def write_manifest(self, manifest: dict[str, Any]) -> None:
+        _write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **manifest})
+
+    def remembered(self, name: str, inputs: Any, compute: Callable[[], Any]) -> Any:
+        """The result of a step that comes before the cells, computed once for these `inputs`."""
+        path = self.path / "prepared" / f"{name}-{digest(inputs)}.json"
+        if not path.is_file():
+            _write_json(path, compute())
+        return json.loads(path.read_bytes())
+
+    def shard_path(self, task: Task) -> Path:
+        images = digest(task.indices.tolist(), task.labels.tolist())[:8]
+        return self.cell_path(task.cell) / f"{task.number:05}-{images}.parquet"
+
+    def cell_path(self, cell: Cell) -> Path:
+        return self.path / "cells" / cell.key
+
+    def write_shard(self, task: Task, outcome: Outcome, names: Sequence[str], save: str) -> None:
+        """The Parquet file comes last, because its presence says that the shard is done."""
+        path = self.shard_path(task)
+        if outcome.example is not None:
+            with replacing(path.with_suffix(".example.npz")) as file:
+                np.savez(file, allow_pickle=False, **outcome.example)
+        if outcome.x_adv is not None and save == "exact":
+            with replacing(path.with_suffix(".adversarial.npz")) as file:
+                np.savez(file, x=outcome.x_adv, y=task.labels, image=task.indices)
+        elif outcome.x_adv is not None:
+            for index, image in zip(task.indices, outcome.x_adv, strict=True):
+                pixels = (np.moveaxis(image, 0, 2) * 255).round().astype(np.uint8)
+                with replacing(path.with_suffix("") / f"{index}.png") as file:
+                    Image.fromarray(pixels[..., 0] if len(image) == 1 else pixels).save(file, "PNG")
+        columns = {"image": task.indices, "name": np.array(names), "label": task.labels, **outcome.columns}
+        table = pa.table({name: _to_arrow(values) for name, values in columns.items()})
+        with replacing(path) as file:
+            facts = {_FACTS: json.dumps(outcome.facts)}
+            pq.write_table(table.replace_schema_metadata(facts), file, write_page_checksum=True)
+
+    def read_shard(self, task: Task) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        path = self.shard_path(task)
+        try:
+            table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
+            facts = json.loads(table.schema.metadata[_FACTS])
+        except (pa.ArrowException, OSError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is damaged ({error}). Delete it and run the study again.") from error
+        return {name: _from_arrow(table[name].combine_chunks()) for name in table.column_names}, facts
+
+    def write_failure(self, cell: Cell, error: str) -> None:
+        with replacing(self.cell_path(cell) / "failure.txt") as file:
+            file.write(error.encode(errors="replace"))
+
+    def clear_failure(self, cell: Cell) -> None:
+        (self.cell_path(cell) / "failure.txt").unlink(missing_ok=True)
+
+    def failure(self, cell: Cell) -> str | None:
+        path = self.cell_path(cell) / "failure.txt"
+        return path.read_text(encoding="utf-8").split("\n\n")[0] if path.is_file() else None
+
+
+def _write_json(path: Path, content: Any) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=1, default=str).encode())
+
+
+def _to_arrow(values: np.ndarray) -> pa.Array:
+    array = pa.array(values.reshape(-1))
+    for size in reversed(values.shape[1:]):
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def _from_arrow(array: pa.Array) -> np.ndarray:
+    shape = [len(array)]
+    while pa.types.is_fixed_size_list(array.type):
+        shape.append(array.type.list_size)
+        array = array.flatten()
+    return array.to_numpy(zero_copy_only=False).reshape(shape)

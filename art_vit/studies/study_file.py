@@ -1,0 +1,61 @@
+"""Reading a study from TOML or from a dict, with errors that say where the fault is."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from art_vit.studies.schema import Study
+
+MAX_FILE_BYTES = 1_000_000
+StudyLike = Study | Mapping[str, Any] | str | Path
+
+
+def load_study(study: StudyLike, **changes: Any) -> Study:
+    """Validate a study file, or a dict with the same keys. Paths start at the file's folder.
+
+    `changes` replace the study's keys, and those of its `data` table.
+    """
+    if isinstance(study, Study):
+        study = study.model_dump()
+    if isinstance(study, Mapping):
+        content, place, folder = dict(study), "The study", Path()
+    else:
+        content, place, folder = _read(Path(study)), str(study), Path(study).parent
+    in_data = {key: changes.pop(key) for key in ("images", "clean_images", "split", "select") if key in changes}
+    content.update(changes)
+    if in_data and "data" in content:
+        data = content["data"]
+        content["data"] = {**(data if isinstance(data, Mapping) else {"source": data}), **in_data}
+    try:
+        return Study.model_validate(content, context={"folder": folder})
+    except ValidationError as error:
+        raise ValueError("\n  ".join([f"{place} is not valid:", *map(_explained, error.errors()[:10])])) from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise ValueError(f"There is no study file {path}.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is larger than the {MAX_FILE_BYTES:,} bytes that a study file may have.")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(
+            f'{path} is not valid TOML: {error}. Text and fractions need straight quotes, as in eps = "8/255", and '
+            "paths need forward slashes."
+        ) from None
+
+
+def _explained(error: Mapping[str, Any]) -> str:
+    steps = [f"#{step + 1}" if isinstance(step, int) else step for step in error["loc"]]
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        message = "This is required."
+    elif error["type"] != "value_error":
+        message += f", not {error['input']!r:.60}."
+    return f"{' > '.join(steps)}: {message}" if steps else message
