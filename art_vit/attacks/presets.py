@@ -1,5 +1,6 @@
 """ART's and torchattacks' white-box attacks, with settings that fit the radius (Mahmood et al., table 1)."""
 
+import math
 from typing import Any
 
 from art.attacks import EvasionAttack, evasion
@@ -35,6 +36,10 @@ def white_box(
     check_number("eps", eps, above=True)
     eps, steps = float(eps), STEPS[name] if max_iter is None else max_iter
     check_count("max_iter", steps)
+    if name == "CW" and targeted:
+        raise ValueError("ART's L∞ C&W discards the examples that reach a target. Use CW-L2 or PGD.")
+    # Adam moves every pixel alike, so this makes one step about 4% of an L2 radius.
+    pixel_step = 0.08 * eps / math.sqrt(math.prod(estimator.input_shape))
     common = {"targeted": targeted, "batch_size": batch_size, "verbose": verbose}
     iterative = {**common, "eps": eps, "max_iter": steps}
     kind, settings = {
@@ -70,7 +75,7 @@ def white_box(
                 "const_factor": 2.0,
             },
         ),
-        "CW-L2": (TorchAttack, {**common, "attack": "CW", "steps": steps, "c": 10.0, "lr": 0.005, "kappa": 0.01}),
+        "CW-L2": (TorchAttack, {**common, "attack": "CW", "steps": steps, "c": 10.0, "lr": pixel_step, "kappa": 0.01}),
     }[name]
     attack = kind(estimator, **{**settings, **changes})
     if name.startswith("CW"):

@@ -58,8 +58,6 @@ class QueryAttack(EvasionAttack):
     norm: Any = 2
     _upstream: ClassVar[Any] = None
     _per_image_options: ClassVar[tuple[str, ...]] = ()
-    # Half precision that rounds more coarsely than this drowns the attack's steps, so float32 is used instead.
-    _coarsest_rounding: ClassVar[float] = math.inf
 
     def __init__(
         self,
@@ -112,8 +110,8 @@ class QueryAttack(EvasionAttack):
         options = {name: self._option(name, value, x) for name, value in kwargs.items() if value is not None}
         answers = Answers(self.estimator)
         generator = torch.Generator(answers.device).manual_seed(attack_seed(self))
-        rounding = 0.0 if answers.dtype == torch.float32 else torch.finfo(answers.dtype).eps
-        exact = rounding > self._coarsest_rounding or self.max_queries < 10 * len(CLEARANCES) * self.repeats
+        # bfloat16 rounds away the small differences that these attacks read. A tiny budget cannot confirm a success.
+        exact = answers.dtype != torch.float16 or self.max_queries < 10 * len(CLEARANCES) * self.repeats
         self._start_record(len(x))
         x_adv = np.empty_like(x)
         if not len(x):
@@ -138,7 +136,7 @@ class QueryAttack(EvasionAttack):
                     high=high,
                     order=norm_order(self.norm),
                     eps=getattr(self, "eps", None),
-                    rounding=0.0 if exact else rounding,
+                    rounding=0.0 if exact else torch.finfo(torch.float16).eps,
                     checkpoints=torch.from_numpy(self.checkpoints).to(answers.device),
                     generator=generator,
                 )
@@ -273,7 +271,6 @@ class BoundaryWalk(QueryAttack):
 
     attack_params = [*QueryAttack.attack_params, "probe_scale"]
     _per_image_options: ClassVar[tuple[str, ...]] = ("x_adv_init",)
-    _coarsest_rounding = torch.finfo(torch.float16).eps
 
     def __init__(self, estimator: Any, *, probe_scale: float = 1.0, **kwargs: Any) -> None:
         self.probe_scale = probe_scale

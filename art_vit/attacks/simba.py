@@ -26,7 +26,6 @@ class SimBA(ScoreAttack, evasion.SimBA):
     presets = {"gu2023": {"epsilon": 0.2, "freq_dim": 40, "max_iter": 10_000, "both_ways": True, "max_queries": 20_100}}
     _upstream = evasion.SimBA
     _reads_odds = True
-    _coarsest_rounding = torch.finfo(torch.float16).eps
 
     def __init__(
         self,

@@ -89,12 +89,17 @@ class TorchAttack(EvasionAttack):
         labels = given_or_predicted_labels(self, x, y)
         module, seed = _UnitRangeModule(as_tensor_classifier(self.estimator)), attack_seed(self)
         device, x_adv = self.estimator.device, np.empty_like(x)
-        exact = not self._name.endswith(_FIXED_STEPS) or self._name == "APGD"
+        exact = not self._name.endswith(_FIXED_STEPS) or self._name.startswith("APGD")
         for start in tqdm(range(0, len(x), self.batch_size), self._name, disable=not self.verbose):
             batch = slice(start, start + self.batch_size)
             images, batch_labels = module.from_estimator(to_tensor(x[batch], device)), torch.tensor(labels[batch])
             with seeded(seed, start, private=False), torch.enable_grad(), full_precision(exact):
-                result = self._build(module, derive_seed(seed, start) % 2**31)(images, batch_labels.to(device))
+                attack, batch_labels = self._build(module, derive_seed(seed, start) % 2**31), batch_labels.to(device)
+                if self.targeted:
+                    # Beside the targets, torchattacks wants the classes to get away from.
+                    self._aim(attack, batch_labels)
+                    batch_labels = module(images).argmax(1)
+                result = attack(images, batch_labels)
             x_adv[batch] = module.to_estimator(result.detach()).clamp(module.low, module.high).numpy(force=True)
         return x_adv
 
@@ -112,13 +117,13 @@ class TorchAttack(EvasionAttack):
         span = self._span(module)
         options.update({name: float(options[name]) / span for name in ("eps", "alpha") if name in options})
         try:
-            attack = make(module, **options)
+            return make(module, **options)
         except TypeError as error:
             raise ValueError(f"{self._name} does not take these options: {error}") from error
-        if self.targeted:
-            with contextlib.redirect_stdout(io.StringIO()):
-                attack.set_mode_targeted_by_label()
-        return attack
+
+    def _aim(self, attack: Any, targets: Tensor) -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            attack.set_mode_targeted_by_function(lambda images, labels: targets)
 
     def _span(self, module: _UnitRangeModule) -> float:
         span = module.high - module.low
@@ -132,5 +137,7 @@ class TorchAttack(EvasionAttack):
         self._name = self.attack if isinstance(self.attack, str) else getattr(self.attack, "__name__", "torchattacks")
         module = _UnitRangeModule(as_tensor_classifier(self.estimator))
         built = self._build(module, 0)
+        if self.targeted and "targeted" not in built.supported_mode:
+            raise ValueError(f"torchattacks' {self._name} has no targeted mode.")
         self.eps = built.eps * self._span(module) if getattr(built, "eps", None) is not None else None
         self.norm = getattr(built, "norm", _NORMS.get(type(built).__name__, np.inf))

@@ -25,9 +25,9 @@ def described_study(
 ) -> Study:
     changes = {key: value for key, value in settings.items() if value is not None}
     if file is not None:
-        if models or data or defences or attacks or weights:
-            raise ValueError("A study file names its own models, data, defences and attacks. Add them there.")
-        return load_study(file, **changes)
+        if models or defences or attacks or weights:
+            raise ValueError("A study file names its own models, defences and attacks. Add them there.")
+        return load_study(file, **changes, **({"source": data} if data else {}))
     if not (models and data and attacks):
         raise ValueError("Give a study file, or all of --model, --data and --attack.")
     if weights and len(models) > 1:

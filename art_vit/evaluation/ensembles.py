@@ -71,7 +71,7 @@ def ensemble_outcome(
 def search_saga_weights(ensemble: Ensemble, x: np.ndarray, y: np.ndarray, **settings: Any) -> list[float]:
     """The weights at which `SAGA(ensemble, **settings)` fools all members most often. Pass held-out images.
 
-    Each member's weight in turn moves by factors of 10, then of 3, for as long as that helps.
+    Each member's weight in turn tries the powers of 10 from 0.0001 to 10,000, and then a factor of 3 either way.
     """
     scores: dict[tuple[float, ...], tuple[float, float]] = {}
 
@@ -87,10 +87,10 @@ def search_saga_weights(ensemble: Ensemble, x: np.ndarray, y: np.ndarray, **sett
         return scores[key]
 
     best = np.zeros(len(ensemble.members))
-    for stride in (1.0, 0.5):
-        for move in np.concatenate([np.eye(len(best)), -np.eye(len(best))]) * stride:
-            while np.ptp(best + move) <= 5 and score(best + move) > score(best):
-                best = best + move
+    for exponents in ([0, -1, 1, -2, 2, -3, 3, -4, 4], [0, -0.5, 0.5]):
+        # Only ratios matter, so the first member's weight stays.
+        for axis in np.eye(len(best))[1:]:
+            best = max((best + exponent * axis for exponent in exponents), key=score)
     return normalised(best)
 
 

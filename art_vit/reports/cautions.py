@@ -65,7 +65,7 @@ def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
     if ignores_randomness(result):
         yield (
             "The model may be random, and the attack takes one draw for each gradient, which can overstate robustness. "
-            "Set the attack's `nb_gradients`, or run an audit."
+            "Set the attack's nb_gradients, or run an audit."
         )
 
 

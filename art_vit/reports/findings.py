@@ -42,7 +42,7 @@ class Contender:
     @property
     def name(self) -> str:
         cell = self.result.cell
-        plain = "the ensemble as it is" if "rule" in cell.work["target"] else "the undefended model"
+        plain = "the plain ensemble" if "rule" in cell.work["target"] else "the undefended model"
         return plain if cell.defence == NO_DEFENCE else cell.setting
 
 
@@ -130,7 +130,7 @@ def _of_defences(run: Run, results: list[CellResult]) -> Finding:
         sentences.append(f"It has {kept} against {against}.")
     elif first is plain:
         headline = "No defence does better than none."
-        sentences.append(f"Without one, it keeps {kept} against {against}.")
+        sentences.append(f"Without one, the model keeps {kept} against {against}.")
         sentences.append(f"The best defence, {ranked[1].name}, keeps {ranked[1].held.mean():.1%}.")
     else:
         second, p = ranked[1], paired_p_value(first.held, ranked[1].held)
@@ -162,7 +162,9 @@ def _cost_text(losses: np.ndarray) -> str:
     cost, reach = losses.mean(), stats.t.ppf(0.975, len(losses) - 1) * losses.std(ddof=1) / np.sqrt(len(losses))
     if not losses.any():
         return f"and loses none of the {len(losses):,} clean images"
-    return f"and {'costs' if cost >= 0 else 'gains'} {abs(cost) * 100:.1f} ± {_points(reach)} of clean accuracy"
+    if cost <= 0:
+        return f"at no measured cost in clean accuracy (a change of {abs(cost) * 100:+.1f} ± {_points(reach)})"
+    return f"and costs {cost * 100:.1f} ± {_points(reach)} of clean accuracy"
 
 
 def _test_text(p: float, nb_images: int) -> str:

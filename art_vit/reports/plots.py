@@ -75,7 +75,7 @@ def plot_curves(
             axes.xaxis.set_major_formatter("{x:,g}")
             axes.xaxis.set_minor_formatter("")
         elif x_kind == "percent":
-            axes.xaxis.set_major_formatter(PercentFormatter(1))
+            axes.xaxis.set_major_formatter(lambda value, _: f"{value * 100:.4g}%")
             axes.locator_params(axis="x", nbins=6)
         axes.grid(alpha=0.25)
         legend = figure.legend(handles, ["-"] * len(handles), loc="outside lower center", ncols=columns)

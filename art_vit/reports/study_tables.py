@@ -44,7 +44,9 @@ def summary_table(run: Run) -> Table:
     attacked = {(r.cell.model, r.cell.setting, attack_title(r.cell)): r.value for r in run.select("attack")}
     titles = list(dict.fromkeys(title for _, _, title in attacked))
     clean, rows = clean_results(run), []
-    for key in dict.fromkeys([*clean, *(key[:2] for key in attacked)]):
+    keys = list(dict.fromkeys([*clean, *(key[:2] for key in attacked)]))
+    models = [model for model, _ in keys]
+    for key in sorted(keys, key=lambda key: models.index(key[0])):
         robust = [attacked[*key, t].shares["robust_accuracy"] if (*key, t) in attacked else None for t in titles]
         rows.append([*key, clean[key].value if key in clean else None, *robust])
     note = (
@@ -100,5 +102,6 @@ def audit_table(result: CellResult, number: int) -> Table:
         f"{n.replace('_', ' ').capitalize()}: the attacker {THREAT_MODELS[n]}." for n in cell.work["threat_models"]
     ]
     note = f"{' '.join(threats)} Each query attack has {cell.work['max_queries']:,} queries."
+    note += " The worst case is chosen on some draws and scored on others, so by chance one attack can lie below it."
     title = f"Audit of {cell.model}, defence {cell.setting}, {cell.radius}"
     return Table(f"audit-{number}", title, note, ["Threat model", "Attack", "Robust accuracy"], rows)

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,7 +39,11 @@ class Table:
     title: str
     note: str
     columns: list[str]
-    rows: list[list[Value]]
+    rows: Sequence[Sequence[Value]]
+
+    @property
+    def _lines(self) -> list[Sequence[Value]]:
+        return [self.columns, *self.rows]
 
     def without_empty_columns(self) -> "Table":
         kept = [i for i in range(len(self.columns)) if any(row[i] not in (None, "") for row in self.rows)]
@@ -64,14 +69,14 @@ class Table:
         return {"title": self.title, "note": self.note, "columns": self.columns, "rows": rows}
 
     def as_markdown(self) -> str:
-        lines = [[_markdown(_text(value)) for value in line] for line in [self.columns, *self.rows]]
+        lines = [[_markdown(_text(value)) for value in line] for line in self._lines]
         lines.insert(1, ["---"] * len(self.columns))
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         return f"**{_markdown(self.title)}**\n\n{table}\n\n{_markdown(self.note)}\n"
 
     def as_latex(self) -> str:
         """It needs the booktabs package."""
-        head, *body = (" & ".join(_latex(_text(v)) for v in line) + r" \\" for line in [self.columns, *self.rows])
+        head, *body = (" & ".join(_latex(_text(v)) for v in line) + r" \\" for line in self._lines)
         return "\n".join(
             [
                 r"\begin{table}",

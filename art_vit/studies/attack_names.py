@@ -96,7 +96,7 @@ def _made(name: str, estimator: Any, eps: float, options: dict[str, Any], quiet:
         accepted = inspect.signature(kind).parameters
         radius = {"eps": eps} if "eps" in accepted else {}
         if library == "torchattacks":
-            return attacks.TorchAttack(estimator, stock, **radius, **quiet, **options)
+            return attacks.TorchAttack(estimator, stock, **{**radius, **quiet, **options})
         # ART's own default, a step of 0.1, would overshoot most radii.
         step = {"eps_step": eps if stock == "FastGradientMethod" else eps / 4} if "eps_step" in accepted else {}
         settings = {key: value for key, value in quiet.items() if key in accepted and stock not in ("SimBA", "GeoDA")}

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from art_vit.evaluation.results import radius_text
 from art_vit.evaluation.strength import paper_strengths
 from art_vit.models import Pretrained
 from art_vit.studies.attack_names import attack_norm, resolved_options, threat_of
@@ -187,7 +186,7 @@ class Planner:
             extras["substitute"] = {"model": substitute_name(section.substitute.model), **data}
         for eps in section.eps or [preset_eps or (l2 if norm == 2 else study.eps)]:
             work = {"target": target, "attack": section.name, "options": options, "eps": eps, "norm": f"{norm:g}"}
-            names = (base.defence, base.strength, label, radius_text(eps, norm), threat_of(section.name))
+            names = (base.defence, base.strength, label, _radius_text(eps, norm), threat_of(section.name))
             yield Cell("attack", base.model, {**work, **extras}, *names)
 
     def _transfers(self) -> Iterator[Cell]:
@@ -206,7 +205,7 @@ class Planner:
                 "eps": eps,
             }
             label = f"transfer of {', '.join(section.attacks)}"
-            yield Cell("transfer", ", ".join(names), work, attack=label, radius=radius_text(eps, math.inf))
+            yield Cell("transfer", ", ".join(names), work, attack=label, radius=_radius_text(eps, math.inf))
 
     def _comparisons(self) -> Iterator[Cell]:
         for section in self._study.ensemble_attacks:
@@ -217,7 +216,7 @@ class Planner:
             work = {"target": target, "eps": eps, "weights": weights}
             work |= section.model_dump(include={"nb_gradients", "nb_draws"})
             label = f"ensemble attacks with {section.nb_gradients} gradients"
-            yield Cell("ensemble_attacks", section.ensemble, work, attack=label, radius=radius_text(eps, math.inf))
+            yield Cell("ensemble_attacks", section.ensemble, work, attack=label, radius=_radius_text(eps, math.inf))
 
     def _audits(self) -> Iterator[Cell]:
         for section in self._study.audits:
@@ -227,8 +226,14 @@ class Planner:
             work = {"target": target, "eps": eps, "max_queries": budget}
             work |= section.model_dump(include={"threat_models", "max_iter", "nb_gradients"})
             yield self._clean(section.model, series, _strength_text(parts), target)
-            label, radius = f"audit with {budget} queries", radius_text(eps, math.inf)
+            label, radius = f"audit with {budget} queries", _radius_text(eps, math.inf)
             yield Cell("audit", section.model, work, series, _strength_text(parts), label, radius)
+
+
+def _radius_text(eps: float, norm: float) -> str:
+    levels = eps * 255
+    in_levels = norm == math.inf and eps < 1 and abs(levels - round(levels)) < 1e-9
+    return f"L{'∞' if norm == math.inf else int(norm)} " + (f"{levels:.0f}/255" if in_levels else f"{eps:.4g}")
 
 
 def _is_list(value: Any) -> bool:

@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import pickle
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -120,6 +121,7 @@ def _factory_function(section: Weights) -> Any:
 def _load_weights(module: nn.Module, path: Path) -> None:
     if not path.is_file():
         raise ValueError(f"There is no file {path}.")
+    state: Any
     try:
         if path.suffix == ".safetensors":
             state = safetensors.torch.load_file(path)
@@ -129,7 +131,7 @@ def _load_weights(module: nn.Module, path: Path) -> None:
         raise ValueError(
             f"{path} is damaged, or holds more than tensors and is not unpickled. Save `model.state_dict()`."
         ) from error
-    if not isinstance(state, dict):
+    if not isinstance(state, Mapping):
         raise ValueError(f"{path} holds no state dict. Save `model.state_dict()`.")
     state = next(
         (state[k] for k in ("state_dict", "model_state_dict", "model") if isinstance(state.get(k), dict)), state

@@ -52,7 +52,9 @@ class CellResult:
         return result
 
     def _transfer(self) -> Transfer:
-        arrays = {name: np.moveaxis(self.columns[name], 0, -1) for name in ("correct", "counted", "fooled")}
+        arrays: dict[str, Any] = {
+            name: np.moveaxis(self.columns[name], 0, -1) for name in ("correct", "counted", "fooled")
+        }
         return Transfer(**{name: self.facts[0][name] for name in ("names", "families", "attacks", "copied")}, **arrays)
 
     def _ensemble_attacks(self) -> dict[str, EnsembleOutcome]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from art_vit.studies.schema import Study
+from art_vit.studies.schema import Data, Study
 
 MAX_FILE_BYTES = 1_000_000
 StudyLike = Study | Mapping[str, Any] | str | Path
@@ -24,7 +24,9 @@ def load_study(study: StudyLike, **changes: Any) -> Study:
         content, place, folder = dict(study), "The study", Path()
     else:
         content, place, folder = _read(Path(study)), str(study), Path(study).parent
-    in_data = {key: changes.pop(key) for key in ("images", "clean_images", "split", "select") if key in changes}
+    in_data = {key: changes.pop(key) for key in Data.model_fields if key in changes}
+    if "source" in in_data:
+        in_data["source"] = Data.model_validate(in_data["source"]).source  # From here, not from the study's folder.
     content.update(changes)
     if in_data and "data" in content:
         data = content["data"]

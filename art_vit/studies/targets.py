@@ -30,7 +30,7 @@ class Targets:
 
     def plain(self, name: str) -> VisionClassifier:
         if name not in self._plain:
-            settings = {"precision": self._precision, "device": self._device}
+            settings: dict[str, Any] = {"precision": self._precision, "device": self._device}
             self._plain[name] = VisionClassifier.from_pretrained(self._fetch(name), **settings)
         return self._plain[name]
 

@@ -171,6 +171,8 @@ class Worker:
         for name, attack in attacks.items():
             with seeded(seed, name):
                 x_adv = x if attack is None else attack.generate(x.copy(), one_hot)
+                if not np.abs(x_adv - x).max() <= work["eps"] + 1e-5:
+                    raise ValueError(f"{name} broke the radius, so its success would be overstated.")
                 outcomes.append(
                     ensemble_outcome(ensemble, x_adv, task.labels, draws=work["draws"], batch_size=batch_size)
                 )

@@ -1,0 +1,161 @@
+"""Each query attack against a known optimum, or against upstream's version."""
+
+import numpy as np
+import pytest
+from art.attacks import evasion
+from art.estimators.classification import BlackBoxClassifier
+from tiny import Linear, all_right, images, trained, wrap
+from torch import nn
+
+from art_vit import evaluate
+from art_vit.attacks import NES, Boundary, GeoDA, HopSkipJump, RayS, SimBA, Square, StockGeoDA
+from art_vit.defences import AAA, SmallNoise
+
+SHAPE = (1, 8, 8)
+W = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
+X, Y = np.full((3, *SHAPE), 0.5, np.float32), np.zeros(3, int)
+QUIET = {"seed": 0, "verbose": False}
+LINF, L2 = 2 / np.abs(W).sum(), 2 / np.linalg.norm(W)
+
+
+def linear(**settings):
+    return wrap(Linear(W, 2.0), SHAPE, 2, **settings)
+
+
+def recording(asked):
+    model = linear()
+    return BlackBoxClassifier(lambda x: asked.extend(x.copy()) or model.predict(x), SHAPE, 2, clip_values=(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "distance", "slack"),
+    [
+        (RayS, {"tolerance": 1e-4}, LINF, 1.02),
+        (NES, {}, LINF, 1.1),
+        (NES, {"norm": 2}, L2, 1.05),
+        (Square, {}, LINF, 1.02),
+        (Square, {"norm": 2}, L2, 1.45),
+    ],
+)
+def test_succeeds_just_outside_a_linear_models_distance_and_not_inside(kind, settings, distance, slack):
+    for eps, expected in (distance * slack, 0), (distance * 0.99, 1):
+        attack = kind(linear(), eps=eps, max_queries=2000 if expected == 0 else 600, **settings, **QUIET)
+        assert evaluate(linear(), attack, X, Y, draws=1).robust_accuracy == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "distance", "slack"),
+    [
+        (HopSkipJump, {}, L2, 1.03),
+        (HopSkipJump, {"norm": "inf"}, LINF, 1.2),
+        (GeoDA, {}, L2, 1.05),
+        (GeoDA, {"norm": "inf"}, LINF, 1.1),
+        (Boundary, {"max_queries": 12_000}, L2, 1.1),
+    ],
+)
+def test_walks_to_a_linear_models_distance(kind, settings, distance, slack):
+    attack = kind(linear(), **{"max_queries": 4000, **settings}, **QUIET)
+    attack.generate(X, Y)
+    assert (distance <= attack.distances[:, -1]).all() and (attack.distances[:, -1] < slack * distance).all()
+
+
+def test_simba_takes_arts_steps():
+    model = wrap(nn.Sequential(Linear(W, 1.0), nn.Softmax(1)), SHAPE, 2)
+    settings = {"attack": "px", "order": "diag", "max_iter": 20, "epsilon": 0.02, "verbose": False}
+    expected = evasion.SimBA(model, **settings).generate(X[:1].copy(), np.eye(2)[Y[:1]])
+    thrifty, faithful = SimBA(model, **settings), SimBA(model, both_ways=True, **settings)
+    for attack in (thrifty, faithful):
+        np.testing.assert_allclose(attack.generate(X[:1], Y[:1]), expected, atol=1e-6)
+    assert thrifty.queries[0] < faithful.queries[0] == 41
+
+
+@pytest.mark.parametrize("kind", [Square, SimBA, RayS])
+def test_no_question_is_asked_twice_in_a_row(kind):
+    asked = []
+    kind(
+        recording(asked), max_queries=90, **({"epsilon": 0.001} if kind is SimBA else {"eps": 0.01}), **QUIET
+    ).generate(X[:1], Y[:1])
+    assert len(asked) == 90 and len(np.unique(asked, axis=0)) >= (80 if kind is Square else 88)
+
+
+def test_rereading_and_restarts_are_paid_for():
+    attack = Square(linear(), eps=0.01, max_iter=10, reread=True, nb_restarts=2, **QUIET)
+    attack.generate(X, Y)
+    assert (attack.queries == 1 + 2 * (1 + 2 * 10)).all()
+
+
+def test_probes_scale():
+    for scale in (1, 2):
+        asked = []
+        HopSkipJump(recording(asked), max_iter=1, probe_scale=scale, **QUIET).generate(
+            X[:1], Y[:1], x_adv_init=X[0] + 0.1 * np.sign(W)
+        )
+        probes = np.array(asked[20:100]).reshape(80, -1)
+        assert np.linalg.norm(probes - probes.mean(0), axis=1).mean() == pytest.approx(0.1 * scale, rel=0.03)
+
+
+def test_a_mask_keeps_pixels_unchanged():
+    mask = (np.arange(64) < 40).reshape(SHAPE)
+    attack = HopSkipJump(linear(), max_queries=500, **QUIET)
+    assert not ((attack.generate(X, Y, mask=mask) - X) * ~mask).any() and attack.succeeded.all()
+    with pytest.raises(ValueError, match="does not take `mask`"):
+        Square(linear()).generate(X, Y, mask=mask)
+
+
+def test_a_walk_with_no_start_says_so():
+    with pytest.warns(UserWarning, match="no adversarial point at any distance for 3 of 3"):
+        HopSkipJump(wrap(Linear(W, 1e3), SHAPE, 2), **QUIET).generate(X, Y)
+
+
+def test_pushing_on_reaches_the_margin():
+    x_adv = Square(linear(), eps=0.1, margin=2, max_queries=2000, **QUIET).generate(X, Y)
+    assert (linear().predict(x_adv)[:, 1] >= 2).all()
+
+
+def test_averaging_and_pushing_on_beat_a_noise_defence():
+    x, y = images(40, SHAPE, low=0.49, high=0.51), np.zeros(40, int)
+    defended = linear(defences=[SmallNoise(0.04)])
+    plain, aware = (
+        evaluate(defended, Square(defended, eps=0.08, max_queries=800, **options, **QUIET), x, y, seed=0)
+        for options in ({}, {"repeats": 2, "reread": True, "margin": 1})
+    )
+    assert (
+        plain.robust_accuracy_attacker_view < plain.robust_accuracy
+        and aware.robust_accuracy < plain.robust_accuracy - 0.2
+    )
+
+
+def test_aaa_stops_square_until_it_is_undone():
+    plain, defended = trained("mlp"), trained("mlp").with_defences(AAA())
+    x, y = all_right([plain], 40)
+    none, naive, aware = (
+        evaluate(
+            model, Square(model, eps=0.15, max_queries=300, aaa_period=period, **QUIET), x, y, draws=1
+        ).robust_accuracy
+        for model, period in ((plain, None), (defended, None), (defended, 6))
+    )
+    assert naive > none + 0.3 and aware == pytest.approx(none, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda model: evasion.SquareAttack(model, eps=0.3, max_iter=30, verbose=False),
+        lambda model: evasion.HopSkipJump(model, max_iter=2, max_eval=50, init_eval=20, verbose=False),
+        lambda model: evasion.SimBA(model, max_iter=60, epsilon=0.3, verbose=False),
+        lambda model: evasion.BoundaryAttack(model, targeted=False, max_iter=5, verbose=False),
+        lambda model: StockGeoDA(model, sub_dim=8, max_iter=400, bin_search_tol=1e-4, verbose=False),
+    ],
+)
+def test_stock_attacks_run_on_our_estimator(make, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = wrap(nn.Sequential(Linear(W, 1.0), nn.Softmax(1)), SHAPE, 2, precision="bfloat16")
+    assert evaluate(model, make(model), X[:2], Y[:2], eps=8.0, seed=0).robust_accuracy == 0
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_mended_basis_is_arts(monkeypatch):
+    monkeypatch.setattr(np, "mat", np.asarray, raising=False)
+    np.testing.assert_allclose(
+        StockGeoDA._generate_2d_dct_basis(3, 7), evasion.GeoDA._generate_2d_dct_basis(3, 7), atol=1e-6
+    )

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import numpy as np
+
+from art_vit.reports.findings import findings
+from art_vit.studies import Run
+from art_vit.studies.cells import Cell
+from art_vit.studies.results import CellResult
+
+N = 100
+
+
+def first(count, size=N):
+    return (np.arange(size) < count).astype(int)
+
+
+def run_of(settings, done=None):
+    """From each setting to how many images it gets right, and how many it holds under each attack."""
+    results = []
+    for setting, (clean, *attacks) in settings.items():
+        defence, _, strength = setting.partition(" ")
+        work, size = {"target": {}, "draws": 1, "eps": 0.03, "norm": "inf"}, (done or {}).get(setting, N)
+        cells = [
+            (Cell("clean", "vit", work, defence, strength), {"image": np.arange(N), "clean_correct": first(clean)})
+        ]
+        for name, held in zip(("Square", "NES"), attacks, strict=False):
+            ones = np.ones(size, int)
+            columns = {"image": np.arange(size), "held": first(held, size), "clean_correct": ones}
+            columns |= {"valid": ones > 0, "distance": 0.03 * ones}
+            cells.append((Cell("attack", "vit", work, defence, strength, name, "L∞ 0.03", "queries"), columns))
+        results += [CellResult(cell, columns, [{"has_radius": True}], N, 10, None, Path()) for cell, columns in cells]
+    return Run(Path(), {"study": {"max_clean_cost": 0.05}}, results)
+
+
+def test_the_winner_is_judged_by_its_worst_attack_and_tested_against_another_defence():
+    settings = {"none": (90, 5, 9), "SND 0.1": (88, 60, 70), "SND 0.05": (89, 58, 59), "PNI 0.1": (90, 99, 40)}
+    (found,) = findings(run_of(settings))
+    assert found.headline == "SND 0.1 wins."
+    for part in (
+        "60.0%",
+        "Square",
+        "costs 2.0 ±",
+        "Next is PNI 0.1, with 40.0%",
+        "tells them apart",
+        "no defence, 5.0%",
+    ):
+        assert part in found.detail
+
+
+def test_a_narrow_lead_is_not_called_a_win():
+    (found,) = findings(run_of({"none": (90, 5), "SND 0.1": (90, 62), "PNI 0.1": (90, 60)}))
+    assert found.headline == "SND 0.1 leads, but not clearly."
+    assert "cannot tell them apart (p = 0.5)" in found.detail
+
+
+def test_a_defence_that_costs_too_much_or_only_ties_does_not_win():
+    (found,) = findings(run_of({"none": (90, 5), "SND 0.5": (60, 55), "PNI 0.1": (90, 5)}))
+    assert found.headline == "No defence does better than none."
+    assert "over 5.0 points of clean accuracy: SND." in found.detail
+
+
+def test_a_partial_run_compares_the_same_images_under_the_same_attacks():
+    settings = {"none": (90, 0, 0), "SND 0.1": (90, 20, 20), "PNI 0.1": (90, 50, 50), "RFD 0.1": (90, 100)}
+    (found,) = findings(run_of(settings, done={"SND 0.1": 30}))
+    # Over all its own images PNI holds 50%, and SND 67%. On the 30 that both have done, PNI holds all.
+    assert found.headline == "PNI 0.1 wins."
+    assert "provisional" in found.detail
+    assert "RFD" not in found.detail

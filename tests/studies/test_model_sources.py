@@ -1,0 +1,52 @@
+import pytest
+import torch
+from tiny import tiny_vit
+
+from art_vit.studies import run_study
+
+ARCHITECTURE = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 2, "num_classes": 5}
+FACTORY = f"""
+import timm
+
+def build(depth):
+    return timm.create_model("vit_tiny_patch16_224", **{ARCHITECTURE} | {{"depth": depth}})
+"""
+
+
+@pytest.fixture
+def quick(study):
+    return study | {"defences": [], "attacks": "FGSM", "eps": "1/255"}
+
+
+def from_file(path):
+    return {"source": "vit_tiny_patch16_224", "args": ARCHITECTURE, "weights": path, "mean": 0.5, "std": 0.25}
+
+
+def test_a_folder_a_state_dict_and_a_factory_give_one_result(quick, materials, tmp_path, records):
+    state = {f"module.{key}": value for key, value in tiny_vit().state_dict().items()}
+    torch.save({"epoch": 3, "state_dict": state}, tmp_path / "weights.pt")
+    (tmp_path / "mine.py").write_text(FACTORY)
+    factory = {**from_file(materials / "vit/model.safetensors"), "source": None, "input_shape": [3, 16, 16]}
+    factory |= {"factory": f"{tmp_path / 'mine.py'}:build", "args": {"depth": 2}}
+    expected = records(run_study(quick, tmp_path / "folder"))
+    for name, model in {"state": from_file(tmp_path / "weights.pt"), "factory": factory}.items():
+        assert records(run_study(quick | {"models": {"vit": model}}, tmp_path / name)) == expected
+    (tmp_path / "mine.py").write_text(FACTORY + "\nSCALE = 2\n")
+    with pytest.raises(ValueError, match="factory of vit"):
+        run_study(quick | {"models": {"vit": factory}}, tmp_path / "factory")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(tiny_vit, "not unpickled"), (lambda: tiny_vit(depth=1).state_dict(), "does not fit the model")],
+)
+def test_a_pickled_module_and_missing_weights_are_refused(quick, tmp_path, content, message):
+    torch.save(content(), tmp_path / "weights.pt")
+    with pytest.raises(ValueError, match=message):
+        run_study(quick | {"models": {"vit": from_file(tmp_path / "weights.pt")}}, tmp_path / "run")
+
+
+def test_models_with_other_classes_are_refused(quick, tmp_path):
+    other = {"source": "vit_tiny_patch16_224", "args": {**ARCHITECTURE, "num_classes": 7, "pretrained": False}}
+    with pytest.raises(ValueError, match="numbers of classes differ"):
+        run_study(quick | {"models": {**quick["models"], "other": other}}, tmp_path)
