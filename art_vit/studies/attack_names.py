@@ -10,6 +10,7 @@ from art.attacks import EvasionAttack, evasion
 from art_vit import attacks
 from art_vit.attacks.geometry import norm_order
 from art_vit.attacks.presets import STEPS
+from art_vit.attacks.query_attack import QueryAttack
 from art_vit.checks import check_choice, suggestion
 from art_vit.studies.names import canonical, parse_number
 
@@ -32,9 +33,8 @@ _OTHERS: dict[str, Any] = {
     "Substitute": attacks.SubstituteAttack,
 }
 _KNOWN = {**STEPS, **QUERY_ATTACKS, **_OTHERS}
-_ALIASES = {"HopSkipJump": "HSJA", "C&W": "CW", "C&W-L2": "CW-L2", "Adaptive": "Substitute", "MI-FGSM": "MIM"}
+_ALIASES = {"HopSkipJump": "HSJA", "C&W": "CW", "Adaptive": "Substitute", "MI-FGSM": "MIM"}
 _NO_RADIUS = ("SimBA", "HSJA", "GeoDA", "Boundary")
-_L2_BY_DEFAULT = (*_NO_RADIUS, "CW-L2")
 _STOCK_QUERY_ATTACKS = ("Square", "HopSkipJump", "GeoDA", "SimBA", "Boundary", "Zoo", "SignOPT", "SPSA", "Pix")
 
 
@@ -57,16 +57,19 @@ def threat_of(name: str) -> str:
 
 
 def resolved_options(name: str, preset: str | None, options: dict[str, Any], max_queries: int) -> dict[str, Any]:
-    """The study's budget, under the preset, under the attack's own options. Fractions become numbers."""
+    """The preset, or else the study's budget, under the attack's own options. Fractions become numbers."""
     given = {key: _maybe_number(value) for key, value in options.items()}
     if name not in QUERY_ATTACKS:
         if preset is not None:
             raise ValueError(f"{name} has no presets: its defaults are the paper's. Remove `preset`.")
         return given
+    if preset is None:
+        return {"max_queries": max_queries, **given}
     presets = QUERY_ATTACKS[name].presets
-    if preset is not None:
-        check_choice("preset", preset, presets)
-    return {"max_queries": max_queries, **presets.get(preset, {}), **given}
+    check_choice("preset", preset, presets)
+    # The study's budget would cut the paper's attack short, and leave it the paper's name.
+    own_budget = inspect.signature(QueryAttack).parameters["max_queries"].default
+    return {"max_queries": own_budget, **presets[preset], **given}
 
 
 def attack_norm(name: str, options: dict[str, Any]) -> float:
@@ -74,7 +77,7 @@ def attack_norm(name: str, options: dict[str, Any]) -> float:
         return norm_order(options["norm"])
     stock = name.partition(":")[2]
     is_l2 = any(part in stock for part in ("L2", "DeepFool", "SimBA", "Boundary", "Zoo", "HopSkipJump", "GeoDA"))
-    return 2 if name in _L2_BY_DEFAULT or stock == "CW" or is_l2 else math.inf
+    return 2 if name in _NO_RADIUS or stock == "CW" or is_l2 else math.inf
 
 
 def make_attack(name: str, estimator: Any, eps: float, options: dict[str, Any], batch_size: int) -> EvasionAttack:

@@ -12,7 +12,7 @@ from art_vit.models import Pretrained
 from art_vit.studies.attack_names import attack_norm, resolved_options, threat_of
 from art_vit.studies.model_sources import copy_name, substitute_name
 from art_vit.studies.names import DEFENCES, make_defence, split_defences
-from art_vit.studies.schema import AttackSection, DefenceSection, Study
+from art_vit.studies.schema import SECOND_COPY, AttackSection, DefenceSection, Study
 
 MAX_CELLS = 20_000
 NO_DEFENCE = "none"
@@ -181,6 +181,8 @@ class Planner:
         extras |= {"bpda": section.bpda} if section.bpda else {}
         shown = {**({"preset": section.preset} if section.preset else {}), **section.options, **extras}
         label = section.label or _labelled(section.name, shown)
+        if section.bpda == SECOND_COPY:
+            extras["bpda"] = copy_name(base.model)
         if section.substitute:
             data = {"source": section.substitute.data or study.data.source, "split": section.substitute.split}
             extras["substitute"] = {"model": substitute_name(section.substitute.model), **data}
@@ -220,7 +222,10 @@ class Planner:
 
     def _audits(self) -> Iterator[Cell]:
         for section in self._study.audits:
-            parts, eps = self._parts(section.model, section.defence), section.eps or self._study.eps
+            strengths = self._strengths(section.model, DefenceSection(name=section.defence, max_drop=section.max_drop))
+            if not strengths:
+                continue
+            parts, eps = self._parts(section.model, section.defence, strengths[0]), section.eps or self._study.eps
             series = "+".join(part["name"] for part in parts) or NO_DEFENCE
             target, budget = self._target(section.model, parts), section.max_queries or self._study.max_queries
             work = {"target": target, "eps": eps, "max_queries": budget}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from art_vit.attacks import SubstituteAttack
 from art_vit.attacks.presets import STEPS
 from art_vit.attacks.query_attack import QueryAttack
 from art_vit.estimators.views import Answers
@@ -19,6 +20,8 @@ from art_vit.studies.validation import Materials, validated
 _AUDIT_QUERY_ATTACKS = 6
 _BISECTIONS = 8
 _WEIGHT_TRIALS = 10
+# In input gradients: a third pass, for the weights, joins the forward and the backward one.
+_TRAINING_STEP = 1.5
 
 
 def dry_run(study: StudyLike, *, device: str | None = None) -> str:
@@ -30,7 +33,8 @@ def dry_run(study: StudyLike, *, device: str | None = None) -> str:
     clock = _Clock(materials)
     lines, totals, unknown = [f"{'Images':>7} {'Queries':>13} {'Gradients':>11} {'Time':>10}  Cell"], np.zeros(3), 0
     for cell in materials.draft:
-        images, cost = counts[cell.image_set], _cost(cell, materials, clock)
+        images = counts[cell.image_set]
+        cost = _cost(cell, materials, clock, images)
         if cost is None:
             unknown += 1
             lines.append(f"{images:7,} {'?':>13} {'?':>11} {'?':>10}  {cell}")
@@ -89,7 +93,7 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _cost(cell: Cell, materials: Materials, clock: _Clock) -> tuple[float, float, float] | None:
+def _cost(cell: Cell, materials: Materials, clock: _Clock, images: int) -> tuple[float, float, float] | None:
     """The queries, gradients and seconds for one image."""
     work = cell.work
     is_random = not materials.targets.estimator(work["target"]).is_deterministic
@@ -114,7 +118,9 @@ def _cost(cell: Cell, materials: Materials, clock: _Clock) -> tuple[float, float
         attack, verdicts = materials.targets.attack(work, materials.study.batch_size), 2 * draws
         if isinstance(attack, QueryAttack):
             queries = attack.max_queries
-        elif ":" in work["attack"] or work["attack"] in ("AutoAttack", "Substitute"):
+        elif isinstance(attack, SubstituteAttack):
+            return _substitute_cost(attack, work, clock, verdicts, images)
+        elif ":" in work["attack"] or work["attack"] == "AutoAttack":
             return None
         else:
             steps = work["options"].get("max_iter", STEPS.get(work["attack"]) or attack.max_iter)
@@ -123,16 +129,28 @@ def _cost(cell: Cell, materials: Materials, clock: _Clock) -> tuple[float, float
     return queries, gradients, queries * query + verdicts * verdict + gradients * gradient
 
 
+def _substitute_cost(
+    attack: SubstituteAttack, work: dict[str, Any], clock: _Clock, verdicts: int, images: int
+) -> tuple[float, float, float]:
+    """Each round doubles the training set, and the attacked images share that cost."""
+    owned, growth = attack.share * len(attack.x_train) / images, 2**attack.nb_rounds
+    steps, crafted = attack.nb_epochs * owned * (2 * growth - 1), owned * (growth - 1) + attack.max_iter
+    gradient = clock({"members": [{"model": work["substitute"]["model"], "defences": []}]})[2]
+    seconds = (owned * growth + verdicts) * clock(work["target"])[1] + (_TRAINING_STEP * steps + crafted) * gradient
+    return owned * growth, steps + crafted, seconds
+
+
 def _search_seconds(materials: Materials, clock: _Clock, nb_clean: int) -> float:
     study, seconds = materials.study, 0.0
 
     def plain(name: str) -> tuple[float, ...]:
         return clock({"members": [{"model": name, "defences": []}]})
 
-    for defence in study.defences:
-        if defence.max_drop is not None:
-            passes = _BISECTIONS * nb_clean * study.clean_draws
-            seconds += sum(passes * plain(name)[1] for name in defence.models or study.models)
+    searches = {(name, d.name, d.max_drop) for d in study.defences for name in d.models or study.models}
+    searches |= {(audit.model, audit.defence, audit.max_drop) for audit in study.audits}
+    for name, _, max_drop in searches:
+        if max_drop is not None:
+            seconds += _BISECTIONS * nb_clean * study.clean_draws * plain(name)[1]
     for section in study.ensemble_attacks:
         passes = _WEIGHT_TRIALS * section.held_out * section.nb_gradients * section.nb_draws
         seconds += sum(passes * plain(member.model)[2] for member in study.ensembles[section.ensemble].members)

@@ -25,6 +25,10 @@ from art_vit.studies.validation import Materials, validated
 from art_vit.studies.worker import Outcome, Task, Worker
 
 log = logging.getLogger("art_vit")
+_TRAINED_ON_TEST = (
+    "A substitute was trained on the study's own images, the attacked ones among them, so its attacker knows more than "
+    "the paper's. Give the substitute other `data`."
+)
 
 
 def run_study(
@@ -78,7 +82,9 @@ def _pending_tasks(materials: Materials, folder: RunFolder) -> list[Task]:
     preparation = Preparation(materials, folder, fingerprints["data"])
     planner = Planner(study, materials.models, preparation)
     cells = planner.cells()
-    _assign_keys(cells, materials, fingerprints["data"])
+    training = _training_fingerprints(cells, materials)
+    _assign_keys(cells, materials, fingerprints["data"], training)
+    notes = [_TRAINED_ON_TEST] if fingerprints["data"] in training.values() else []
     first = materials.targets.plain(materials.first)
     session = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -93,7 +99,7 @@ def _pending_tasks(materials: Materials, folder: RunFolder) -> list[Task]:
             "nb_classes": first.nb_classes,
             "class_names": materials.data.class_names or first.class_names,
             "labelled_by": materials.first if materials.data.labels is None else None,
-            "notes": planner.notes,
+            "notes": list(dict.fromkeys([*planner.notes, *notes])),
             "cells": [asdict(cell) for cell in cells],
             "image_sets": preparation.image_sets,
         }
@@ -128,14 +134,19 @@ def _refuse_changes(earlier: dict[str, Any], now: dict[str, Any], folder: RunFol
         )
 
 
-def _assign_keys(cells: list[Cell], materials: Materials, data_fingerprint: str) -> None:
-    study, training = materials.study, {}
+def _training_fingerprints(cells: list[Cell], materials: Materials) -> dict[str, str]:
+    substitutes = {
+        digest(cell.work["substitute"]): cell.work["substitute"] for cell in cells if "substitute" in cell.work
+    }
+    return {key: materials.targets.training_data(each).fingerprint() for key, each in substitutes.items()}
+
+
+def _assign_keys(cells: list[Cell], materials: Materials, data_fingerprint: str, training: dict[str, str]) -> None:
+    study = materials.study
     for cell in cells:
         work = dict(cell.work)
-        if substitute := work.get("substitute"):
-            if digest(substitute) not in training:
-                training[digest(substitute)] = materials.targets.training_data(substitute).fingerprint()
-            work["substitute"] = training[digest(substitute)]
+        if "substitute" in work:
+            work["substitute"] = training[digest(work["substitute"])]
         weights = [materials.fingerprints[name] for name in cell.model_names]
         settings = [study.seed, study.batch_size, study.precision, study.save if cell.kind == "attack" else None]
         cell.key = digest(cell.kind, work, weights, data_fingerprint, settings)

@@ -12,6 +12,8 @@ from art_vit.evaluation.audits import THREAT_MODELS
 from art_vit.studies.attack_names import attack_name
 from art_vit.studies.names import parse_number, split_defences
 
+SECOND_COPY = "second_copy"
+
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
@@ -233,11 +235,17 @@ class EnsembleAttacksSection(Section):
 
 
 class AuditSection(Member):
+    max_drop: Fraction | None = None
     eps: Radius | None = None
     max_queries: Count | None = None
     threat_models: Annotated[list[Annotated[str, _one_of(*THREAT_MODELS)]], Field(min_length=1)] = list(THREAT_MODELS)
     max_iter: Count = 20
     nb_gradients: Count = 20
+
+    @model_validator(mode="after")
+    def _has_a_strength_to_find(self) -> Self:
+        DefenceSection(name=self.defence, max_drop=self.max_drop)
+        return self
 
 
 class Study(Section):
@@ -272,8 +280,12 @@ class Study(Section):
             check_choice("models", name, targets)
         for member in [member for ensemble in self.ensembles.values() for member in ensemble.members]:
             check_choice("members", member.model, self.models)
-        for name in [attack.bpda for attack in self.attacks if attack.bpda]:
-            check_choice("bpda", name, self.models)
+        copied = [name for name, model in self.models.items() if model.second_copy]
+        for attack in self.attacks:
+            if attack.bpda != SECOND_COPY:
+                check_choice("bpda", attack.bpda or targets[0], self.models)
+            elif lacking := [name for name in attack.models or targets if name not in copied]:
+                raise ValueError(f"BPDA needs a `second_copy` of {', '.join(lacking)}. Add one, or limit its `models`.")
         for comparison in self.ensemble_attacks:
             check_choice("ensemble", comparison.ensemble, self.ensembles)
         if not (self.attacks or self.transfer or self.ensemble_attacks or self.audits):

@@ -4,7 +4,7 @@ import pytest
 from art_vit import Ensemble, VisionClassifier
 from art_vit.attacks import SubstituteAttack
 from art_vit.evaluation import compare_ensemble_attacks, transfer_matrix
-from art_vit.studies import run_study
+from art_vit.studies import dry_run, load_run, run_study
 from art_vit.studies.attack_names import _KNOWN
 from art_vit.studies.data import open_dataset
 
@@ -24,7 +24,7 @@ def inputs(materials, result):
 
 
 def test_every_attack_runs_by_name_inside_its_radius(study, tmp_path):
-    short = [{"name": name, "max_iter": 2} for name in ("PGD", "MIM", "APGD", "CW", "CW-L2", "Auto-SAGA", "ARC")]
+    short = [{"name": name, "max_iter": 2} for name in ("PGD", "MIM", "APGD", "CW", "Auto-SAGA", "ARC")]
     short += [{"name": name, "max_iter": 2} for name in ("SAGA", "Basic", "BalancedSAGA", "art:BasicIterativeMethod")]
     plain = [name for name in _KNOWN if name not in {"AutoAttack", "Substitute", *(each["name"] for each in short)}]
     others = [{"name": "torchattacks:PGDL2", "steps": 2}, {"name": "FGSM", "targeted": True}]
@@ -36,8 +36,9 @@ def test_every_attack_runs_by_name_inside_its_radius(study, tmp_path):
     assert len(found) == len(study["attacks"])
     for name, result in found.items():
         assert result.columns["valid"].all() or name.startswith(("CW", "SimBA", "HSJA", "GeoDA", "Boundary")), name
-        assert result.columns.get("queries", np.zeros(1)).max() <= 12
+        assert result.columns.get("queries", np.zeros(1)).max() <= 12 or "gu2023" in name
     assert found["Square (gu2023)"].cell.radius == "L∞ 0.03"
+    assert found["Square (gu2023)"].columns["queries"].max() > 12  # The study's budget does not cut a preset short.
     assert found["HSJA"].value.norm == found["torchattacks:PGDL2 (steps=2)"].value.norm == 2
     targeted = found["FGSM (targeted=True)"].columns
     assert (targeted["target"] != targeted["label"]).all()
@@ -52,7 +53,9 @@ def test_strengths_combinations_and_layers_reach_the_model(study, tmp_path):
     ]
     study |= {"defences": defences, "attacks": "FGSM", "shard_size": 24, "data": {**study["data"], "images": 2}}
     study["data"]["clean_images"] = "all"
-    clean = {result.cell.setting: result.value.value for result in run_study(study, tmp_path).select("clean")}
+    study["audits"] = {"model": "vit", "defence": "SND", "max_drop": 0.25, "threat_models": ["public_weights"]}
+    run = run_study(study, tmp_path)
+    clean = {result.cell.setting: result.value.value for result in run.select("clean")}
     assert list(clean)[1:7] == [
         *(f"PRDrop {rate}" for rate in (0.01, 0.0325, 0.055, 0.0775, 0.1)),
         "PRPerm+PAttnPert 0.1+0.2",
@@ -61,6 +64,19 @@ def test_strengths_combinations_and_layers_reach_the_model(study, tmp_path):
     tuned = list(clean)[-1]
     assert float(tuned.removeprefix("SND ")) > 0.02
     assert 0.55 < clean[tuned] < 0.95
+    assert run.select("audit")[0].cell.setting == tuned
+
+
+def test_bpda_takes_the_backward_pass_of_the_second_copy(pair, materials, tmp_path):
+    pair["models"]["vit"] = {"source": materials / "vit", "second_copy": materials / "other-vit"}
+    pair["attacks"] = [{"name": "FGSM", "bpda": name, "models": "vit"} for name in ("second_copy", "other", "vit")]
+    copy, other, own = (
+        [np.load(path)["x"].tolist() for path in sorted(tmp_path.glob(f"cells/{result.cell.key}/*.adversarial.npz"))]
+        for result in run_study(pair | {"save": "exact"}, tmp_path).select("attack")
+    )
+    assert copy == other != own
+    with pytest.raises(ValueError, match="needs a `second_copy` of other, pair"):
+        run_study(pair | {"attacks": {"name": "FGSM", "bpda": "second_copy"}}, tmp_path)
 
 
 def test_a_transfer_matrix_in_shards_equals_one_in_a_piece(pair, materials, tmp_path):
@@ -103,6 +119,8 @@ def test_a_substitute_is_trained_once_and_the_same_after_a_resume(pair, material
     (result,) = run_study(pair, tmp_path).select("attack")
     assert sum(trainings) == 1
     assert result.facts[0]["training_queries"] == 48
+    assert "at most 48 queries" in dry_run(pair)
+    assert "trained on the study's own images" in load_run(tmp_path).manifest["notes"][0]
     (saved,) = tmp_path.glob("cells/*/00001-*.adversarial.npz")
     before = np.load(saved)["x"]
     for path in saved.parent.glob("00001-*"):
