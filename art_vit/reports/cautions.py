@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from art_vit.evaluation.sanity import masking_warnings
+from art_vit.reports.study_tables import grouped
 from art_vit.studies import Run
 from art_vit.studies.cells import NO_DEFENCE
 from art_vit.studies.preparation import is_near_chance
@@ -40,8 +41,9 @@ def _of_run(run: Run) -> Iterator[str]:
     shards = [facts for result in run.results for facts in result.facts]
     if len({str(facts["versions"]) for facts in shards}) > 1:
         yield "The shards were computed with different versions of the libraries. Each shard's file says which."
-    audited = {result.cell.model for result in run.select("audit")}
-    unaudited = [r for r in run.select("attack") if r.cell.defence != NO_DEFENCE and r.cell.model not in audited]
+    audited = {(result.cell.model, result.cell.defence) for result in run.select("audit")}
+    defended = [result for result in run.select("attack") if result.cell.defence != NO_DEFENCE]
+    unaudited = [result for result in defended if (result.cell.model, result.cell.defence) not in audited]
     if any(result.cell.threat == "queries" for result in unaudited):
         yield (
             "These figures hold against the attacks that were run. An attacker who adapts to a defence may leave far "
@@ -79,11 +81,8 @@ def ignores_randomness(result: CellResult) -> bool:
 
 
 def _masking(run: Run) -> Iterator[tuple[str, CellResult]]:
-    groups: dict[tuple[str, ...], list[CellResult]] = defaultdict(list)
-    for result in run.select("attack"):
-        if result.is_complete:
-            groups[result.cell.model, result.cell.setting, result.cell.radius].append(result)
-    for results in groups.values():
+    complete = [result for result in run.select("attack") if result.is_complete]
+    for results in grouped(complete, lambda r: (r.cell.model, r.cell.setting, r.cell.radius)).values():
         ranked = sorted(results, key=lambda result: result.value.robust_accuracy)
         best = ([r for r in ranked if r.cell.threat == threat][:1] for threat in ("queries", "gradients"))
         for queries, gradients in itertools.product(*best):

@@ -1,7 +1,6 @@
 """What a run found, in plain words."""
 
 import functools
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,13 +9,21 @@ from scipy import stats
 from art_vit.evaluation import paired_p_value
 from art_vit.evaluation.intervals import share
 from art_vit.reports.cautions import ignores_randomness
-from art_vit.reports.study_tables import attack_title, clean_results, named_members
+from art_vit.reports.study_tables import (
+    THREATS,
+    attack_title,
+    clean_results,
+    comparisons,
+    grouped,
+    has_defences,
+    named_members,
+)
 from art_vit.studies import Run
 from art_vit.studies.cells import NO_DEFENCE
 from art_vit.studies.results import CellResult
 from art_vit.studies.worker import NO_ATTACK
 
-_THREATS = {"queries": "query attacks", "gradients": "gradient attacks"}
+_SINGLE_DRAWS = "The attack did not average over the model's randomness, so one that does may leave less."
 _AUDITED = {"queries": "queries alone", "public_weights": "the public weights", "white_box": "white-box access"}
 
 
@@ -61,10 +68,14 @@ def scope(run: Run) -> str:
 
 
 def findings(run: Run) -> list[Finding]:
-    groups: dict[tuple[str, str], list[CellResult]] = defaultdict(list)
-    for result in run.select("attack"):
-        groups[result.cell.model, result.cell.threat].append(result)
-    found = [_of_defences(run, results) for _, results in sorted(groups.items(), key=lambda g: g[0][1] != "queries")]
+    found = []
+    for group in comparisons(run):
+        models = list(grouped([result for result in group if result.facts], lambda r: r.cell.model).values())
+        # Where some are unfinished, the models would not be compared on the same images and attacks.
+        if len(models) > 1 and not has_defences(group) and all(result.is_complete for result in group):
+            found.append(_of_models(models))
+        else:
+            found += [_of_defences(run, results) for results in models]
     found += map(_of_audit, run.select("audit"))
     found += [_of_transfer(result) for result in run.select("transfer") if len(result.value.names) > 1]
     return found + [_of_ensemble_attacks(result) for result in run.select("ensemble_attacks")]
@@ -75,9 +86,7 @@ def best_of_each_defence(run: Run, results: list[CellResult]) -> list[Contender]
 
     Only settings that have met every attack take part, and on the images that all have done.
     """
-    settings: dict[str, list[CellResult]] = defaultdict(list)
-    for result in results:
-        settings[result.cell.setting].append(result)
+    settings = grouped(results, lambda result: result.cell.setting)
     nb_attacks = len({attack_title(result.cell) for result in results})
     complete = [each for each in settings.values() if len(each) == nb_attacks]
     if not complete:
@@ -117,12 +126,12 @@ def _clean_losses(plain: CellResult | None, defended: CellResult | None) -> np.n
 
 def _of_defences(run: Run, results: list[CellResult]) -> Finding:
     cell, limit = results[0].cell, _points(run.manifest["study"]["max_clean_cost"])
-    subject, everyone = f"{cell.model} under {_THREATS[cell.threat]}", best_of_each_defence(run, results)
+    subject, everyone = f"{cell.model} under {THREATS[cell.threat]}", best_of_each_defence(run, results)
     ranked = [contender for contender in everyone if _is_affordable(run, contender)]
     if not ranked:
         return Finding(subject, "There is no ranking yet.", "Too few cells have results to compare.")
     first, several = ranked[0], len({attack_title(result.cell) for result in results}) > 1
-    against = f"{'its strongest attack here, ' * several}{attack_title(first.result.cell)}"
+    against = f"{'its strongest attack here, ' * several}{_attack_text(first.result)}"
     kept, sentences = f"{share(first.held)} robust accuracy", []
     plain = next((c for c in ranked if c.result.cell.defence == NO_DEFENCE), None)
     if len(ranked) == 1:
@@ -143,13 +152,46 @@ def _of_defences(run: Run, results: list[CellResult]) -> Finding:
         if plain is not None and plain is not second:
             sentences.append(f"With no defence, {plain.held.mean():.1%} is left.")
     if ignores_randomness(first.result):
-        sentences.append("The attack did not average over the model's randomness, so one that does may leave less.")
+        sentences.append(_SINGLE_DRAWS)
     if dear := [contender.result.cell.defence for contender in everyone if not _is_affordable(run, contender)]:
         sentences.append(f"Not ranked, for costing over {limit} of clean accuracy: {', '.join(dear)}.")
     planned = [r for r in run.results if (r.cell.model, r.cell.threat) == (cell.model, cell.threat)]
     if not all(result.is_complete for result in planned):
         sentences.append("This is provisional, because some cells are unfinished or have failed.")
     return Finding(subject, headline, " ".join(sentences))
+
+
+def _of_models(models: list[list[CellResult]]) -> Finding:
+    """Undefended models and ensembles, each under the attack that hurts it most among those that all have met."""
+    subject = f"{len(models)} models under {THREATS[models[0][0].cell.threat]}"
+    shared = set.intersection(*({attack_title(result.cell) for result in results} for results in models))
+    if not shared:
+        return Finding(subject, "There is no ranking.", "No attack was run on all of them.")
+    worst = [min((r for r in each if attack_title(r.cell) in shared), key=_robust_accuracy) for each in models]
+    first, second, *_ = sorted(worst, key=_robust_accuracy, reverse=True)
+    if not _robust_accuracy(first):
+        broken_by = "; ".join(f"{result.cell.model} to {attack_title(result.cell)}" for result in worst)
+        return Finding(subject, "No model keeps a single image.", f"All {first.nb_images:,} are lost: by {broken_by}.")
+    p, tied = paired_p_value(first.value.held, second.value.held), _robust_accuracy(first) == _robust_accuracy(second)
+    verdict = (
+        "is the most robust." if p < 0.05 else f"ties with {second.cell.model}." if tied else "leads, but not clearly."
+    )
+    sentences = [
+        f"It keeps {share(first.value.held)} robust accuracy against "
+        f"{'its strongest attack here, ' * (len(shared) > 1)}{_attack_text(first)}.",
+        f"Next is {second.cell.model}, with {_robust_accuracy(second):.1%}. {_test_text(p, first.nb_images)}",
+        *[_SINGLE_DRAWS] * ignores_randomness(first),
+    ]
+    return Finding(subject, f"{first.cell.model} {verdict}", " ".join(sentences))
+
+
+def _robust_accuracy(result: CellResult) -> float:
+    return result.value.robust_accuracy
+
+
+def _attack_text(result: CellResult) -> str:
+    cell, budget = result.cell, result.cell.work["options"].get("max_queries")
+    return f"{cell.attack} at {cell.radius}" + (f" with at most {budget:,} queries" if budget else "")
 
 
 def _points(fraction: float) -> str:

@@ -20,6 +20,7 @@ from art_vit.reports.html import write_page
 from art_vit.reports.study_examples import examples
 from art_vit.reports.tables import Table
 from art_vit.studies import Run, load_run
+from art_vit.studies.model_sources import copy_name
 
 MAX_FIGURES_OF_A_KIND = 48
 
@@ -76,7 +77,7 @@ def _tables(run: Run) -> dict[str, list[Table]]:
         "ensemble_attacks": study_tables.ensemble_table,
         "audit": study_tables.audit_table,
     }
-    tables = {"summary": [study_tables.summary_table(run)], "details": [study_tables.detail_table(run)]}
+    tables = {"summary": study_tables.summary_tables(run), "details": [study_tables.detail_table(run)]}
     tables |= {kind: [make(r, n) for n, r in enumerate(run.select(kind), 1)] for kind, make in numbered.items()}
     return {kind: [table for table in group if table.rows] for kind, group in tables.items()}
 
@@ -100,6 +101,13 @@ def _saved(figures: study_plots.Figures, folder: Path, kind: str) -> list[_Drawn
     return drawn
 
 
+def _origin(model: dict[str, Any]) -> str:
+    """Without folders, which mean nothing to the page's readers."""
+    origin = Path(model["source"] or model["factory"])
+    weights = f" with {Path(model['weights']).name}" if model["weights"] else ""
+    return f"{origin.name if origin.is_absolute() else origin.as_posix()}{weights}"
+
+
 def _method(run: Run) -> dict[str, str]:
     manifest, study = run.manifest, run.manifest["study"]
     shards, prints = [facts for result in run.results for facts in result.facts], manifest["fingerprints"]
@@ -110,18 +118,20 @@ def _method(run: Run) -> dict[str, str]:
     data = study["data"]
     method = {"Data": f"{Path(data['source']).name}, {data['split'] or 'default'} split, SHA-256 {prints['data'][:12]}"}
     for name, model in study["models"].items():
-        origin = Path(model["source"] or model["factory"])
-        weights = f" with {Path(model['weights']).name}" if model["weights"] else ""
-        shown = origin.name if origin.is_absolute() else origin.as_posix()
-        method[f"Model {name}"] = f"{shown}{weights}, SHA-256 {prints['models'][name][:12]}"
+        for called, weights in {name: model, copy_name(name): model["second_copy"]}.items():
+            if weights:
+                method[f"Model {called}"] = f"{_origin(weights)}, SHA-256 {prints['models'][called][:12]}"
     for name, ensemble in study["ensembles"].items():
         members = [m["model"] + f" with {m['defence']}" * (m["defence"] != "none") for m in ensemble["members"]]
         method[f"Ensemble {name}"] = f"{', '.join(members)}; {ensemble['rule']} rule"
     for result in run.select("attack"):
         work = result.cell.work
-        settings = ", ".join(f"{key} = {value}" for key, value in work["options"].items()) or "default settings"
+        given = work["options"] | {key: work[key] for key in ("nb_gradients",) if key in work}
+        settings = ", ".join(f"{key} = {value}" for key, value in given.items()) or "default settings"
         if "training_queries" in result.facts[0]:
-            settings += f"; {result.facts[0]['training_queries']:,} queries to train on {result.cell.model}"
+            settings += f"; {result.facts[0]['training_queries']:,} queries to train"
+        if "bpda" in work:
+            method[f"Backward pass of {result.cell.attack} on {result.cell.model}"] = work["bpda"]
         method.setdefault(f"Attack {result.cell.attack}", f"{work['attack']}, {settings}")
     return {
         **method,

@@ -1,8 +1,6 @@
 """The figures of a run. Each function yields a title and a figure, and draws only when asked for the next."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,7 +8,7 @@ from matplotlib.figure import Figure
 from art_vit.evaluation.intervals import share
 from art_vit.reports.findings import best_of_each_defence
 from art_vit.reports.plots import UNDEFENDED, Curve, plot_curves, plot_transfer, trade_off_curve
-from art_vit.reports.study_tables import attack_title, clean_results
+from art_vit.reports.study_tables import attack_title, clean_results, grouped
 from art_vit.studies import Run
 from art_vit.studies.cells import NO_DEFENCE
 from art_vit.studies.results import CellResult
@@ -21,9 +19,9 @@ Figures = Iterator[tuple[str, Figure]]
 def trade_offs(run: Run) -> Figures:
     clean, styles = clean_results(run), _styles(run)
     measured = [r for r in run.select("attack") if (r.cell.model, r.cell.setting) in clean]
-    for title, results in _grouped(measured, _title).items():
+    for title, results in grouped(measured, _title).items():
         curves = []
-        for defence, points in _grouped(results, lambda r: r.cell.defence).items():
+        for defence, points in grouped(results, lambda r: r.cell.defence).items():
             points.sort(key=_total_strength)
             pairs = [(clean[r.cell.model, r.cell.setting].value, r.value.shares["robust_accuracy"]) for r in points]
             curves.append(trade_off_curve(UNDEFENDED if defence == NO_DEFENCE else defence, styles[defence], pairs))
@@ -33,7 +31,7 @@ def trade_offs(run: Run) -> Figures:
 
 def success_by_queries(run: Run) -> Figures:
     styles = _styles(run)
-    for title, results in _grouped(_with_distances(run), _title).items():
+    for title, results in grouped(_with_distances(run), _title).items():
         curves = []
         for result in _best_settings(run, results):
             inside = result.columns["distances"] <= result.cell.work["eps"] * (1 + 1e-5) + 1e-6
@@ -46,8 +44,8 @@ def success_by_queries(run: Run) -> Figures:
 def success_by_radius(run: Run) -> Figures:
     """From attacks that were run at several radii, or else from those that look for the least distance."""
     styles = _styles(run)
-    for title, results in _grouped(run.select("attack"), lambda r: f"{r.cell.model}: {r.cell.attack}").items():
-        axis, settings = f"{results[0].cell.radius.split()[0]} radius", _grouped(results, lambda r: r.cell.setting)
+    for title, results in grouped(run.select("attack"), lambda r: f"{r.cell.model}: {r.cell.attack}").items():
+        axis, settings = f"{results[0].cell.radius.split()[0]} radius", grouped(results, lambda r: r.cell.setting)
         curves, best = [], _best_settings(run, results)
         if len({result.cell.radius for result in results}) > 1:
             for result in best:
@@ -67,13 +65,6 @@ def success_by_radius(run: Run) -> Figures:
 def transfer_maps(run: Run) -> Figures:
     for result in run.select("transfer"):
         yield f"Transfer at {result.cell.radius}. White-box cells are in brackets.", plot_transfer(result.value)
-
-
-def _grouped(results: list[CellResult], key: Callable[[CellResult], Any]) -> dict[Any, list[CellResult]]:
-    groups = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
-    return groups
 
 
 def _with_distances(run: Run) -> list[CellResult]:

@@ -1,5 +1,10 @@
 """The tables of a run."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
 import numpy as np
 
 from art_vit.evaluation import Share
@@ -7,9 +12,12 @@ from art_vit.evaluation.audits import THREAT_MODELS
 from art_vit.evaluation.results import MEANINGS
 from art_vit.reports.tables import Table, Value
 from art_vit.studies import Run
-from art_vit.studies.cells import Cell
+from art_vit.studies.cells import NO_DEFENCE, Cell
 from art_vit.studies.results import CellResult
 
+T = TypeVar("T")
+THREATS = {"queries": "query attacks", "gradients": "gradient attacks"}
+_CLEAN_COLUMNS = ["Model", "Defence", "Clean accuracy"]
 _FIGURES = {
     "robust_accuracy": "Robust accuracy",
     "robust_accuracy_if_correct": "If right at first",
@@ -17,6 +25,13 @@ _FIGURES = {
     "robust_accuracy_attacker_view": "Attacker's view",
     "target_hit_rate": "Target hit",
 }
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
 def attack_title(cell: Cell) -> str:
@@ -40,20 +55,50 @@ def named_members(attack: str, cell: Cell) -> str:
     return f"{stem} on {member_names(cell)[int(index)]}" if found else attack
 
 
-def summary_table(run: Run) -> Table:
-    attacked = {(r.cell.model, r.cell.setting, attack_title(r.cell)): r.value for r in run.select("attack")}
-    titles = list(dict.fromkeys(title for _, _, title in attacked))
-    clean, rows = clean_results(run), []
-    keys = list(dict.fromkeys([*clean, *(key[:2] for key in attacked)]))
-    models = [model for model, _ in keys]
-    for key in sorted(keys, key=lambda key: models.index(key[0])):
-        robust = [attacked[*key, t].shares["robust_accuracy"] if (*key, t) in attacked else None for t in titles]
-        rows.append([*key, clean[key].value if key in clean else None, *robust])
+def comparisons(run: Run) -> list[list[CellResult]]:
+    """The attack cells, done or not, in groups: models belong together where they meet the same attack.
+
+    Query and gradient attacks stay apart. Groups that compare defences come first, and then those under queries.
+    """
+    groups: list[list[CellResult]] = []
+    attacked = [result for result in run.results if result.cell.kind == "attack"]
+    for own in grouped(attacked, lambda r: (r.cell.model, r.cell.threat)).values():
+        titles = {attack_title(result.cell) for result in own}
+        meets = [any(attack_title(result.cell) in titles for result in group) for group in groups]
+        joined = [result for group in itertools.compress(groups, meets) for result in group]
+        groups = [*(group for group, met in zip(groups, meets, strict=True) if not met), joined + own]
+    return sorted(groups, key=lambda group: (not has_defences(group), group[0].cell.threat != "queries"))
+
+
+def has_defences(results: list[CellResult]) -> bool:
+    return any(result.cell.defence != NO_DEFENCE for result in results)
+
+
+def summary_tables(run: Run) -> list[Table]:
+    """One for each group of `comparisons`, and one for the clean accuracy of whatever is in none."""
+    clean, tables = {key: result.value for key, result in clean_results(run).items()}, []
     note = (
         "Under each attack stands the robust accuracy: the share of attacked images on which the attack fails, as a "
         "mean over fresh draws. In brackets, 95% intervals."
     )
-    return Table("summary", "Clean and robust accuracy", note, ["Model", "Defence", "Clean accuracy", *titles], rows)
+    unshown = dict(clean)
+    for number, group in enumerate(comparisons(run), 1):
+        titles, rows = list(grouped(group, lambda r: attack_title(r.cell))), []
+        for key, results in grouped(group, lambda r: (r.cell.model, r.cell.setting)).items():
+            robust = {attack_title(r.cell): r.value.shares["robust_accuracy"] for r in results if r.facts}
+            unshown.pop(key, None)
+            rows.append([*key, clean.get(key), *map(robust.get, titles)])
+        title = f"Clean and robust accuracy under {THREATS[group[0].cell.threat]}"
+        tables.append(Table(f"summary-{number}", title, f"{note}{_budgets(group)}", [*_CLEAN_COLUMNS, *titles], rows))
+    rest = [[*key, value] for key, value in unshown.items()]
+    return [*tables, Table("clean", "Clean accuracy", "In brackets, 95% intervals.", _CLEAN_COLUMNS, rest)]
+
+
+def _budgets(results: list[CellResult]) -> str:
+    limits = {r.cell.attack: r.cell.work["options"].get("max_queries") for r in results}
+    attacks = grouped([attack for attack in limits if limits[attack]], limits.get)
+    text = "; ".join(f"{limit:,} for {', '.join(names)}" for limit, names in attacks.items())
+    return f" Queries for each image, at most: {text}." if text else ""
 
 
 def detail_table(run: Run) -> Table:

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 
 from art_vit.reports.findings import findings
+from art_vit.reports.study_tables import summary_tables
 from art_vit.studies import Run
 from art_vit.studies.cells import Cell
 from art_vit.studies.results import CellResult
@@ -18,16 +19,22 @@ def run_of(settings, done=None):
     """From each setting to how many images it gets right, and how many it holds under each attack."""
     results = []
     for setting, (clean, *attacks) in settings.items():
-        defence, _, strength = setting.partition(" ")
-        work, size = {"target": {}, "draws": 1, "eps": 0.03, "norm": "inf"}, (done or {}).get(setting, N)
+        model, _, setting = setting.rpartition(": ")
+        model, (defence, _, strength) = model or "vit", setting.partition(" ")
+        work, size = (
+            {"target": {}, "draws": 1, "eps": 0.03, "norm": "inf", "options": {"max_queries": 1000}},
+            (done or {}).get(setting, N),
+        )
         cells = [
-            (Cell("clean", "vit", work, defence, strength), {"image": np.arange(N), "clean_correct": first(clean)})
+            (Cell("clean", model, work, defence, strength), {"image": np.arange(N), "clean_correct": first(clean)})
         ]
         for name, held in zip(("Square", "NES"), attacks, strict=False):
+            if held is None:
+                continue
             ones = np.ones(size, int)
             columns = {"image": np.arange(size), "held": first(held, size), "clean_correct": ones}
             columns |= {"valid": ones > 0, "distance": 0.03 * ones}
-            cells.append((Cell("attack", "vit", work, defence, strength, name, "L∞ 0.03", "queries"), columns))
+            cells.append((Cell("attack", model, work, defence, strength, name, "L∞ 0.03", "queries"), columns))
         results += [CellResult(cell, columns, [{"has_radius": True}], N, 10, None, Path()) for cell, columns in cells]
     return Run(Path(), {"study": {"max_clean_cost": 0.05}}, results)
 
@@ -38,7 +45,7 @@ def test_the_winner_is_judged_by_its_worst_attack_and_tested_against_another_def
     assert found.headline == "SND 0.1 wins."
     for part in (
         "60.0%",
-        "Square",
+        "Square at L∞ 0.03 with at most 1,000 queries",
         "costs 2.0 ±",
         "Next is PNI 0.1, with 40.0%",
         "tells them apart",
@@ -66,3 +73,23 @@ def test_a_partial_run_compares_the_same_images_under_the_same_attacks():
     assert found.headline == "PNI 0.1 wins."
     assert "provisional" in found.detail
     assert "RFD" not in found.detail
+
+
+def test_undefended_models_are_ranked_under_the_attacks_that_all_have_met():
+    (found,) = findings(run_of({"a: none": (90, 30, 0), "b: none": (90, 10), "c: none": (90, 5, 50)}))
+    assert found.headline == "a is the most robust."
+    assert "Next is b, with 10.0%" in found.detail
+    assert findings(run_of({"a: none": (90, 30, 0), "b: none": (90, 0, 9)}))[0].headline.startswith("No model keeps")
+
+
+def test_models_share_a_table_only_where_they_share_an_attack():
+    run = run_of({"a: none": (90, 30), "b: none": (80, None, 7), "c: none": (70, 20), "d: none": (60,)})
+    found = {
+        (*table.columns[3:],): [[row[0], *(round(100 * share.value) for share in row[2:])] for row in table.rows]
+        for table in summary_tables(run)
+    }
+    assert found == {
+        ("Square, L∞ 0.03",): [["a", 90, 30], ["c", 70, 20]],
+        ("NES, L∞ 0.03",): [["b", 80, 7]],
+        (): [["d", 60]],
+    }
