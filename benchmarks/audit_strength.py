@@ -2,14 +2,11 @@
 
 import argparse
 
-import numpy as np
-from common import first_correct, hardware
+from common import first_correct, hardware, labelled_images
 
 from art_vit import VisionClassifier, audit
 from art_vit.evaluation import strongest_setting
-from art_vit.studies.data import open_dataset
 from art_vit.studies.names import DEFENCES, defence_name
-from art_vit.studies.streams import ImageStream
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
@@ -21,10 +18,8 @@ parser.add_argument("--eps", type=float, default=0.03)
 arguments = parser.parse_args()
 
 model = VisionClassifier.from_pretrained(arguments.model)
-data = open_dataset(arguments.data, class_names=model.class_names, nb_classes=model.nb_classes)
-assert data.labels is not None
-images = ImageStream(data, model)[np.arange(min(len(data), 2000))]
-setting = strongest_setting(model, DEFENCES[defence_name(arguments.defence)], images, data.labels[:2000], max_drop=0.02)
+kind = DEFENCES[defence_name(arguments.defence)]
+setting = strongest_setting(model, kind, *labelled_images(arguments.data, model, "test"), max_drop=0.02)
 print(
     setting.classifier.defences,
     setting.clean_accuracy,

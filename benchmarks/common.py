@@ -1,5 +1,6 @@
 """What the benchmark scripts share."""
 
+import copy
 import platform
 import time
 from collections.abc import Callable, Sequence
@@ -33,6 +34,17 @@ def first_correct(source: str, models: Sequence[Any], count: int, skip: int = 0)
         if len(labels) >= skip + count:
             break
     return np.array(images[skip : skip + count]), np.array(labels[skip : skip + count])
+
+
+def labelled_images(source: str, model: Any, split: str) -> tuple[np.ndarray, np.ndarray]:
+    data = open_dataset(source, split=split, class_names=model.class_names, nb_classes=model.nb_classes)
+    assert data.labels is not None
+    return ImageStream(data, model)[np.arange(len(data))], data.labels
+
+
+def bare_model(classifier: Any) -> torch.nn.Module:
+    """The ceiling: a frozen copy of the module in the classifier's precision, with nothing around it."""
+    return copy.deepcopy(classifier.model.plain).to(classifier.dtype).eval().requires_grad_(False)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -1,0 +1,31 @@
+"""The rate of `predict` with each defence on, beside the undefended model's."""
+
+import argparse
+from functools import partial
+
+import numpy as np
+from common import VIT, best_seconds, hardware, print_row
+
+from art_vit import VisionClassifier, defences
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default=VIT)
+parser.add_argument("--batch-size", type=int, default=64)
+parser.add_argument("--rounds", type=int, default=3)
+arguments = parser.parse_args()
+
+model = VisionClassifier.from_pretrained(arguments.model)
+x = np.random.default_rng(0).random((arguments.batch_size, *model.input_shape), np.float32)
+chosen = {
+    "None": None,
+    "PRPerm 5%": defences.PatchPermutation(0.05),
+    "PRDrop 5%": defences.PatchDrop(0.05),
+    "PAttnPert 5%": defences.AttentionPerturbation(0.05),
+    "PRDrop 10%, fixed count": defences.PatchDrop(0.1, fixed_count=True),
+}
+work = {name: partial(model.with_defences(defence).predict, x, len(x)) for name, defence in chosen.items()}
+times = best_seconds(work, arguments.rounds)
+print(f"batch {len(x)}, {model.precision}, {hardware(model.device)}")
+print_row("Defence", "Images/s", "Share of undefended")
+for name, time in times.items():
+    print_row(name, f"{len(x) / time:,.2f}", f"{times['None'] / time:.1%}")

@@ -1,0 +1,63 @@
+"""Queries a second: our attacks, the bare model (the ceiling), and other libraries in float32 and half precision."""
+
+import argparse
+import time
+import warnings
+
+import numpy as np
+import torch
+from common import bare_model, first_correct, hardware, print_row, seconds
+from peers import Meter, other_class_images, peers, run
+
+from art_vit import VisionClassifier, attacks
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model")
+parser.add_argument("data")
+parser.add_argument("--images", type=int, help="by default 256 on a GPU, else 64")
+parser.add_argument("--queries", type=int, default=300)
+parser.add_argument("--eps", type=float, default=4 / 255)
+parser.add_argument("--rounds", type=int, default=2)
+parser.add_argument("--peer-seconds", type=float, default=4, help="0 leaves the peers out")
+parser.add_argument("--attacks", nargs="*")
+arguments = parser.parse_args()
+warnings.filterwarnings("ignore")
+
+model = VisionClassifier.from_pretrained(arguments.model)
+on_gpu = model.device.type == "cuda"
+# Query attacks never run in bfloat16, so it would be no fair ceiling.
+model = model.with_defences(None, precision="float16" if on_gpu else "float32")
+x, y = first_correct(arguments.data, [model], arguments.images or (256 if on_gpu else 64))
+starts, bare = other_class_images(x, y), bare_model(model)
+batch = torch.tensor(x, device=model.device).to(model.dtype)
+meters = {"float32": Meter(model), "half": Meter(model, torch.float16 if on_gpu else torch.bfloat16)}
+
+
+@torch.no_grad()
+def ceiling() -> float:
+    return 50 * len(x) / seconds(lambda: [bare(batch) for _ in range(50)])
+
+
+def our_rate(name: str) -> float:
+    kind = getattr(attacks, name)
+    radius = {"eps": arguments.eps} if "eps" in kind.attack_params else {}
+    attack = kind(model, max_queries=arguments.queries, batch_size=len(x), seed=0, verbose=False, **radius)
+    time = seconds(lambda: attack.generate(x, y, x_adv_init=starts if name in ("HopSkipJump", "Boundary") else None))
+    return attack.queries.sum() / time
+
+
+print(f"{len(x)} images, {arguments.queries} queries, {model.precision}, {hardware(model.device)}")
+print_row("Attack", "Version", "Queries/s", "Share of ceiling")
+for name, others in peers(arguments.eps, arguments.queries).items():
+    if arguments.attacks and name not in arguments.attacks:
+        continue
+    top, ours = np.max([(ceiling(), our_rate(name)) for _ in range(arguments.rounds)], axis=0)
+    rates = {"ceiling": top, "ours": ours}
+    for library, peer in others.items() if arguments.peer_seconds else ():
+        for precision, meter in meters.items():
+            meter.start(np.inf, arguments.peer_seconds)
+            start = time.perf_counter()
+            run(peer, meter, x, y, starts)
+            rates[f"{library}, {precision}"] = meter.queries / (time.perf_counter() - start)
+    for version, rate in rates.items():
+        print_row(name, version, f"{rate:,.0f}", f"{rate / top:.0%}")
