@@ -52,9 +52,9 @@ class AutoAttack(TorchAttack):
         check_number("eps", eps, above=True)
         check_choice("version", version, ("standard", "rand"))
         check_choice("norm", norm_order(norm), (np.inf, 2))
+        options: dict[str, Any] = {"eps": eps, "norm": "L2" if norm_order(norm) == 2 else "Linf", "version": version}
+        super().__init__(estimator, auto_attack, batch_size=batch_size, seed=seed, verbose=verbose, **options)
         if estimator.nb_classes < (3 if version == "rand" else 4):
             warnings.warn(
                 "There are too few classes for the DLR loss, so AutoAttack leaves that part out.", stacklevel=2
             )
-        options = {"eps": eps, "norm": "L2" if norm_order(norm) == 2 else "Linf", "version": version}
-        super().__init__(estimator, auto_attack, batch_size=batch_size, seed=seed, verbose=verbose, **options)

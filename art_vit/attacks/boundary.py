@@ -10,6 +10,7 @@ from torch import Tensor
 from art_vit.attacks.geometry import lengths, per_image, unit
 from art_vit.attacks.query_attack import BoundaryWalk
 from art_vit.attacks.search import LabelSearch
+from art_vit.checks import check_number
 
 
 class Boundary(BoundaryWalk, BoundaryAttack):
@@ -106,3 +107,8 @@ class Boundary(BoundaryWalk, BoundaryAttack):
         noise.baddbmm_(noise @ outward[:, :, None], outward[:, None], alpha=-1)
         samples = torch.addcmul((clean + offset * shrink[:, None])[:, None], noise, scale)
         return search.clip(samples.view(len(ids), self.sample_size, *points.shape[1:]))
+
+    def _check_params(self) -> None:
+        for name in ("delta", "epsilon", "step_adapt", "min_epsilon"):
+            check_number(name, getattr(self, name))
+        super()._check_params()

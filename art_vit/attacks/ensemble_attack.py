@@ -136,5 +136,6 @@ class EnsembleAttack(EvasionAttack):
         check_number("eps", self.eps)
         for name in ("max_iter", "nb_draws", "batch_size"):
             check_count(name, getattr(self, name))
-        check_choice("targeted", self.targeted, (False, True))
+        for name in ("targeted", "verbose"):
+            check_choice(name, getattr(self, name), (False, True))
         check_choice("attention", self.attention, ("rollout", "rollout_times_image", None))

@@ -11,6 +11,7 @@ from art_vit.attacks.dct import cosine_waves
 from art_vit.attacks.geometry import lengths, norm_order, per_image, steepest
 from art_vit.attacks.query_attack import BoundaryWalk
 from art_vit.attacks.search import LabelSearch, add_rows, probe_batches
+from art_vit.checks import check_number
 
 _LINE_SEARCH_QUERIES = 20
 _LEAST_PROBES = 50
@@ -105,6 +106,8 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
         return search.bisect(ids, search.on_segment(ids, far), halvings)
 
     def _check_params(self) -> None:
+        for name in ("bin_search_tol", "lambda_param", "sigma"):
+            check_number(name, getattr(self, name), above=True)
         super()._check_params()
         if self.targeted:
             raise ValueError("GeoDA has no targeted version. Use HopSkipJump or Boundary.")

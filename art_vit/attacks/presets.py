@@ -1,6 +1,5 @@
 """ART's and torchattacks' white-box attacks, with settings that fit the radius (Mahmood et al., table 1)."""
 
-import math
 from typing import Any
 
 from art.attacks import EvasionAttack, evasion
@@ -10,7 +9,7 @@ from art_vit.attacks.torchattacks_bridge import TorchAttack
 from art_vit.checks import check_choice, check_count, check_number
 
 RADII = {"cifar": 0.031, "imagenet": 0.062}
-STEPS = {"FGSM": 1, "MIM": 10, "PGD": 20, "APGD": 100, "CW": 30, "CW-L2": 200}
+STEPS = {"FGSM": 1, "MIM": 10, "PGD": 20, "APGD": 100, "CW": 30}
 
 
 def white_box(
@@ -24,7 +23,7 @@ def white_box(
     verbose: bool = True,
     **changes: Any,
 ) -> EvasionAttack:
-    """One of `FGSM`, `MIM`, `PGD`, `APGD`, `CW` (L∞) and `CW-L2`. `changes` go to the upstream class.
+    """One of `FGSM`, `MIM`, `PGD`, `APGD` and `CW`, all in L∞. `changes` go to the upstream class.
 
     :param eps: The radius, or `"cifar"` (0.031) or `"imagenet"` (0.062). C&W has none of its own, so `evaluate`
         judges it at this one.
@@ -37,9 +36,7 @@ def white_box(
     eps, steps = float(eps), STEPS[name] if max_iter is None else max_iter
     check_count("max_iter", steps)
     if name == "CW" and targeted:
-        raise ValueError("ART's L∞ C&W discards the examples that reach a target. Use CW-L2 or PGD.")
-    # Adam moves every pixel alike, so this makes one step about 4% of an L2 radius.
-    pixel_step = 0.08 * eps / math.sqrt(math.prod(estimator.input_shape))
+        raise ValueError("ART's L∞ C&W discards the examples that reach a target. Use PGD or APGD.")
     common = {"targeted": targeted, "batch_size": batch_size, "verbose": verbose}
     iterative = {**common, "eps": eps, "max_iter": steps}
     kind, settings = {
@@ -75,9 +72,8 @@ def white_box(
                 "const_factor": 2.0,
             },
         ),
-        "CW-L2": (TorchAttack, {**common, "attack": "CW", "steps": steps, "c": 10.0, "lr": pixel_step, "kappa": 0.01}),
     }[name]
     attack = kind(estimator, **{**settings, **changes})
-    if name.startswith("CW"):
+    if name == "CW":
         attack.eps = eps
     return attack

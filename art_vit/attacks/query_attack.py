@@ -203,7 +203,9 @@ class QueryAttack(EvasionAttack):
             check_count("max_iter", self.max_iter, 0)
         if self.repeats > self.max_queries:
             raise ValueError(f"`repeats` is {self.repeats}, so `max_queries` of {self.max_queries} buys no answer.")
-        check_choice("targeted", self.targeted, (False, True))
+        for name in ("targeted", "verbose"):
+            check_choice(name, getattr(self, name), (False, True))
+        check_choice("channels_first", self.channels_first, (None, False, True))
         check_seed(self.seed)
         if self._upstream is not None:
             settings = {name: getattr(self, name) for name in self.attack_params}
@@ -259,6 +261,7 @@ class ScoreAttack(QueryAttack):
     def _check_params(self) -> None:
         super()._check_params()
         check_number("margin", self.margin)
+        check_choice("reread", self.reread, (False, True))
         if self.aaa_period is not None:
             check_number("aaa_period", self.aaa_period, above=True)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from art_vit.attacks.dct import cosine_waves
 from art_vit.attacks.query_attack import ScoreAttack
 from art_vit.attacks.search import ScoreSearch
-from art_vit.checks import check_number
+from art_vit.checks import check_choice, check_number
 
 
 class SimBA(ScoreAttack, evasion.SimBA):
@@ -85,4 +85,5 @@ class SimBA(ScoreAttack, evasion.SimBA):
 
     def _check_params(self) -> None:
         check_number("epsilon", self.epsilon, above=True)
+        check_choice("both_ways", self.both_ways, (False, True))
         super()._check_params()

@@ -80,6 +80,7 @@ class Square(ScoreAttack, SquareAttack):
     def _check_params(self) -> None:
         super()._check_params()
         check_number("eps", self.eps, above=True)
+        check_number("p_init", self.p_init, 0, 1, above=True)
         if self.norm == 1:
             raise ValueError('Square has no L1 version: `norm` must be "inf" or 2.')
 

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from art_vit.attacks.base import attack_seed, given_labels, refuse_unknown
 from art_vit.attacks.presets import white_box
-from art_vit.checks import check_count, check_number, check_seed
+from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import at_size, resized
 from art_vit.estimators.inputs import REJECTED, checked_images, real_classes, to_tensor
@@ -120,7 +120,7 @@ class SubstituteAttack(EvasionAttack):
             labels = np.where(
                 labels == REJECTED, Answers(at_size(substitute, x.shape[1:])).labels(x, self.batch_size), labels
             )
-        settings = {"max_iter": self.max_iter, "targeted": self.targeted, "batch_size": self.batch_size}
+        settings: dict[str, Any] = {"max_iter": self.max_iter, "targeted": self.targeted, "batch_size": self.batch_size}
         mim = white_box("MIM", at_size(substitute, x.shape[1:]), self.eps, verbose=self.verbose, **settings)
         return mim.generate(x, labels)
 
@@ -177,4 +177,6 @@ class SubstituteAttack(EvasionAttack):
         for name in ("max_iter", "nb_epochs", "batch_size"):
             check_count(name, getattr(self, name))
         check_count("nb_rounds", self.nb_rounds, 0)
+        for name in ("targeted", "verbose"):
+            check_choice(name, getattr(self, name), (False, True))
         check_seed(self.seed)

@@ -50,7 +50,7 @@ class _UnitRangeModule(ComposedModule):
         estimator = self.estimators[0]
         logits = self._as_logits(outputs(estimator, self.to_estimator(x)))
         # torchattacks' CW needs logits above zero, and its Square writes into them.
-        return logits - logits.detach().amin(1, keepdim=True).clamp(-1e4, 0)
+        return logits - (logits.detach().amin(1, keepdim=True) - 1).clamp(-1e4, 0)
 
 
 class TorchAttack(EvasionAttack):
@@ -133,6 +133,8 @@ class TorchAttack(EvasionAttack):
 
     def _check_params(self) -> None:
         check_count("batch_size", self.batch_size)
+        for name in ("targeted", "verbose"):
+            check_choice(name, getattr(self, name), (False, True))
         check_seed(self.seed)
         self._name = self.attack if isinstance(self.attack, str) else getattr(self.attack, "__name__", "torchattacks")
         module = _UnitRangeModule(as_tensor_classifier(self.estimator))

@@ -110,6 +110,12 @@ class TensorClassifier(PyTorchClassifier):
             self._loss.reduction = usual
         return loss if is_tensor else loss.numpy(force=True)
 
+    def set_params(self, **kwargs: Any) -> None:
+        # ART would put the model in place of its wrapper, which breaks `predict`.
+        if kwargs.pop("model", self.model) is not self.model:
+            raise ValueError(f"The model cannot be replaced. Make a new {type(self).__name__}.")
+        super().set_params(**kwargs)
+
     @contextmanager
     def in_mode(self, training: bool) -> Iterator[None]:
         self._model.train(training)
@@ -165,7 +171,7 @@ class TensorClassifier(PyTorchClassifier):
         return vars(self).copy()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
 
 def input_gradient(objective: Tensor, x: Tensor, retain_graph: bool = False) -> Tensor:

@@ -84,7 +84,8 @@ class VisionClassifier(TensorClassifier):
             for position, step in enumerate(before)
         ]
         if isinstance(model, DefendedModel):
-            model, inside = model.plain, [*model.defences, *inside]
+            inside = [*model.defences, *inside]
+            model = model.plain
         defended = DefendedModel(
             model,
             inside,

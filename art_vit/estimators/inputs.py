@@ -12,7 +12,7 @@ REJECTED = -1
 def to_tensor(x: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """As float32 on `device`. The result may share memory with `x`."""
     if not isinstance(x, Tensor):
-        x = torch.from_numpy(np.require(x, np.float32, "CW"))
+        x = torch.from_numpy(np.require(x, np.float32, ["C", "W"]))
     return x.to(device, torch.float32)
 
 

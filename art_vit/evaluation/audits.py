@@ -120,7 +120,7 @@ def audit(
     check_count("nb_gradients", nb_gradients)
     if not len(x) or not threat_models:
         raise ValueError("An audit needs at least one image and one threat model.")
-    quiet = {"batch_size": batch_size, "verbose": False}
+    quiet: dict[str, Any] = {"batch_size": batch_size, "verbose": False}
     attackers: dict[str, dict[str, EvasionAttack]] = {}
     for name in threat_models:
         check_choice("threat_models", name, THREAT_MODELS)
@@ -133,7 +133,7 @@ def audit(
             attackers[name] = _gradient_attackers(estimator, eps, max_iter, nb_gradients, quiet)
             for loss in ("ce", "dlr")[: 1 + (real_classes(estimator) >= 3)]:
                 averaged = 1 if Answers(estimator).is_deterministic else nb_gradients
-                options = {"eps": eps, "steps": max_iter, "loss": loss, "eot_iter": averaged, **quiet}
+                options: dict[str, Any] = {"eps": eps, "steps": max_iter, "loss": loss, "eot_iter": averaged, **quiet}
                 attackers[name][f"APGD-{loss.upper()}"] = TorchAttack(estimator, "APGD", **options)
     found = model_warnings(estimator, x, labels, has_gradients="white_box" in attackers)
     threats = {name: ThreatModel({}, {}) for name in attackers}

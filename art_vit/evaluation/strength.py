@@ -87,7 +87,7 @@ def strongest_setting(
         limits = (
             (0.002, 0.9) if kind in _RATES else (0.001 * span, span) if kind is defences.SmallNoise else (0.001, 20)
         )
-        ladder = [float(f"{value:.3g}") for value in np.exp(np.arange(*np.log(limits), 0.07))]
+        ladder = [float(f"{value:.3g}") for value in np.exp(np.arange(np.log(limits[0]), np.log(limits[1]), 0.07))]
     plain = classifier.with_defences(None)
     undefended = clean_accuracy(plain, x, y, draws=draws, seed=seed)
     best, low, high = Setting(kind, None, plain, undefended, undefended), 0, len(ladder)

@@ -64,7 +64,7 @@ def evaluate(
     one_hot = (goals[:, None] == np.arange(attack.estimator.nb_classes)).astype(np.float32)
     with seeded(seed, "attack"), full_precision(exact):
         x_adv = attack.generate(x.copy(), one_hot) if len(x) else x.copy()
-    settings = {"eps": eps, "norm": order, "draws": draws, "seed": seed, "batch_size": batch_size}
+    settings: dict[str, Any] = {"eps": eps, "norm": order, "draws": draws, "seed": seed, "batch_size": batch_size}
     result = judge(estimator, x, x_adv, labels, targets=None if targets is None else goals, as_png=as_png, **settings)
     if isinstance(attack, QueryAttack) and len(x):
         result.records["queries"], result.records["first_success"] = attack.queries, attack.first_success

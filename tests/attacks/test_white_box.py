@@ -15,15 +15,15 @@ X, Y = np.full((2, *SHAPE), 0.5, np.float32), np.zeros(2, int)
 
 
 @pytest.mark.filterwarnings("ignore::art_vit.evaluation.EvaluationWarning")
-@pytest.mark.parametrize("name", ["FGSM", "MIM", "PGD", "APGD", "CW", "CW-L2"])
+@pytest.mark.parametrize("name", ["FGSM", "MIM", "PGD", "APGD", "CW"])
 @pytest.mark.parametrize("targeted", [False, True])
 def test_presets_are_tight_on_a_linear_model(name, targeted):
     if targeted and name == "CW":
-        with pytest.raises(ValueError, match="Use CW-L2"):
+        with pytest.raises(ValueError, match="Use PGD"):
             white_box(name, trained("mlp"), "cifar", targeted=True)
         return
-    reach = 0.031 * (np.linalg.norm(W) if name == "CW-L2" else np.abs(W).sum())
-    for share, expected in (0.7 if name.startswith("CW") else 0.98, 0), (1.02, 1):
+    reach = 0.031 * np.abs(W).sum()
+    for share, expected in (0.7 if name == "CW" else 0.98, 0), (1.02, 1):
         model = wrap(Linear(W, share * reach), SHAPE, 2)
         attack = white_box(name, model, "cifar", targeted=targeted, verbose=False)
         result = evaluate(model, attack, X, Y, targets=Y + 1 if targeted else None, draws=1, seed=0)
@@ -48,6 +48,12 @@ def test_the_bridge_equals_torchattacks_on_the_bare_module():
         attack.generate(x.transpose(0, 2, 3, 1) * 255, y), expected.transpose(0, 2, 3, 1) * 255, atol=1e-3
     )
     assert attack.eps == pytest.approx(25.5)
+
+
+def test_torchattacks_cw_works_on_negative_logits():
+    model = wrap(Linear(W, 0.1), SHAPE, 2)
+    x_adv = TorchAttack(model, "CW", c=10, kappa=0.01, verbose=False).generate(X, Y)
+    assert (model.predict(x_adv).argmax(1) == 1).all()
 
 
 def test_reseeding_by_torchattacks_replays_no_defence():

@@ -61,7 +61,8 @@ def test_each_pair(family, subtests):
                 continue
             np.testing.assert_allclose(wrap(model, SHAPE, defences=[make(0)]).predict(x), plain, rtol=1e-4, atol=1e-4)
             defended = wrap(model, SHAPE, defences=[make(0.4)], seed=0)
-            assert len(np.unique(defended.predict(x[[0] * 6]).round(4), axis=0)) >= 5
+            # R&P has few outcomes on images this small, so some draws coincide.
+            assert len(np.unique(defended.predict(x[[0] * 6]).round(4), axis=0)) >= (3 if name == "R&P" else 5)
             assert np.abs(defended.loss_gradient(x, plain.argmin(1))).reshape(2, -1).max(1).min() > 0
     assert repr(model) == structure
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
