@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from art_vit.studies import dry_run, load_study, run_study
@@ -92,3 +94,15 @@ def test_a_dry_run_counts_cells_queries_and_gradients(study):
     # Two settings of 8 images: 12 queries each, and 5 gradients on the plain model but 10 on the random one.
     assert "8 cells, at most 192 queries and 120 gradients" in text
     assert "the 2 cells marked ?" in text
+
+
+def test_the_manuals_study_file_is_valid(materials, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/studies.md").read_text(encoding="utf-8")
+    text = manual.split("```toml")[1].split("```")[0]
+    for old, new in {
+        "photos": "images.npz",
+        "google/vit-base-patch16-224": "vit",
+        "timm/resnet50.a1_in1k": "vit",
+    }.items():
+        text = text.replace(old, (materials / new).as_posix())
+    assert "35 cells" in dry_run(load_study(saved(tmp_path, text), images=2))
