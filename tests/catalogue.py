@@ -1,0 +1,59 @@
+"""Every exported attack, estimator and defence, at a size that runs in milliseconds."""
+
+from art.defences.preprocessor import FeatureSqueezing
+from tiny import images, tiny_cnn, tiny_vit, wrap
+
+from art_vit import attacks, defences, estimators
+
+SHAPE, NB_CLASSES = (3, 8, 8), 5
+
+
+def vit(**settings):
+    return wrap(tiny_vit(img_size=8, depth=1), SHAPE, **settings)
+
+
+def cnn(**settings):
+    return wrap(tiny_cnn(), SHAPE, **settings)
+
+
+def _substitute(estimator, **settings):
+    layout = {"clip_values": estimator.clip_values, "channels_first": estimator.channels_first}
+    low, high = estimator.clip_values
+    substitute = wrap(estimator.model, estimator.input_shape, estimator.nb_classes, **layout)
+    return attacks.SubstituteAttack(estimator, substitute, images(4, estimator.input_shape, 9, low, high), **settings)
+
+
+def _small(make, **defaults):
+    return lambda estimator, **changes: make(estimator, **{"verbose": False, **defaults, **changes})
+
+
+_QUERIES = {"max_queries": 30, "seed": 0}
+ATTACKS = {
+    "ARC": _small(attacks.ARC, max_iter=2),
+    "AutoAttack": _small(attacks.AutoAttack, eps=0.5, seed=0),
+    "AutoSAGA": _small(attacks.AutoSAGA, max_iter=2),
+    "BalancedSAGA": _small(attacks.BalancedSAGA, max_iter=2),
+    "Boundary": _small(attacks.Boundary, **_QUERIES),
+    "GeoDA": _small(attacks.GeoDA, max_queries=60, seed=0),
+    "HopSkipJump": _small(attacks.HopSkipJump, **_QUERIES),
+    "NES": _small(attacks.NES, nb_samples=10, **_QUERIES),
+    "RayS": _small(attacks.RayS, **_QUERIES),
+    "SAGA": _small(attacks.SAGA, max_iter=2),
+    "SimBA": _small(attacks.SimBA, **_QUERIES),
+    "Square": _small(attacks.Square, **_QUERIES),
+    "StockGeoDA": _small(attacks.StockGeoDA, max_iter=260, sub_dim=4),
+    "SubstituteAttack": _small(_substitute, max_iter=2, nb_rounds=1, nb_epochs=1, seed=0),
+    "TorchAttack": _small(attacks.TorchAttack, attack="PGD", steps=2, seed=0),
+}
+ESTIMATORS = {
+    "BPDA": lambda: estimators.BPDA(cnn(preprocessing_defences=FeatureSqueezing((0, 1), bit_depth=4))),
+    "Ensemble": lambda: estimators.Ensemble([vit(), cnn()], "majority"),
+    "GradientAveraging": lambda: estimators.GradientAveraging(cnn(), 2),
+    "VisionClassifier": vit,
+}
+PREPROCESSORS = {
+    "PatchShuffle": lambda **settings: defences.PatchShuffle(0.5, patch_size=2, **settings),
+    "RandomResizePad": lambda **settings: defences.RandomResizePad(5, **settings),
+    "SmallNoise": lambda **settings: defences.SmallNoise(0.05, **settings),
+}
+POSTPROCESSORS = {"AAA": defences.AAA}
