@@ -141,5 +141,7 @@ class TorchAttack(EvasionAttack):
         built = self._build(module, 0)
         if self.targeted and "targeted" not in built.supported_mode:
             raise ValueError(f"torchattacks' {self._name} has no targeted mode.")
+        if self.targeted and type(built).__name__ in ("CW", "FAB"):
+            raise ValueError(f"torchattacks' targeted {self._name} may settle for any wrong class. Use PGD or PGDL2.")
         self.eps = built.eps * self._span(module) if getattr(built, "eps", None) is not None else None
         self.norm = getattr(built, "norm", _NORMS.get(type(built).__name__, np.inf))
