@@ -1,3 +1,4 @@
+import art  # noqa: F401  Its first import writes a file, and parallel workers would race for it.
 import pytest
 import torch
 
