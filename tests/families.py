@@ -16,7 +16,9 @@ def _timm(name, **changes):
 
 
 def _hybrid():
-    stem = timm.models.resnetv2.ResNetV2((1,), channels=(128,), num_classes=0, global_pool="", stem_chs=32, preact=False)
+    stem = timm.models.resnetv2.ResNetV2(
+        (1,), channels=(128,), num_classes=0, global_pool="", stem_chs=32, preact=False
+    )
     embedding = lambda **kw: timm.layers.HybridEmbed(stem, **{**kw, "patch_size": 2})  # noqa: E731
     return timm.models.VisionTransformer(**_VIT, embed_layer=embedding)
 
