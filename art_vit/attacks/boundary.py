@@ -12,6 +12,8 @@ from art_vit.attacks.query_attack import BoundaryWalk
 from art_vit.attacks.search import LabelSearch
 from art_vit.checks import check_number
 
+_HALVINGS = 6
+
 
 class Boundary(BoundaryWalk, BoundaryAttack):
     """A random walk along the boundary: sideways on the sphere around the image, then towards the image.
@@ -20,6 +22,7 @@ class Boundary(BoundaryWalk, BoundaryAttack):
     :param epsilon: The first step towards the image, as a share of the distance.
     :param step_adapt: Shrinks a step that under 20% of the samples survive, and grows one that over 50% do.
     :param num_trial: The failed tries in a row after which the walk ends.
+    :param sample_size: The samples in one step. ART's 20 leave too few steps in a budget of a few thousand queries.
     :param min_epsilon: The walk also ends once `epsilon` is smaller than this.
     """
 
@@ -27,7 +30,7 @@ class Boundary(BoundaryWalk, BoundaryAttack):
         *BoundaryWalk.attack_params,
         *("delta", "epsilon", "step_adapt", "num_trial", "sample_size", "init_size", "min_epsilon"),
     ]
-    presets = {"gu2023": {"max_iter": 5000, "max_queries": 250_000}}
+    presets = {"gu2023": {"max_iter": 5000, "sample_size": 20, "max_queries": 250_000}}
     _upstream = BoundaryAttack
 
     def __init__(
@@ -38,7 +41,7 @@ class Boundary(BoundaryWalk, BoundaryAttack):
         epsilon: float = 0.01,
         step_adapt: float = 0.667,
         num_trial: int = 25,
-        sample_size: int = 20,
+        sample_size: int = 5,
         init_size: int = 100,
         min_epsilon: float = 0.0,
         **kwargs: Any,
@@ -57,6 +60,9 @@ class Boundary(BoundaryWalk, BoundaryAttack):
 
     def _search(self, search: LabelSearch) -> None:
         search.find_start(self.init_size)
+        # The walk's small steps would take hundreds of queries to reach the boundary.
+        ids = search.active()
+        search.bisect(ids, search.on_segment(ids, search.best[ids]), torch.full_like(ids, _HALVINGS))
         current = search.best.clone()
         delta = torch.full_like(search.distance, self.delta * self.probe_scale)
         epsilon = torch.full_like(delta, self.epsilon)
