@@ -54,7 +54,8 @@ def run_demo(
     ensemble_table, examples = _attack_the_ensemble(scene)
     tables = [ensemble_table, _defend_the_vit(scene, queries or (200 if offline else 50))]
     setting = (
-        f"{scene.description} Attacks ran in {scene.vit.precision} on {scene.vit.device}, and verdicts in float32."
+        f"{scene.description} Gradients were taken in {scene.vit.precision} on {scene.vit.device}, "
+        "and verdicts in float32."
     )
     shown = [_example(scene, index, examples) for index in range(min(len(scene.x), _IMAGES_SHOWN))]
     write_page(out, "demo.html", setting=setting, tables=tables, examples=shown)
@@ -91,9 +92,9 @@ def _defend_the_vit(scene: Scene, queries: int) -> _Table:
         [
             "Defence",
             "Clean accuracy",
-            "Fails, as the attacker saw it",
-            "Fails on a fresh draw",
-            f"Fails on all {_DRAWS} draws",
+            "Attack fails, in its own view",
+            "On a fresh draw",
+            f"On all {_DRAWS} draws",
         ],
         rows,
         f"Shares of all {len(scene.x)} images, with 95% intervals. This shows the method: so few images and queries "
