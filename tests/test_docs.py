@@ -1,8 +1,16 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import timm
 import torch
+from PIL import Image
+from tiny import enliven, images, tiny_vit, wrap
+from torch import nn
+
+from art_vit.defences import AttentionPerturbation, PatchDrop, PatchPermutation
+from art_vit.models import Pretrained
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,6 +34,57 @@ def test_examples_run_on_the_example_models(page, example_models):
     for block in blocks:
         exec(block, names)
     assert blocks and (names["cnn"].predict(names["x"]).argmax(1) == names["y"]).mean() > 0.7
+
+
+def save_images(folder, pixels):
+    folder.mkdir(parents=True)
+    for index, image in enumerate(pixels):
+        Image.fromarray(image).save(folder / f"{index}.png")
+
+
+def test_the_data_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for label, wordnet_id in enumerate(["n01440764", "n01443537"]):
+        save_images(tmp_path / "imagenet/val" / wordnet_id, np.full((60, 8, 8, 3), 255 * label, np.uint8))
+    names = {}
+    exec(examples("docs/data.md")[0], names)
+    assert np.bincount(names["y"]).tolist() == [50, 50]
+    assert names["x"].shape == (100, 3, 224, 224) and (names["x"].mean((1, 2, 3)) == names["y"]).all()
+
+
+def test_the_study_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shape = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 2}
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": shape}
+    # A folder under the hub name stands in for the download.
+    Pretrained(tiny_vit(), (3, 16, 16), 5, (0.5,) * 3, (0.25,) * 3, config=config).save(Path("timm/resnet18.a1_in1k"))
+    save_images(tmp_path / "photos", (images(4) * 255).astype(np.uint8).transpose(0, 2, 3, 1))
+    names = {}
+    exec(examples("docs/studies.md")[0], names)
+    assert len(names["run"].select("attack")) == 2 and not names["run"].failures
+    assert (tmp_path / "runs/first/report/index.html").is_file()
+
+
+class MyViT(nn.Module):
+    __module__ = "my_package"
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.dropout, self.head = nn.Linear(48, 8), nn.Dropout(), nn.Linear(8, 5)
+        self.positions, self.token = nn.Parameter(torch.randn(17, 8)), nn.Parameter(torch.randn(1, 1, 8))
+        self.layers = nn.Sequential(nn.Sequential())
+        self.layers[0].attention = timm.layers.Attention(8, 2)
+
+    def forward(self, x):
+        x = torch.cat([self.token.expand(len(x), 1, 8), self.embed(x.reshape(len(x), 16, 48))], 1)
+        return self.head(self.layers(self.dropout(x + self.positions))[:, 0])
+
+
+def test_the_family_example():
+    exec(examples("docs/models.md")[0], {})
+    for defence in PatchPermutation, PatchDrop, AttentionPerturbation:
+        first, second = wrap(enliven(MyViT()), defences=[defence(0.4)], seed=0).predict(images(1)[[0, 0]])
+        assert np.abs(first - second).max() > 1e-5
 
 
 @pytest.mark.pretrained
