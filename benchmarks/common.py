@@ -55,10 +55,18 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def best_seconds(candidates: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Candidates take turns, so that a slow spell of the machine hits all alike. The first round also warms up."""
-    times = [{name: seconds(work) for name, work in candidates.items()} for _ in range(rounds)]
-    return {name: min(row[name] for row in times) for name in candidates}
+def timed_rounds(candidates: dict[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:
+    """Each candidate's seconds in each round, after one round to warm up.
+
+    They take turns in a changing order, so that a slow spell of the machine hits all alike.
+    """
+    names, order = list(candidates), np.random.default_rng(0)
+    times = [{name: seconds(candidates[name]) for name in order.permutation(names)} for _ in range(rounds + 1)]
+    return {name: np.array([row[name] for row in times[1:]]) for name in names}
+
+
+def median_and_quartiles(ratios: np.ndarray) -> str:
+    return "{:.0%} ({:.0%}–{:.0%})".format(*np.percentile(ratios, [50, 25, 75]))
 
 
 def print_row(*cells: object) -> None:

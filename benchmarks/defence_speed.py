@@ -4,14 +4,14 @@ import argparse
 from functools import partial
 
 import numpy as np
-from common import VIT, best_seconds, hardware, print_row
+from common import VIT, hardware, median_and_quartiles, print_row, timed_rounds
 
 from art_vit import VisionClassifier, defences
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=VIT)
 parser.add_argument("--batch-size", type=int, default=64)
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=9)
 arguments = parser.parse_args()
 
 model = VisionClassifier.from_pretrained(arguments.model)
@@ -24,8 +24,8 @@ chosen = {
     "PRDrop 10%, fixed count": defences.PatchDrop(0.1, fixed_count=True),
 }
 work = {name: partial(model.with_defences(defence).predict, x, len(x)) for name, defence in chosen.items()}
-times = best_seconds(work, arguments.rounds)
+times = timed_rounds(work, arguments.rounds)
 print(f"batch {len(x)}, {model.precision}, {hardware(model.device)}")
 print_row("Defence", "Images/s", "Share of undefended")
 for name, time in times.items():
-    print_row(name, f"{len(x) / time:,.2f}", f"{times['None'] / time:.1%}")
+    print_row(name, f"{len(x) / np.median(time):,.2f}", median_and_quartiles(times["None"] / time))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from art.attacks.evasion import ProjectedGradientDescent
 from art.estimators.classification import PyTorchClassifier
-from common import CNN, VIT, bare_model, best_seconds, hardware, print_row
+from common import CNN, VIT, bare_model, hardware, median_and_quartiles, print_row, timed_rounds
 
 from art_vit import Ensemble, VisionClassifier
 from art_vit.attacks import SAGA, BalancedSAGA, TorchAttack
@@ -19,7 +19,7 @@ parser.add_argument("--vit", default=VIT)
 parser.add_argument("--cnn", default=CNN)
 parser.add_argument("--batch-size", type=int, help="by default 256 on a GPU, else 2")
 parser.add_argument("--steps", type=int, default=10)
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=7)
 arguments = parser.parse_args()
 
 vit, cnn = (VisionClassifier.from_pretrained(name) for name in (arguments.vit, arguments.cnn))
@@ -47,9 +47,9 @@ def bare_gradients(*models: torch.nn.Module) -> None:
 
 def compare(title: str, passes: int, bare: Callable[[], object], others: dict[str, Callable[[], object]]) -> None:
     """`others` make `passes` passes each."""
-    times = best_seconds({"bare": lambda: [bare() for _ in range(passes)], **others}, arguments.rounds)
+    times = timed_rounds({"bare": lambda: [bare() for _ in range(passes)], **others}, arguments.rounds)
     for name, time in times.items():
-        print_row(title, name, f"{size * passes / time:,.2f}", f"{times['bare'] / time:.0%}")
+        print_row(title, name, f"{size * passes / np.median(time):,.2f}", median_and_quartiles(times["bare"] / time))
 
 
 def art_pgd(estimator: PyTorchClassifier) -> np.ndarray:
