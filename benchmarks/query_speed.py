@@ -6,7 +6,7 @@ import warnings
 
 import numpy as np
 import torch
-from common import bare_model, first_correct, hardware, print_row, seconds
+from common import bare_model, first_correct, hardware, median_and_quartiles, print_row, seconds
 from peers import Meter, other_class_images, peers, run
 
 from art_vit import VisionClassifier, attacks
@@ -17,7 +17,7 @@ parser.add_argument("data")
 parser.add_argument("--images", type=int, help="by default 256 on a GPU, else 64")
 parser.add_argument("--queries", type=int, default=300)
 parser.add_argument("--eps", type=float, default=4 / 255)
-parser.add_argument("--rounds", type=int, default=2)
+parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--peer-seconds", type=float, default=4, help="0 leaves the peers out")
 parser.add_argument("--attacks", nargs="*")
 arguments = parser.parse_args()
@@ -51,13 +51,20 @@ print_row("Attack", "Version", "Queries/s", "Share of ceiling")
 for name, others in peers(arguments.eps, arguments.queries).items():
     if arguments.attacks and name not in arguments.attacks:
         continue
-    top, ours = np.max([(ceiling(), our_rate(name)) for _ in range(arguments.rounds)], axis=0)
-    rates = {"ceiling": top, "ours": ours}
+    # Each run of ours is set against the ceilings just before and after it, since a shared machine's speed drifts.
+    ours, ceilings = [], [ceiling()]
+    for _ in range(arguments.rounds):
+        ours.append(our_rate(name))
+        ceilings.append(ceiling())
+    top = np.median(ceilings)
+    print_row(name, "ceiling", f"{top:,.0f}", "100%")
+    print_row(
+        name, "ours", f"{np.median(ours):,.0f}", median_and_quartiles(ours / np.convolve(ceilings, [0.5] * 2, "valid"))
+    )
     for library, peer in others.items() if arguments.peer_seconds else ():
         for precision, meter in meters.items():
             meter.start(np.inf, arguments.peer_seconds)
             start = time.perf_counter()
             run(peer, meter, x, y, starts)
-            rates[f"{library}, {precision}"] = meter.queries / (time.perf_counter() - start)
-    for version, rate in rates.items():
-        print_row(name, version, f"{rate:,.0f}", f"{rate / top:.0%}")
+            rate = meter.queries / (time.perf_counter() - start)
+            print_row(name, f"{library}, {precision}", f"{rate:,.0f}", f"{rate / top:.0%}")
