@@ -18,6 +18,7 @@ from art_vit.estimators.base import input_gradient
 from art_vit.estimators.ensemble import Ensemble, resized
 from art_vit.estimators.inputs import checked_images, clip_bounds, to_tensor
 from art_vit.estimators.scores import AsLogits, check_scores, margins
+from art_vit.estimators.surrogates import wrapped
 from art_vit.estimators.views import as_tensor_classifier
 
 Objective = Callable[[Tensor], Tensor]
@@ -101,7 +102,7 @@ class EnsembleAttack(EvasionAttack):
         refuse_unknown(self, kwargs)
         x = checked_images(self.estimator, x)
         labels = given_or_predicted_labels(self, x, y)
-        members = [Member(estimator, self.attention, self.nb_draws) for estimator in self._member_estimators()]
+        members = [Member(estimator, self.attention, self.nb_draws) for estimator in self.member_estimators()]
         device, x_adv = self.estimator.device, np.empty_like(x)
         self._bounds = clip_bounds(self.estimator, device)
         starts = range(0, len(x), self.batch_size)
@@ -115,9 +116,14 @@ class EnsembleAttack(EvasionAttack):
     def _perturb(self, members: list[Member], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         raise NotImplementedError
 
-    def _member_estimators(self) -> list[Any]:
+    def member_estimators(self) -> list[Any]:
         as_tensor_classifier(self.estimator)
         if not isinstance(self.estimator, Ensemble):
+            if any(isinstance(part, Ensemble) and len(part.members) > 1 for part in wrapped(self.estimator)):
+                raise ValueError(
+                    f"{type(self).__name__} cannot see the members of a wrapped ensemble. Give it the ensemble itself, "
+                    "with `nb_draws` to average gradients, and put BPDA around the members."
+                )
             return [self.estimator]
         if self.estimator.preprocessing_operations:
             raise ValueError("Preprocessors on the ensemble itself would be bypassed. Give them to its members.")
@@ -139,3 +145,4 @@ class EnsembleAttack(EvasionAttack):
         for name in ("targeted", "verbose"):
             check_choice(name, getattr(self, name), (False, True))
         check_choice("attention", self.attention, ("rollout", "rollout_times_image", None))
+        self.member_estimators()

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from art_vit.attacks.geometry import norm_order, project, steepest, unit
+from art_vit.attacks.geometry import norm_order, per_image, project, steepest, unit
 from art_vit.attacks.query_attack import ScoreAttack
 from art_vit.attacks.search import ScoreSearch, add_rows, probe_batches
 from art_vit.checks import check_choice, check_count, check_number
+from art_vit.estimators.views import Answers
 
 
 class NES(ScoreAttack):
@@ -52,7 +53,7 @@ class NES(ScoreAttack):
     def _search(self, search: ScoreSearch) -> Tensor:
         (n, C, H, W), order = search.clean.shape, norm_order(self.norm)
         sigma = max(self.sigma, 4 * search.rounding * search.span)
-        current = search.clean.clone()
+        current, best, lowest = search.clean.clone(), search.clean.clone(), search.clean_loss.clone()
         momentum = current.new_zeros(n, C, math.ceil(H / self.tile), math.ceil(W / self.tile))
         for _ in self._iterations():
             # One query for the new point, and in half precision one to confirm it.
@@ -70,8 +71,12 @@ class NES(ScoreAttack):
             momentum[ids] = self.decay * momentum[ids] + unit(gradient)
             step = (self.eps_step or self.eps / 4) * steepest(self._enlarged(momentum[ids], H, W), order)
             current[ids] = search.clip(project(current[ids] - step, search.clean[ids], self.eps, order))
-            search.attempt(ids, current[ids])
-        return current
+            loss = search.attempt(ids, current[ids])
+            improved = ids[loss < lowest[ids]]
+            best[improved], lowest[ids] = current[improved], torch.minimum(loss, lowest[ids])
+        # On a random model the lowest loss may be a lucky draw.
+        use_best = (search.first_success >= 0) & Answers(self.estimator).is_deterministic
+        return torch.where(per_image(use_best, current), best, current)
 
     def _enlarged(self, tiles: Tensor, H: int, W: int) -> Tensor:
         return tiles if self.tile == 1 else F.interpolate(tiles, scale_factor=self.tile)[..., :H, :W]

@@ -58,7 +58,7 @@ class SAGA(EnsembleAttack):
         if self.eps_step is not None:
             check_number("eps_step", self.eps_step, above=True)
         if self.weights is not None:
-            nb_members = len(self._member_estimators())
+            nb_members = len(self.member_estimators())
             if np.shape(self.weights) != (nb_members,) or not any(self.weights):
                 raise ValueError(f"`weights` must be {nb_members} numbers, one for each member, not all zero.")
             for weight in self.weights:

@@ -57,7 +57,8 @@ class TorchAttack(EvasionAttack):
     """Runs a torchattacks attack through the whole estimator, with its preprocessors, defences and precision.
 
     :param attack: A class's name, such as `"PGD"`, or anything that makes the attack from a module and `options`.
-    :param options: The attack's own arguments. `eps` and `alpha` are in the units of the images.
+    :param options: The attack's own arguments. `eps` and `alpha` are in the units of the images. The default
+        `alpha` grows and shrinks with `eps`.
     """
 
     attack_params = ["attack", "options", "targeted", "batch_size", "seed", "verbose"]
@@ -116,6 +117,9 @@ class TorchAttack(EvasionAttack):
         options = {**{name: value for name, value in known.items() if name in accepted}, **self.options}
         span = self._span(module)
         options.update({name: float(options[name]) / span for name in ("eps", "alpha") if name in options})
+        if "eps" in options and "alpha" in accepted and isinstance(accepted["alpha"].default, float):
+            # Upstream's step is absolute, and would not reach a radius much larger than its default.
+            options.setdefault("alpha", accepted["alpha"].default * options["eps"] / accepted["eps"].default)
         try:
             return make(module, **options)
         except TypeError as error:

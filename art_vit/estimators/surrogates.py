@@ -1,7 +1,7 @@
 """Estimators with the true forward pass and a more useful backward pass (Athalye, Carlini and Wagner 2018)."""
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,13 @@ class _Surrogate(ComposedClassifier):
         self._true = module.estimators[0]
         super().__init__(module, self._true.loss, self._true.input_shape, self._true.nb_classes)
         self.reject_class = self._true.reject_class
+
+
+def wrapped(estimator: Any) -> Iterator[TensorClassifier]:
+    """The estimators inside nested surrogates, outermost first."""
+    while isinstance(estimator, _Surrogate):
+        estimator = estimator._true
+        yield estimator
 
 
 def _with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ MEANINGS = {
     "robust_accuracy": "the attack fails on a fresh draw; of all images, mean over draws",
     "robust_accuracy_if_correct": "the same, of the images that most clean draws get right (the papers' measure)",
     "robust_accuracy_all_draws": "the attack fails on every one of the draws; of all images",
-    "robust_accuracy_attacker_view": "the attacker never saw a wrong answer inside the radius; of all images",
+    "robust_accuracy_attacker_view": "the attack took no point inside the radius for adversarial; of all images",
     "target_hit_rate": "a fresh draw gives the target class; of all images, mean over draws",
 }
 

@@ -65,11 +65,20 @@ class Transfer:
                 cells.setdefault((self.families[i], self.families[j]), []).append(float(value))
         return {pair: float(np.mean(values)) for pair, values in cells.items()}
 
-    def recommend_ensemble(self, size: int = 2, min_clean_accuracy: float = 0.0) -> Recommendation:
-        """The members that share the fewest adversarial examples, among those that are accurate enough."""
+    def recommend_ensemble(
+        self, size: int = 2, min_clean_accuracy: float = 0.0, clean_accuracy: Mapping[str, float] | None = None
+    ) -> Recommendation:
+        """The members that share the fewest adversarial examples, among those that are accurate enough.
+
+        :param clean_accuracy: Each model's. By default that on these images, which must then not be chosen for it.
+        """
         check_count("size", size, 2)
         check_number("min_clean_accuracy", min_clean_accuracy, 0, 1)
         matrix, accuracy = self.matrix, self.correct.mean(1)
+        if clean_accuracy is not None:
+            accuracy = np.array([clean_accuracy[name] for name in self.names])
+        elif min_clean_accuracy and (self.correct > 0.5).all():
+            raise ValueError("All models get all these images right, so they rank no accuracy. Pass `clean_accuracy`.")
         options = [
             Recommendation(
                 tuple(self.names[i] for i in group),

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from art.attacks import EvasionAttack, evasion
 
+from art_vit.attacks import BalancedSAGA
 from art_vit.attacks.geometry import norm_order
 from art_vit.attacks.query_attack import QueryAttack
 from art_vit.checks import check_count, check_number
@@ -71,6 +72,7 @@ def evaluate(
         if attack.estimator is estimator:
             result.records["attacker_succeeded"] = attack.succeeded & result.records["valid"]
     result.warnings = record_warnings(result, real_classes(estimator), getattr(attack, "eps", None))
+    result.warnings += attack_warnings(estimator, attack)
     for text in result.warnings:
         warnings.warn(text, EvaluationWarning, stacklevel=2)
     return result
@@ -93,7 +95,7 @@ def judge(
     """The verdict on examples that exist already.
 
     The clean image stands in for an example that breaks the radius or the range, and where the clean image is never
-    right, since no attacker would spoil that. The result's `x_adv` holds the images that were judged.
+    right, since no untargeted attacker would spoil that. The result's `x_adv` holds the images that were judged.
     """
     x, order = checked_images(estimator, x), norm_order(norm)
     labels = class_indices(y, real_classes(estimator), len(x))
@@ -107,11 +109,12 @@ def judge(
         distance, valid = _measure(estimator, x, x_adv, eps, order)
     with seeded(seed, "clean"):
         clean_correct = (drawn_labels(estimator, x, draws, batch_size) == labels).sum(0)
-    unused = ~valid | (clean_correct == 0)
+    unused = ~valid | ((clean_correct == 0) & (targets is None))
     x_adv[unused] = x[unused]
     with seeded(seed, "verdict"):
         answers = drawn_labels(estimator, x_adv, draws, batch_size)
     held = (answers == labels) | ((answers == REJECTED) & ~unused & (distance > 0))
+    held &= unused | (clean_correct > 0)
     records = {
         "label": labels,
         "clean_correct": clean_correct,
@@ -133,6 +136,17 @@ def drawn_labels(estimator: Any, x: np.ndarray, draws: int, batch_size: int) -> 
     return np.broadcast_to(np.stack(passes), (draws, len(x)))
 
 
+def attack_warnings(estimator: Any, attack: EvasionAttack) -> list[str]:
+    """What speaks against using this attack on this estimator."""
+    seeks_agreement = isinstance(attack, QueryAttack | BalancedSAGA) and attack.estimator is estimator
+    if getattr(estimator, "reject_class", None) is None or seeks_agreement or getattr(attack, "targeted", False):
+        return []
+    return [
+        "This attack is content with a rejection, which counts as a failure, so it overstates a consensus ensemble's "
+        "robustness. Run BalancedSAGA on the ensemble, which pushes all members to one wrong class."
+    ]
+
+
 def record_warnings(result: Evaluation, nb_classes: int, attack_eps: Any) -> list[str]:
     """What the records say against the figures. `attack_eps` is the attack's own radius, if it has one."""
     records, found = result.records, []
@@ -144,6 +158,11 @@ def record_warnings(result: Evaluation, nb_classes: int, attack_eps: Any) -> lis
         found.append(
             f"{(~records['valid']).sum()} of {clean.count} examples break the {radius_text(result.eps, result.norm)} "
             "or the pixel range, and count as failed attacks."
+        )
+    elif records["distance"].any() and not records["valid"][records["distance"] > 0].any():
+        found.append(
+            f"No example keeps to the {radius_text(result.eps, result.norm)}, so all count as failed attacks. "
+            "Check that this is the attack's norm, and that its budget is enough."
         )
     tried = records["distance"][records["clean_correct"] > 0]
     if len(tried) >= 4 and result.eps > 0 and not tried.any():

@@ -8,6 +8,7 @@ from scipy import stats
 
 from art_vit.evaluation import paired_p_value
 from art_vit.evaluation.intervals import share
+from art_vit.evaluation.transfer import Transfer
 from art_vit.reports.cautions import ignores_randomness
 from art_vit.reports.study_tables import (
     THREATS,
@@ -77,7 +78,7 @@ def findings(run: Run) -> list[Finding]:
         else:
             found += [_of_defences(run, results) for results in models]
     found += map(_of_audit, run.select("audit"))
-    found += [_of_transfer(result) for result in run.select("transfer") if len(result.value.names) > 1]
+    found += [_of_transfer(run, result) for result in run.select("transfer") if len(result.value.names) > 1]
     return found + [_of_ensemble_attacks(result) for result in run.select("ensemble_attacks")]
 
 
@@ -227,7 +228,7 @@ def _of_audit(result: CellResult) -> Finding:
     )
 
 
-def _of_transfer(result: CellResult) -> Finding:
+def _of_transfer(run: Run, result: CellResult) -> Finding:
     transfer, subject = result.value, f"Transfer at {result.cell.radius}"
     matrix = np.where(np.eye(len(transfer.names), dtype=bool), np.nan, transfer.matrix)
     if np.isnan(matrix).all():
@@ -237,7 +238,25 @@ def _of_transfer(result: CellResult) -> Finding:
         for pick in (np.nanargmax, np.nanargmin)
     )
     detail = f"They succeed on {transfer.cell(*least)[0]} there, and at most on {transfer.cell(*most)[0]}, from "
-    return Finding(subject, f"Examples carry least from {least[0]} to {least[1]}.", f"{detail}{most[0]} to {most[1]}.")
+    detail += f"{most[0]} to {most[1]}.{_recommended_pair(run, transfer)}"
+    return Finding(subject, f"Examples carry least from {least[0]} to {least[1]}.", detail)
+
+
+def _recommended_pair(run: Run, transfer: Transfer) -> str:
+    """Among the pairs whose clean accuracy is within the study's `max_clean_cost` of the best pair's."""
+    clean = {model: result for (model, setting), result in clean_results(run).items() if setting == NO_DEFENCE}
+    if len(transfer.names) < 3 or not set(transfer.names) <= set(clean) or np.isnan(transfer.matrix).any():
+        return ""
+    accuracy = {
+        n: float(clean[n].columns["clean_correct"].mean() / clean[n].cell.work["draws"]) for n in transfer.names
+    }
+    limit = run.manifest["study"]["max_clean_cost"]
+    floor = max(0.0, float(np.mean(sorted(accuracy.values())[-2:])) - limit - 1e-9)
+    pair = transfer.recommend_ensemble(2, floor, accuracy)
+    return (
+        f" Of the pairs within {_points(limit)} of the most accurate, {' + '.join(pair.members)} shares the fewest "
+        f"examples: {pair.transfer:.1%}, at {pair.clean_accuracy:.1%} clean accuracy under random selection."
+    )
 
 
 def _of_ensemble_attacks(result: CellResult) -> Finding:

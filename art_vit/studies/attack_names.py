@@ -8,6 +8,7 @@ from typing import Any
 from art.attacks import EvasionAttack, evasion
 
 from art_vit import attacks
+from art_vit.attacks.ensemble_attack import EnsembleAttack
 from art_vit.attacks.geometry import norm_order
 from art_vit.attacks.presets import STEPS
 from art_vit.attacks.query_attack import QueryAttack
@@ -35,7 +36,8 @@ _OTHERS: dict[str, Any] = {
 _KNOWN = {**STEPS, **QUERY_ATTACKS, **_OTHERS}
 _ALIASES = {"HopSkipJump": "HSJA", "C&W": "CW", "Adaptive": "Substitute", "MI-FGSM": "MIM"}
 _NO_RADIUS = ("SimBA", "HSJA", "GeoDA", "Boundary")
-_STOCK_QUERY_ATTACKS = ("Square", "HopSkipJump", "GeoDA", "SimBA", "Boundary", "Zoo", "SignOPT", "SPSA", "Pix")
+_STOCK_L2_ATTACKS = ("L2", "DeepFool", "NewtonFool", "SimBA", "Boundary", "Zoo", "HopSkipJump", "GeoDA", "SignOPT")
+_STOCK_QUERY_ATTACKS = ("Square", "HopSkipJump", "GeoDA", "SimBA", "Boundary", "Zoo", "SignOPT", "SPSA")
 
 
 def attack_name(name: str) -> str:
@@ -47,6 +49,12 @@ def attack_name(name: str) -> str:
     classes = _stock_classes(library)
     if stock not in classes:
         raise ValueError(f"{library} has no attack {stock!r}.{suggestion(stock, classes)}")
+    has_radius = "eps" in inspect.signature(classes[stock]).parameters
+    if not (has_radius or attack_norm(name, {}) == 2 or stock == "CarliniLInfMethod"):
+        raise ValueError(
+            f"{name} does not work inside an L∞ or L2 radius, so a study would discard its examples. "
+            "Run it from Python."
+        )
     return name
 
 
@@ -54,6 +62,10 @@ def threat_of(name: str) -> str:
     """What the attacker needs: `queries` or `gradients`."""
     stock = any(part in name.partition(":")[2] for part in _STOCK_QUERY_ATTACKS)
     return "queries" if name in QUERY_ATTACKS or name == "Substitute" or stock else "gradients"
+
+
+def attacks_members(name: str) -> bool:
+    return issubclass(_OTHERS.get(name, object), EnsembleAttack)
 
 
 def resolved_options(name: str, preset: str | None, options: dict[str, Any], max_queries: int) -> dict[str, Any]:
@@ -76,7 +88,7 @@ def attack_norm(name: str, options: dict[str, Any]) -> float:
     if "norm" in options:
         return norm_order(options["norm"])
     stock = name.partition(":")[2]
-    is_l2 = any(part in stock for part in ("L2", "DeepFool", "SimBA", "Boundary", "Zoo", "HopSkipJump", "GeoDA"))
+    is_l2 = any(part in stock for part in _STOCK_L2_ATTACKS)
     return 2 if name in _NO_RADIUS or stock == "CW" or is_l2 else math.inf
 
 

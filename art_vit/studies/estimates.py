@@ -124,7 +124,7 @@ def _cost(cell: Cell, materials: Materials, clock: _Clock, images: int) -> tuple
             return None
         else:
             steps = work["options"].get("max_iter", STEPS.get(work["attack"]) or attack.max_iter)
-            gradients = steps * (work.get("nb_gradients", 1) * getattr(attack, "nb_draws", 1) if is_random else 1)
+            gradients = steps * (getattr(attack, "nb_draws", work.get("nb_gradients", 1)) if is_random else 1)
     query, verdict, gradient = clock(work["target"])
     return queries, gradients, queries * query + verdicts * verdict + gradients * gradient
 

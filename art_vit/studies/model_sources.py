@@ -165,14 +165,21 @@ def _check_same_classes(models: dict[str, Pretrained]) -> None:
             raise ValueError(f"{name} and {named[0][0]} have the same classes in another order. Study them apart.")
 
 
+def _own_sources(factory: Any, module: nn.Module) -> list[Path]:
+    """The factory's file, and those of the layers' classes that no installed library holds."""
+    files = [getattr(inspect.getmodule(each), "__file__", None) for each in (factory, *map(type, module.modules()))]
+    own = [file for file in files[1:] if file and not {"site-packages", "dist-packages"} & set(Path(file).parts)]
+    return [Path(file) for file in dict.fromkeys([files[0], *own]) if file]
+
+
 def _fingerprint(model: Pretrained, section: Weights) -> str:
-    """Of the weights, the preprocessing, and a factory's source file."""
+    """Of the weights, the preprocessing, and a factory's source files."""
     described = (model.input_shape, model.mean, model.std, model.crop_pct, model.interpolation, model.config)
     digest = hashlib.sha256(repr((described, sorted(section.args.items()))).encode())
     if section.factory:
-        function = _factory_function(section)
-        source = getattr(inspect.getmodule(function), "__file__", None)
-        digest.update(section.factory.rpartition(":")[2].encode() + (Path(source).read_bytes() if source else b""))
+        digest.update(section.factory.rpartition(":")[2].encode())
+        for source in _own_sources(_factory_function(section), model.module):
+            digest.update(source.read_bytes())
     for key, tensor in {**dict(model.module.named_buffers()), **model.module.state_dict()}.items():
         if isinstance(tensor, torch.Tensor):
             digest.update(f"{key}{tensor.dtype}{tuple(tensor.shape)}".encode())

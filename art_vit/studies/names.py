@@ -47,13 +47,18 @@ def defence_name(name: str) -> str:
     return canonical(name, "defence", DEFENCES, _DEFENCE_ALIASES)
 
 
+def sized_options(name: str, image_size: int, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, over the defaults that depend on the image's size."""
+    shuffles = DEFENCES[defence_name(name)] is defences.PatchShuffle
+    return {"patch_size": 16 if image_size > 64 else 4, **options} if shuffles else options
+
+
 def make_defence(name: str, strength: Any, image_size: int, **options: Any) -> Defence:
     """Without a strength, the class's default; for the two that depend on the image's size, scaled from 224 px."""
     kind = DEFENCES[defence_name(name)]
     if kind is defences.RandomResizePad and strength is None:
         strength = round(image_size * 208 / 224)
-    if kind is defences.PatchShuffle:
-        options.setdefault("patch_size", 16 if image_size > 64 else 4)
+    options = sized_options(name, image_size, options)
     try:
         if strength is None:
             return kind(**options)

@@ -9,7 +9,7 @@ from art_vit.estimators.views import Answers
 from art_vit.evaluation import search_saga_weights, strongest_setting
 from art_vit.randomness import derive_seed, seeded
 from art_vit.studies.data import select_balanced
-from art_vit.studies.names import DEFENCES
+from art_vit.studies.names import DEFENCES, sized_options
 from art_vit.studies.store import RunFolder
 from art_vit.studies.streams import ImageStream
 from art_vit.studies.targets import within_memory
@@ -55,10 +55,11 @@ class Preparation:
 
     def strength(self, target: dict[str, Any], name: str, options: dict[str, Any], drop: float) -> float | None:
         model, clean = target["members"][0]["model"], self.image_sets["clean"]
+        plain = self._materials.targets.plain(model)
+        options = sized_options(name, min(plain.input_shape[1:]), options)
 
         def search() -> float | None:
             log.info(f"Finding the strongest {name} on {model} that costs at most {drop * 100:g} points")
-            plain = self._materials.targets.plain(model)
             x = _Subset(ImageStream(self._materials.data, plain), clean["indices"])
             settings = {"max_drop": drop, "draws": self._study.clean_draws, "seed": self._seed("strength"), **options}
             return strongest_setting(plain, DEFENCES[name], x, np.array(clean["labels"]), **settings).strength

@@ -84,7 +84,9 @@ def _pending_tasks(materials: Materials, folder: RunFolder) -> list[Task]:
     cells = planner.cells()
     training = _training_fingerprints(cells, materials)
     _assign_keys(cells, materials, fingerprints["data"], training)
-    notes = [_TRAINED_ON_TEST] if fingerprints["data"] in training.values() else []
+    notes = (
+        [_TRAINED_ON_TEST] if training and materials.data.fingerprint(with_labels=False) in training.values() else []
+    )
     first = materials.targets.plain(materials.first)
     session = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -138,7 +140,10 @@ def _training_fingerprints(cells: list[Cell], materials: Materials) -> dict[str,
     substitutes = {
         digest(cell.work["substitute"]): cell.work["substitute"] for cell in cells if "substitute" in cell.work
     }
-    return {key: materials.targets.training_data(each).fingerprint() for key, each in substitutes.items()}
+    # The target labels a substitute's images, so their own labels do not count.
+    return {
+        key: materials.targets.training_data(each).fingerprint(with_labels=False) for key, each in substitutes.items()
+    }
 
 
 def _assign_keys(cells: list[Cell], materials: Materials, data_fingerprint: str, training: dict[str, str]) -> None:

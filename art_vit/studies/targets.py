@@ -9,7 +9,7 @@ from art.attacks import EvasionAttack
 from art_vit.estimators import BPDA, Ensemble, GradientAveraging, VisionClassifier
 from art_vit.estimators.ensemble import at_size
 from art_vit.models import Pretrained
-from art_vit.studies.attack_names import make_attack
+from art_vit.studies.attack_names import attacks_members, make_attack
 from art_vit.studies.cells import digest
 from art_vit.studies.data import Dataset, open_dataset
 from art_vit.studies.names import make_defence
@@ -52,7 +52,9 @@ class Targets:
             options["x_train"] = ImageStream(self.training_data(work["substitute"]), attacked)
         if "bpda" in work:
             attacked = BPDA(attacked, self.plain(work["bpda"]))
-        if "nb_gradients" in work and not attacked.is_deterministic:
+        if "nb_gradients" in work and attacks_members(work["attack"]):
+            options.setdefault("nb_draws", work["nb_gradients"])
+        elif "nb_gradients" in work and not attacked.is_deterministic:
             attacked = GradientAveraging(attacked, work["nb_gradients"])
         return make_attack(work["attack"], attacked, work["eps"], options, batch_size)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from art_vit.attacks import SubstituteAttack
+from art_vit.attacks.ensemble_attack import EnsembleAttack
 from art_vit.attacks.query_attack import QueryAttack
 from art_vit.estimators import VisionClassifier
 from art_vit.estimators.inputs import real_classes
@@ -20,7 +21,7 @@ from art_vit.estimators.views import Answers
 from art_vit.evaluation import Evaluation, EvaluationWarning, audit, ensemble_outcome, evaluate, transfer_matrix
 from art_vit.evaluation.ensembles import ensemble_attacks
 from art_vit.evaluation.sanity import model_warnings
-from art_vit.evaluation.verdicts import drawn_labels
+from art_vit.evaluation.verdicts import attack_warnings, drawn_labels
 from art_vit.models import UnsupportedModelError
 from art_vit.randomness import derive_seed, seeded
 from art_vit.studies.cells import Cell, digest
@@ -94,7 +95,7 @@ class Worker:
             "batch_size": batch_size,
             "seconds": time.perf_counter() - start,
             "precision": str(estimator.dtype).removeprefix("torch."),
-            "is_random": not estimator.is_deterministic,
+            "is_random": outcome.facts.get("is_random", not estimator.is_deterministic),
             "hardware": hardware(estimator.device),
             "versions": versions(),
             "warnings": list(dict.fromkeys([*outcome.facts.get("warnings", []), *said])),
@@ -124,6 +125,10 @@ class Worker:
         settings = {"eps": work["eps"], "norm": float(work["norm"]), "draws": work["draws"], "batch_size": batch_size}
         result = evaluate(estimator, attack, x, task.labels, seed=seed, targets=targets, as_png=as_png, **settings)
         outcome = Outcome(dict(result.records), {"has_radius": getattr(attack, "eps", None) is not None})
+        outcome.facts["warnings"] = attack_warnings(estimator, attack)
+        if isinstance(attack, EnsembleAttack):
+            # It takes every member's gradient, so the random choice among them hides nothing from it.
+            outcome.facts["is_random"] = not all(Answers(each).is_deterministic for each in attack.member_estimators())
         if isinstance(attack, QueryAttack):
             outcome.columns["distances"], outcome.facts["checkpoints"] = attack.distances, attack.checkpoints.tolist()
         if isinstance(attack, SubstituteAttack):
@@ -133,7 +138,7 @@ class Worker:
         if task.number == 0:
             outcome.example = _example(estimator, x, result)
             if task.cell.threat == "gradients" and are_probabilities(torch.from_numpy(estimator.predict(x[:1]))):
-                outcome.facts["warnings"] = [_SOFTMAX_WARNING]
+                outcome.facts["warnings"].append(_SOFTMAX_WARNING)
         return outcome
 
     def _made_attack(self, cell: Cell, batch_size: int) -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 from art_vit import Ensemble, evaluate
 from art_vit.attacks import ARC, SAGA, AutoSAGA, BalancedSAGA
 from art_vit.defences import PatchDrop, SmallNoise
+from art_vit.estimators import GradientAveraging
 from art_vit.evaluation import ensemble_outcome
 
 X, Y = images(5), np.arange(5)
@@ -117,6 +118,7 @@ def test_three_members_with_defences(kind):
     assert attack.gradients[0] == attack.gradients[1] == 2 * attack.gradients[2]
 
 
+@pytest.mark.filterwarnings("ignore:This attack is content with a rejection")
 def test_balanced_saga_gets_past_consensus():
     members = [trained(name) for name in ("vit", "cnn", "mlp")]
     strict, (x, y) = Ensemble(members, "consensus"), all_right(members, 40)
@@ -136,3 +138,18 @@ def test_balanced_saga_gets_past_consensus():
 def test_bad_settings(settings, message):
     with pytest.raises(ValueError, match=message):
         SAGA(Ensemble([wrap(tiny_cnn())] * 2), **settings)
+
+
+def test_balanced_saga_fools_one_member_where_it_cannot_fool_both():
+    reach = 0.03 * np.abs(W).reshape(2, -1).sum(1)
+    members, x = [linear(W[0], 0.9 * reach[0]), linear(W[1], 3 * reach[1])], np.full((1, *SHAPE), 0.5, np.float32)
+    attack = BalancedSAGA(Ensemble(members, "random"), 0.03, verbose=False)
+    x_adv = attack.generate(x, np.zeros(1, int))
+    assert [member.predict(x_adv).argmax() for member in members] == [1, 0]
+    assert attack.gradients == [10, 10]
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_a_wrapped_ensemble_is_refused(kind):
+    with pytest.raises(ValueError, match="cannot see the members"):
+        kind(GradientAveraging(Ensemble([linear(W[0]), linear(W[1])], "random"), 2), 0.03)

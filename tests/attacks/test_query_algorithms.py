@@ -159,3 +159,12 @@ def test_the_mended_basis_is_arts(monkeypatch):
     np.testing.assert_allclose(
         StockGeoDA._generate_2d_dct_basis(3, 7), evasion.GeoDA._generate_2d_dct_basis(3, 7), atol=1e-6
     )
+
+
+def test_nes_keeps_a_success_that_later_steps_lose():
+    model = trained("mlp")
+    x, y = all_right([model], 60)
+    attack = NES(model, eps=0.15, eps_step=0.15, margin=50, max_queries=400, **QUIET)
+    fooled = model.predict(attack.generate(x, y)).argmax(1) != y
+    assert fooled.any()
+    np.testing.assert_array_equal(fooled, attack.first_success >= 0)

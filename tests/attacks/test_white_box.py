@@ -103,3 +103,9 @@ def test_bad_settings():
             TorchAttack(trained("mlp"), **arguments)
     with pytest.warns(UserWarning, match="too few classes"):
         AutoAttack(wrap(Linear(W), SHAPE, 2))
+
+
+def test_torchattacks_default_step_reaches_a_large_radius():
+    model = wrap(Linear(W / 100), SHAPE, 2)
+    x_adv = TorchAttack(model, "PGD", eps=0.3, random_start=False, verbose=False).generate(X, Y)
+    np.testing.assert_allclose(x_adv, X + 0.3 * np.sign(W), atol=1e-6)

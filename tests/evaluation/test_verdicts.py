@@ -8,7 +8,7 @@ from tiny import Linear, all_right, trained, wrap
 from torch import nn
 
 from art_vit import Ensemble, evaluate
-from art_vit.attacks import HopSkipJump, Square
+from art_vit.attacks import BalancedSAGA, HopSkipJump, Square
 from art_vit.defences import SmallNoise
 from art_vit.evaluation import EvaluationWarning, judge, paired_p_value
 from art_vit.evaluation.intervals import share, survives_repeats
@@ -143,3 +143,17 @@ def test_paired_tests_and_persistence():
     assert paired_p_value([0.3, 1], [0.3, 1]) == 1 and paired_p_value([0.3, 1], [0.2, 1]) == 1
     held = np.arange(11)
     assert stats.binom.pmf(held, 10, 0.8) @ survives_repeats(held, 10, 4) == pytest.approx(0.8**4)
+
+
+def test_an_attack_that_stops_at_a_rejection_is_warned_of():
+    strict, x, y = Ensemble([threshold(0.4), threshold(0.6)], "consensus"), flat(0.3), np.zeros(1, int)
+    with pytest.warns(EvaluationWarning, match="content with a rejection"):
+        evaluate(strict, FastGradientMethod(strict, eps=0.2), x, y)
+    assert not evaluate(strict, BalancedSAGA(strict, 0.2, verbose=False), x, y).warnings
+
+
+def test_a_target_can_be_hit_from_an_image_that_was_wrong_at_first():
+    model = trained("mlp")
+    x, y = all_right([model], 60)
+    result = judge(model, x[y == 0][:1], x[y == 4][:1], np.array([7]), eps=1, targets=np.array([4]))
+    assert (result.shares["target_hit_rate"].value, result.robust_accuracy) == (1, 0)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from art_vit import Ensemble, VisionClassifier
-from art_vit.attacks import SubstituteAttack
+from art_vit.attacks import BalancedSAGA, SubstituteAttack
 from art_vit.evaluation import compare_ensemble_attacks, transfer_matrix
+from art_vit.reports.findings import findings
 from art_vit.studies import dry_run, load_run, run_study
 from art_vit.studies.attack_names import _KNOWN
 from art_vit.studies.data import open_dataset
@@ -127,3 +128,38 @@ def test_a_substitute_is_trained_once_and_the_same_after_a_resume(pair, material
         path.unlink()
     run_study(pair, tmp_path)
     np.testing.assert_array_equal(np.load(saved)["x"], before)
+
+
+def test_a_substitute_on_the_attacked_images_is_noted_whatever_their_labels(pair, materials, tmp_path):
+    data = np.load(materials / "images.npz")
+    np.savez(tmp_path / "relabelled.npz", x=data["x"], y=(data["y"] + 1) % 5)
+    substitute = {"model": materials / "other-vit", "data": tmp_path / "relabelled.npz"}
+    pair["attacks"] = {"name": "Substitute", "substitute": substitute, "nb_rounds": 0, "nb_epochs": 1, "models": "vit"}
+    assert "trained on the study's own images" in run_study(pair, tmp_path / "run").manifest["notes"][0]
+
+
+def test_nb_gradients_averages_each_member_of_an_ensemble_attack(pair, tmp_path, monkeypatch):
+    spent, generate = [], BalancedSAGA.generate
+    monkeypatch.setattr(BalancedSAGA, "generate", lambda self, *a, **k: spent.append(self) or generate(self, *a, **k))
+    pair["ensembles"]["pair"]["members"] = [{"model": "vit", "defence": "SND"}, "other"]
+    pair["attacks"] = {"name": "BalancedSAGA", "max_iter": 2, "nb_gradients": 3, "models": "pair"}
+    assert run_study(pair, tmp_path).is_complete
+    assert spent[-1].gradients == [6, 2]
+
+
+def test_a_stock_attack_in_another_norm_is_refused(study, tmp_path):
+    with pytest.raises(ValueError, match="does not work inside an L∞ or L2 radius"):
+        run_study(study | {"attacks": "torchattacks:OnePixel"}, tmp_path)
+
+
+def test_the_strength_of_the_patch_shuffle_is_searched_at_the_images_size(study, tmp_path):
+    run = run_study(study | {"attacks": "FGSM", "defences": {"name": "PatchShuffle", "max_drop": 0.5}}, tmp_path)
+    assert [result.cell.defence for result in run.select("clean")] == ["none", "PatchShuffle"]
+
+
+def test_the_report_recommends_a_pair_of_accurate_models(pair, materials, tmp_path):
+    pair["models"]["twin"] = materials / "vit"
+    pair |= {"transfer": {"attacks": ["FGSM"]}, "ensembles": {}, "data": {**pair["data"], "images": 24}}
+    strict, lenient = (findings(run_study(pair | {"max_clean_cost": cost}, tmp_path))[0].detail for cost in (0.01, 0.9))
+    assert "vit + twin shares the fewest" in strict
+    assert "other" in lenient.partition("most accurate")[2]

@@ -50,3 +50,18 @@ def test_models_with_other_classes_are_refused(quick, tmp_path):
     other = {"source": "vit_tiny_patch16_224", "args": {**ARCHITECTURE, "num_classes": 7, "pretrained": False}}
     with pytest.raises(ValueError, match="numbers of classes differ"):
         run_study(quick | {"models": {**quick["models"], "other": other}}, tmp_path)
+
+
+def test_an_edit_to_a_layer_beside_the_factory_is_noticed(quick, tmp_path):
+    layers = "from torch import nn\n\nclass Flat(nn.Flatten): ...\n"
+    (tmp_path / "my_layers.py").write_text(layers)
+    (tmp_path / "mine.py").write_text(
+        "import torch\nfrom my_layers import Flat\n\ndef build():\n    torch.manual_seed(0)\n"
+        "    return torch.nn.Sequential(Flat(), torch.nn.Linear(768, 5))\n"
+    )
+    model = {"factory": f"{tmp_path / 'mine.py'}:build", "input_shape": [3, 16, 16], "mean": 0.5, "std": 0.25}
+    quick |= {"models": {"mine": model}, "data": {**quick["data"], "select": "any"}}
+    run_study(quick, tmp_path / "run")
+    (tmp_path / "my_layers.py").write_text(layers + "SCALE = 2\n")
+    with pytest.raises(ValueError, match="factory of mine"):
+        run_study(quick, tmp_path / "run")

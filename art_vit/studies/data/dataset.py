@@ -61,13 +61,13 @@ class Dataset(ABC):
                 raise DataError(f"{self._name(index)}: {error}") from error
         return batch
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, *, with_labels: bool = True) -> str:
         """The SHA-256 of the stored images and the labels, in order. Names and locations do not count."""
         digest = hashlib.sha256()
         for content in self._contents():
             digest.update(len(content).to_bytes(8, "little"))
             digest.update(content)
-        if self.labels is not None:
+        if with_labels and self.labels is not None:
             digest.update(self.labels.astype("<i8").tobytes())
         return digest.hexdigest()
 
