@@ -250,14 +250,6 @@ class ScoreAttack(QueryAttack):
     def _true_margins(self, reported: Tensor) -> Tensor:
         return reported if self.aaa_period is None else reported.sign() * mirror_margin(reported.abs(), self.aaa_period)
 
-    def _refresh(self, search: ScoreSearch, current: Tensor, loss: Tensor) -> Tensor:
-        """Re-read if asked to, and return the images that go on."""
-        ids = search.active()
-        if not self.reread:
-            return ids
-        loss[ids] = search.attempt(ids, current[ids])
-        return search.active()
-
     def _check_params(self) -> None:
         super()._check_params()
         check_number("margin", self.margin)

@@ -48,38 +48,40 @@ class SimBA(ScoreAttack, evasion.SimBA):
         super().__init__(classifier, **kwargs)
 
     def _search(self, search: ScoreSearch) -> Tensor:
-        _, C, H, W = search.clean.shape
+        n, C, H, W = search.clean.shape
         rows, columns = (
             cosine_waves(size, search.device) if self.attack == "dct" else torch.eye(size, device=search.device)
             for size in (H, W)
         )
-        current, loss = search.clean.clone(), search.clean_loss.clone()
-        for step in self._iterations():
-            ids = self._refresh(search, current, loss)
+        base, current, loss = search.clean.clone(), search.clean.clone(), search.clean_loss.clone()
+        sequence = self._sequence(search, n)
+        # Each image has its own direction and sign, so that first and second tries share a batch. Sign 0 re-reads.
+        signs = base.new_tensor([0] * self.reread + [-1, 1])
+        step, turn = sequence.new_zeros(n), sequence.new_zeros(n)
+        while True:
+            ids = search.active()
+            ids = ids if self.max_iter is None else ids[step[ids] < self.max_iter]
             if not len(ids):
-                break
-            if step % (C * H * W) == 0:
-                sequence = self._sequence(search)
-            index = sequence[ids, step % (C * H * W)]
+                return current
+            index, sign = sequence[ids, step[ids] % (C * H * W)], signs[turn[ids]]
             wave = self.epsilon * rows[index // W % H, :, None] * columns[index % W, None, :]
-            base, channel = current[ids], index // (H * W)
-            trying = torch.arange(len(ids), device=search.device)
-            for sign in (-1, 1):
-                candidates = base[trying]
-                candidates[torch.arange(len(trying)), channel[trying]] += sign * wave[trying]
-                new_loss = search.attempt(ids[trying], search.clip(candidates))
-                better = new_loss < loss[ids[trying]]
-                improved = ids[trying[better]]
-                current[improved], loss[improved] = candidates[better], new_loss[better]
-                trying = trying[~search.done[ids[trying]] & (~better | self.both_ways)]
-        return current
+            candidates = base[ids]
+            candidates[torch.arange(len(ids), device=search.device), index // (H * W)] += sign[:, None, None] * wave
+            new_loss = search.attempt(ids, search.clip(candidates))
+            kept = (new_loss < loss[ids]) | (sign == 0)
+            current[ids[kept]], loss[ids[kept]] = candidates[kept], new_loss[kept]
+            turn[ids] += 1
+            through = ids[(sign > 0) | ((sign < 0) & kept & (not self.both_ways))]
+            base[through], step[through], turn[through] = current[through], step[through] + 1, 0
+            if len(again := through[step[through] % (C * H * W) == 0]):
+                sequence[again] = self._sequence(search, len(again))
 
-    def _sequence(self, search: ScoreSearch) -> Tensor:
-        """For each image, the order of all directions, as indices into (C, H, W)."""
-        n, C, H, W = search.clean.shape
+    def _sequence(self, search: ScoreSearch, n: int) -> Tensor:
+        """For each of `n` images, the order of all directions, as indices into (C, H, W)."""
+        _, C, H, W = search.clean.shape
         channel, row, column = torch.unravel_index(torch.arange(C * H * W, device=search.device), (C, H, W))
         if self.attack == "px" and self.order == "diag":
-            return (((row + column) * H + row) * C + channel).argsort().expand(n, -1)
+            return (((row + column) * H + row) * C + channel).argsort().repeat(n, 1)
         ring = ((torch.maximum(row, column) - self.freq_dim) // self.stride + 1).clamp_min(0)
         return (search.uniform(n, C * H * W) + ring * (self.attack == "dct")).argsort(1)
 

@@ -63,7 +63,10 @@ class Square(ScoreAttack, SquareAttack):
         loss = torch.full_like(search.clean_loss, torch.inf)
         loss[ids] = search.attempt(ids, current[ids])
         for step in range(nb_steps):
-            ids = self._refresh(search, current, loss)
+            ids = search.active()
+            if self.reread:
+                loss[ids] = search.attempt(ids, current[ids])
+                ids = search.active()
             if not len(ids):
                 break
             area = self.p_init / 2 ** bisect.bisect_left(_HALVE_AREA_AT, step / nb_steps) * H * W

@@ -168,3 +168,11 @@ def test_nes_keeps_a_success_that_later_steps_lose():
     fooled = model.predict(attack.generate(x, y)).argmax(1) != y
     assert fooled.any()
     np.testing.assert_array_equal(fooled, attack.first_success >= 0)
+
+
+@pytest.mark.parametrize("reread", [False, True])
+def test_simba_asks_about_every_image_in_every_batch(reread):
+    model, sizes = linear(), []
+    target = BlackBoxClassifier(lambda x: sizes.append(len(x)) or model.predict(x), SHAPE, 2, clip_values=(0, 1))
+    SimBA(target, epsilon=0.001, max_queries=300, reread=reread, **QUIET).generate(X, Y)
+    assert sizes == [len(X)] * 300
