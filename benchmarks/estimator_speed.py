@@ -20,6 +20,7 @@ parser.add_argument("--cnn", default=CNN)
 parser.add_argument("--batch-size", type=int, help="by default 256 on a GPU, else 2")
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--rounds", type=int, default=7)
+parser.add_argument("--tasks", nargs="+", choices=["predict", "loss_gradient", "PGD step", "ViT and CNN step"])
 arguments = parser.parse_args()
 
 vit, cnn = (VisionClassifier.from_pretrained(name) for name in (arguments.vit, arguments.cnn))
@@ -47,6 +48,8 @@ def bare_gradients(*models: torch.nn.Module) -> None:
 
 def compare(title: str, passes: int, bare: Callable[[], object], others: dict[str, Callable[[], object]]) -> None:
     """`others` make `passes` passes each."""
+    if arguments.tasks and title not in arguments.tasks:
+        return
     times = timed_rounds({"bare": lambda: [bare() for _ in range(passes)], **others}, arguments.rounds)
     for name, time in times.items():
         print_row(title, name, f"{size * passes / np.median(time):,.2f}", median_and_quartiles(times["bare"] / time))
