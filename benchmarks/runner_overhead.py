@@ -8,6 +8,7 @@ import multiprocessing
 import resource
 import sys
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ import torch
 from common import hardware, print_row, seconds
 from PIL import Image
 
+from art_vit.estimators.views import Answers
 from art_vit.reports import write_report
 from art_vit.studies import run_study
 from art_vit.studies.targets import Targets
@@ -27,25 +29,30 @@ WORKLOADS = [["PGD", "Square"], ["PGD"], ["FGSM"]]
 THIN_VIT = {"source": "vit_tiny_patch16_224", "args": {"embed_dim": 12, "depth": 1, "pretrained": False}}
 
 
-def timed_run(study: dict[str, Any], out: Path) -> tuple[float, float]:
-    """The seconds inside the attacks' `generate`, and those of the whole run. One run gives both, at one load."""
-    inside, build = [], Targets.attack
+def clocked(function: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        made = []
+        times.append(seconds(lambda: made.append(function(*arguments, **keywords))))
+        return made[0]
+
+    return call
+
+
+def timed_run(study: dict[str, Any], out: Path) -> tuple[float, float, float]:
+    """The seconds of the attacks, of the passes that give verdicts and clean accuracy, and of the whole run."""
+    attacking, judging, build = [], [], Targets.attack
 
     def timed_attack(targets: Targets, work: dict[str, Any], batch_size: int) -> Any:
         attack = build(targets, work, batch_size)
-        generate = attack.generate
-
-        def timed_generate(*arguments: Any) -> np.ndarray:
-            made = []
-            inside.append(seconds(lambda: made.append(generate(*arguments))))
-            return made[0]
-
-        attack.generate = timed_generate
+        attack.generate = clocked(attack.generate, attacking)
         return attack
 
-    with mock.patch.object(Targets, "attack", timed_attack):
+    with (
+        mock.patch.object(Targets, "attack", timed_attack),
+        mock.patch.object(Answers, "labels", clocked(Answers.labels, judging)),
+    ):
         whole = seconds(lambda: finished(study, out))
-    return sum(inside), whole
+    return sum(attacking), sum(judging), whole
 
 
 def finished(study: dict[str, Any], out: Path) -> None:
@@ -74,15 +81,14 @@ def main() -> None:
     print(hardware(torch.device("cuda" if torch.cuda.is_available() else "cpu")))
     with tempfile.TemporaryDirectory() as scratch:
         study = {"models": options.model, "data": {"source": options.data, "images": options.images}, "defences": "SND"}
-        print_row("Attacks, without and with SND", "In the attacks", "Whole run", "Added", "Then the report")
+        print_row("Attacks, without and with SND", "Attacking", "Judging", "The runner itself", "Then the report")
         print_row(*["---"] * 5)
         for number, attacks in enumerate(WORKLOADS):
             out = Path(scratch, f"time-{number}")
-            inside, whole = timed_run(study | {"attacks": attacks}, out)
+            attacking, judging, whole = timed_run(study | {"attacks": attacks}, out)
             report = seconds(lambda out=out: write_report(out))
-            print_row(
-                ", ".join(attacks), f"{inside:.1f} s", f"{whole:.1f} s", f"{whole / inside - 1:.1%}", f"{report:.1f} s"
-            )
+            added = (f"{time:.1f} s ({time / attacking:.1%})" for time in (judging, whole - attacking - judging))
+            print_row(", ".join(attacks), f"{attacking:.1f} s", *added, f"{report:.1f} s")
         print()
         print_row("Images", "As float32", "Peak memory")
         print_row(*["---"] * 3)
