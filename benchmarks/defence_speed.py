@@ -12,6 +12,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default=VIT)
 parser.add_argument("--batch-size", type=int, default=64)
 parser.add_argument("--rounds", type=int, default=9)
+parser.add_argument("--only", nargs="+", help="the rows to run, after the undefended one")
 arguments = parser.parse_args()
 
 model = VisionClassifier.from_pretrained(arguments.model)
@@ -23,7 +24,8 @@ chosen = {
     "PAttnPert 5%": defences.AttentionPerturbation(0.05),
     "PRDrop 10%, fixed count": defences.PatchDrop(0.1, fixed_count=True),
 }
-work = {name: partial(model.with_defences(defence).predict, x, len(x)) for name, defence in chosen.items()}
+names = ["None", *arguments.only] if arguments.only else chosen
+work = {name: partial(model.with_defences(chosen[name]).predict, x, len(x)) for name in names}
 times = timed_rounds(work, arguments.rounds)
 print(f"batch {len(x)}, {model.precision}, {hardware(model.device)}")
 print_row("Defence", "Images/s", "Share of undefended")
