@@ -247,9 +247,7 @@ def _recommended_pair(run: Run, transfer: Transfer) -> str:
     clean = {model: result for (model, setting), result in clean_results(run).items() if setting == NO_DEFENCE}
     if len(transfer.names) < 3 or not set(transfer.names) <= set(clean) or np.isnan(transfer.matrix).any():
         return ""
-    accuracy = {
-        n: float(clean[n].columns["clean_correct"].mean() / clean[n].cell.work["draws"]) for n in transfer.names
-    }
+    accuracy = {name: clean[name].value.value for name in transfer.names}
     limit = run.manifest["study"]["max_clean_cost"]
     floor = max(0.0, float(np.mean(sorted(accuracy.values())[-2:])) - limit - 1e-9)
     pair = transfer.recommend_ensemble(2, floor, accuracy)
