@@ -1,6 +1,39 @@
 """Attacks, defences and robustness figures for Vision Transformers, on the Adversarial Robustness Toolbox."""
 
-from art_vit.estimators import Ensemble, VisionClassifier
-from art_vit.evaluation import audit, evaluate, finetune
+import importlib
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Ensemble", "VisionClassifier", "audit", "evaluate", "finetune"]
+from art_vit.moved_modules import MovedModules
+
+if TYPE_CHECKING:
+    from art_vit.estimators import Ensemble as Ensemble
+    from art_vit.estimators import VisionClassifier as VisionClassifier
+    from art_vit.evaluation import audit as audit
+    from art_vit.evaluation import evaluate as evaluate
+    from art_vit.training import finetune as finetune
+
+# Imported on first use: torch and ART take seconds, and `art-vit --help` needs neither.
+_PACKAGE_OF = {
+    "Ensemble": "estimators",
+    "VisionClassifier": "estimators",
+    "audit": "evaluation",
+    "evaluate": "evaluation",
+    "finetune": "training",
+}
+__all__ = list(_PACKAGE_OF)
+
+sys.meta_path.insert(0, MovedModules())
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGE_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_PACKAGE_OF[name]}"), name)
+    if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

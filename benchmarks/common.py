@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from art_vit.data import open_dataset
+from art_vit.data.streams import ImageStream
 from art_vit.estimators.views import Answers
-from art_vit.studies.data import open_dataset
-from art_vit.studies.streams import ImageStream
 
 VIT, CNN = "google/vit-base-patch16-224", "timm/resnet50.a1_in1k"
 

@@ -5,8 +5,8 @@ import argparse
 import numpy as np
 from common import CNN, VIT, first_correct, hardware, print_row
 
-from art_vit.attacks.balanced_saga import BalancedSAGA
-from art_vit.attacks.saga import SAGA
+from art_vit.attacks.gradient.balanced_saga import BalancedSAGA
+from art_vit.attacks.gradient.saga import SAGA
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import Ensemble
 from art_vit.estimators.views import Answers

@@ -14,7 +14,7 @@ from tiny import wrap
 from torch import nn
 
 from art_vit import Ensemble, attacks, defences, evaluate
-from art_vit.attacks.query_attack import QueryAttack
+from art_vit.attacks.query.query_attack import QueryAttack
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

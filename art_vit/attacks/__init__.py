@@ -1,37 +1,25 @@
-"""ART evasion attacks: on ensembles, by queries, and the bridge to torchattacks."""
+"""ART evasion attacks. Importing one here registers it for studies, and makes it public."""
 
-from art_vit.attacks.arc import ARC
-from art_vit.attacks.auto_attack import AutoAttack
-from art_vit.attacks.auto_saga import AutoSAGA
-from art_vit.attacks.balanced_saga import BalancedSAGA
-from art_vit.attacks.boundary import Boundary
-from art_vit.attacks.geoda import GeoDA
-from art_vit.attacks.hop_skip_jump import HopSkipJump
-from art_vit.attacks.nes import NES
-from art_vit.attacks.presets import white_box
-from art_vit.attacks.rays import RayS
-from art_vit.attacks.saga import SAGA
-from art_vit.attacks.simba import SimBA
-from art_vit.attacks.square import Square
-from art_vit.attacks.stock_geoda import StockGeoDA
-from art_vit.attacks.substitute import SubstituteAttack
-from art_vit.attacks.torchattacks_bridge import TorchAttack
+# ruff: noqa: F401
 
-__all__ = [
-    "ARC",
-    "NES",
-    "SAGA",
-    "AutoAttack",
-    "AutoSAGA",
-    "BalancedSAGA",
-    "Boundary",
-    "GeoDA",
-    "HopSkipJump",
-    "RayS",
-    "SimBA",
-    "Square",
-    "StockGeoDA",
-    "SubstituteAttack",
-    "TorchAttack",
-    "white_box",
-]
+from art_vit.attacks.adapters.auto_attack import AutoAttack
+from art_vit.attacks.adapters.presets import white_box
+from art_vit.attacks.adapters.stock_geoda import StockGeoDA
+from art_vit.attacks.adapters.torchattacks_bridge import TorchAttack
+from art_vit.attacks.declaration import Cost, Declaration, register_attack
+from art_vit.attacks.gradient.arc import ARC
+from art_vit.attacks.gradient.auto_saga import AutoSAGA
+from art_vit.attacks.gradient.balanced_saga import BalancedSAGA
+from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack
+from art_vit.attacks.gradient.saga import SAGA
+from art_vit.attacks.query.boundary import Boundary
+from art_vit.attacks.query.geoda import GeoDA
+from art_vit.attacks.query.hop_skip_jump import HopSkipJump
+from art_vit.attacks.query.nes import NES
+from art_vit.attacks.query.query_attack import BoundaryWalk, QueryAttack, ScoreAttack
+from art_vit.attacks.query.rays import RayS
+from art_vit.attacks.query.simba import SimBA
+from art_vit.attacks.query.square import Square
+from art_vit.attacks.transfer.substitute import SubstituteAttack
+
+__all__ = [name for name, value in globals().items() if callable(value) and not name.startswith("_")]

@@ -8,14 +8,14 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from art_vit.checks import import_extra
+from art_vit.data import DataError, balanced_order, open_dataset, prepare_image
+from art_vit.data.streams import ImageStream
 from art_vit.estimators import VisionClassifier
 from art_vit.estimators.training import Images
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import finetune
 from art_vit.models import load_pretrained
 from art_vit.randomness import seeded
-from art_vit.studies.data import DataError, balanced_order, open_dataset, prepare_image
-from art_vit.studies.streams import ImageStream
 
 _SKIMAGE_PHOTOS = ("chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg", "camera.png", "astronaut.png")
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from art_vit.data import DataError, open_dataset
+from art_vit.data.streams import ImageStream
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.views import Answers
-from art_vit.evaluation.finetuning import finetune
 from art_vit.models import load_pretrained
 from art_vit.randomness import seeded
-from art_vit.studies.data import DataError, open_dataset
 from art_vit.studies.names import make_defence, split_defences
-from art_vit.studies.streams import ImageStream
+from art_vit.training.finetuning import finetune
 
 
 def run_finetune(

@@ -2,12 +2,12 @@
 
 from art_vit.evaluation.audits import Audit, audit
 from art_vit.evaluation.ensembles import compare_ensemble_attacks, ensemble_outcome, search_saga_weights
-from art_vit.evaluation.finetuning import finetune
 from art_vit.evaluation.intervals import Share, paired_p_value
 from art_vit.evaluation.results import Evaluation
 from art_vit.evaluation.strength import compare_defences, strongest_setting, trade_off
 from art_vit.evaluation.transfer import Transfer, transfer_matrix
 from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge
+from art_vit.training import finetune
 
 __all__ = [
     "Audit",

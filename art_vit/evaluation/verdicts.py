@@ -8,7 +8,7 @@ from art.attacks import EvasionAttack, evasion
 
 from art_vit.attacks import BalancedSAGA
 from art_vit.attacks.geometry import norm_order
-from art_vit.attacks.query_attack import QueryAttack
+from art_vit.attacks.query.query_attack import QueryAttack
 from art_vit.checks import check_count, check_number
 from art_vit.estimators.inputs import REJECTED, checked_images, class_indices, real_classes
 from art_vit.estimators.precision import full_precision

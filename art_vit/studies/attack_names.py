@@ -8,10 +8,10 @@ from typing import Any
 from art.attacks import EvasionAttack, evasion
 
 from art_vit import attacks
-from art_vit.attacks.ensemble_attack import EnsembleAttack
+from art_vit.attacks.adapters.presets import STEPS
 from art_vit.attacks.geometry import norm_order
-from art_vit.attacks.presets import STEPS
-from art_vit.attacks.query_attack import QueryAttack
+from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack
+from art_vit.attacks.query.query_attack import QueryAttack
 from art_vit.checks import check_choice, suggestion
 from art_vit.studies.names import canonical, parse_number
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from art_vit.attacks import SubstituteAttack
-from art_vit.attacks.presets import STEPS
-from art_vit.attacks.query_attack import QueryAttack
+from art_vit.attacks.adapters.presets import STEPS
+from art_vit.attacks.query.query_attack import QueryAttack
+from art_vit.data.streams import ImageStream
 from art_vit.estimators.views import Answers
 from art_vit.studies.cells import Cell
 from art_vit.studies.environment import hardware
-from art_vit.studies.streams import ImageStream
 from art_vit.studies.study_file import StudyLike, load_study
 from art_vit.studies.targets import within_memory
 from art_vit.studies.validation import Materials, validated

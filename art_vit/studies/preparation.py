@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from art_vit.data import select_balanced
+from art_vit.data.streams import ImageStream
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import search_saga_weights, strongest_setting
 from art_vit.randomness import derive_seed, seeded
-from art_vit.studies.data import select_balanced
 from art_vit.studies.names import DEFENCES, sized_options
 from art_vit.studies.store import RunFolder
-from art_vit.studies.streams import ImageStream
 from art_vit.studies.targets import within_memory
 from art_vit.studies.validation import Materials
 

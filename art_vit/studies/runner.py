@@ -13,13 +13,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from art_vit.checks import check_count, import_extra
+from art_vit.data import DataError
+from art_vit.data.streams import ImageStream
 from art_vit.studies.cells import Cell, Planner, digest
-from art_vit.studies.data import DataError
 from art_vit.studies.environment import hardware, versions
 from art_vit.studies.preparation import Preparation
 from art_vit.studies.results import Run, load_run
 from art_vit.studies.store import RunFolder, tasks_of
-from art_vit.studies.streams import ImageStream
 from art_vit.studies.study_file import StudyLike, load_study
 from art_vit.studies.validation import Materials, validated
 from art_vit.studies.worker import Outcome, Task, Worker

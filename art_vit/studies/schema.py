@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
-from art_vit.attacks.presets import RADII
+from art_vit.attacks.adapters.presets import RADII
 from art_vit.checks import check_choice, suggestion
 from art_vit.evaluation.audits import THREAT_MODELS
 from art_vit.studies.attack_names import attack_name

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 import torch
 from art.attacks import EvasionAttack
 
+from art_vit.data import Dataset, open_dataset
+from art_vit.data.streams import ImageStream
 from art_vit.estimators import BPDA, Ensemble, GradientAveraging, VisionClassifier
 from art_vit.estimators.ensemble import at_size
 from art_vit.models import Pretrained
 from art_vit.studies.attack_names import attacks_members, make_attack
 from art_vit.studies.cells import digest
-from art_vit.studies.data import Dataset, open_dataset
 from art_vit.studies.names import make_defence
-from art_vit.studies.streams import ImageStream
 
 T = TypeVar("T")
 _KEPT_ESTIMATORS = 256

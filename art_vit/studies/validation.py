@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from art_vit.data import Dataset, open_dataset
 from art_vit.estimators.ensemble import check_compatible
 from art_vit.evaluation.ensembles import ensemble_attacks
 from art_vit.models import Pretrained, UnsupportedModelError
 from art_vit.studies.cells import Cell, Planner, check_size
-from art_vit.studies.data import Dataset, open_dataset
 from art_vit.studies.model_sources import load_models
 from art_vit.studies.schema import Study
 from art_vit.studies.targets import Targets

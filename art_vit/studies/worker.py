@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from art_vit.attacks import SubstituteAttack
-from art_vit.attacks.ensemble_attack import EnsembleAttack
-from art_vit.attacks.query_attack import QueryAttack
+from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack
+from art_vit.attacks.query.query_attack import QueryAttack
 from art_vit.estimators import VisionClassifier
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.scores import are_probabilities

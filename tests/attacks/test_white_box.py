@@ -6,7 +6,7 @@ from tiny import Linear, all_right, images, trained, wrap
 
 from art_vit import evaluate
 from art_vit.attacks import AutoAttack, TorchAttack, white_box
-from art_vit.attacks.auto_attack import auto_attack
+from art_vit.attacks.adapters.auto_attack import auto_attack
 from art_vit.defences import SmallNoise
 
 SHAPE = (1, 8, 8)

@@ -52,7 +52,7 @@ def test_real_weights_recognise_a_cup_until_attacked(name):
 
     from art_vit import evaluate
     from art_vit.attacks import BalancedSAGA
-    from art_vit.studies.data import prepare_image
+    from art_vit.data import prepare_image
 
     model = VisionClassifier.from_pretrained(name)
     x = prepare_image(Image.fromarray(coffee()), model.input_shape)[None]

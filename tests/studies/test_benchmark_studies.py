@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 
-from art_vit.attacks.presets import STEPS
+from art_vit.attacks.adapters.presets import STEPS
 from art_vit.reports.findings import findings
 from art_vit.studies import load_study, run_study
 from art_vit.studies.attack_names import QUERY_ATTACKS

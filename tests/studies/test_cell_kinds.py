@@ -3,11 +3,11 @@ import pytest
 
 from art_vit import Ensemble, VisionClassifier
 from art_vit.attacks import BalancedSAGA, SubstituteAttack
+from art_vit.data import open_dataset
 from art_vit.evaluation import compare_ensemble_attacks, transfer_matrix
 from art_vit.reports.findings import findings
 from art_vit.studies import dry_run, load_run, run_study
 from art_vit.studies.attack_names import _KNOWN
-from art_vit.studies.data import open_dataset
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from PIL import Image
 
 from art_vit import VisionClassifier, evaluate
 from art_vit.attacks import Square, white_box
+from art_vit.data import open_dataset
 from art_vit.studies import load_run, run_study
-from art_vit.studies.data import open_dataset
 from art_vit.studies.store import RunFolder
 from art_vit.studies.worker import Worker
 

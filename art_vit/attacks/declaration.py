@@ -1,0 +1,88 @@
+"""What an attack says of itself, and the names under which studies find attacks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
+
+from art_vit.checks import check_choice
+
+Access = Literal["gradients", "scores", "labels", "surrogate"]
+AttackClass = TypeVar("AttackClass", bound=type)
+
+
+class Cost(NamedTuple):
+    """The most that one image takes. The gradients are those of each model that the attack differentiates."""
+
+    queries: float = 0
+    gradients: float = 0
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """Set one as an attack's class attribute `declaration`.
+
+    :param needs: What the attack reads of its target. With `"surrogate"` alone, it is built on another model and never
+        meets the target. With `"surrogate"` and more, it takes the other models as `surrogates`.
+    :param norms: The norms that it works in, the default first. Its `norm` attribute says which is in use.
+    :param has_radius: It keeps within its `eps`. Otherwise it looks for the least distance.
+    :param has_budget: It keeps within its `max_queries`.
+    :param half_precision: It is as strong on a model in half precision. Otherwise it is run in float32.
+    :param cost: From the attack to its `Cost`, where that is known beforehand.
+    :param takes_mask: Its `generate` obeys a `mask`.
+    :param probes_leave_radius: The images that it asks about may lie outside `eps`, though its example does not.
+    :param sees_members: It takes the gradient of each member of an ensemble, and averages `nb_draws` of each.
+    :param passes_rejections: It goes on past a rejection, to a wrong answer.
+    :param draws: From the attack to the draws of a random model that it averages in each step.
+    :param withstands_noise: Whether the attack, as it is set, allows for answers that vary.
+    :param revision: Raised when a correction changes the attack's results, so that stored ones are computed again.
+    """
+
+    needs: tuple[Access, ...]
+    norms: tuple[float, ...] = (math.inf,)
+    has_radius: bool = True
+    has_budget: bool = False
+    half_precision: bool = False
+    cost: Callable[[Any], Cost] | None = None
+    takes_mask: bool = False
+    probes_leave_radius: bool = False
+    sees_members: bool = False
+    passes_rejections: bool = False
+    draws: Callable[[Any], int] | None = None
+    withstands_noise: Callable[[Any], bool] | None = None
+    revision: int = 0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.needs, str) or not self.needs:
+            raise ValueError(f'`needs` must be a tuple such as ("scores",), not {self.needs!r}.')
+        for access in self.needs:
+            check_choice("needs", access, get_args(Access))
+
+    @property
+    def takes_gradients(self) -> bool:
+        """Of the estimator that it is built on."""
+        return "gradients" in self.needs or self.needs == ("surrogate",)
+
+
+class NamedAttack(NamedTuple):
+    """`make` takes the estimator and then keywords, as an ART attack's class does."""
+
+    make: Callable[..., Any]
+    declaration: Declaration
+    aliases: tuple[str, ...] = ()
+    presets: dict[str, dict[str, Any]] = {}
+
+
+ATTACKS: dict[str, NamedAttack] = {}
+
+
+def register_attack(name: str, *aliases: str, **fixed: Any) -> Callable[[AttackClass], AttackClass]:
+    """A class decorator that lets studies run the attack under `name`, with the `fixed` keywords."""
+
+    def register(kind: Any) -> Any:
+        make = partial(kind, **fixed) if fixed else kind
+        ATTACKS[name] = NamedAttack(make, kind.declaration, aliases, getattr(kind, "presets", {}))
+        return kind
+
+    return register

@@ -1,0 +1,83 @@
+"""ARC, the attack on randomised ensembles (Dbouk and Shanbhag 2022)."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from art.estimators.classification import PyTorchClassifier
+from torch import Tensor
+
+from art_vit.attacks.declaration import Cost, register_attack
+from art_vit.attacks.geometry import lengths, per_image, unit
+from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack, Member
+from art_vit.checks import check_count
+from art_vit.estimators.base import input_gradient
+from art_vit.estimators.scores import goal_reached
+
+
+@register_attack("ARC")
+class ARC(EnsembleAttack):
+    """Bends each step towards one member's nearest boundary after another, and never lets expected accuracy rise.
+
+    :param nb_rivals: The classes whose boundaries are compared. Each costs a gradient of each member a step.
+    """
+
+    declaration = replace(
+        EnsembleAttack.declaration, cost=lambda attack: Cost(gradients=attack.nb_rivals * attack.max_iter)
+    )
+    attack_params = [*EnsembleAttack.attack_params, "nb_rivals"]
+
+    def __init__(
+        self,
+        estimator: PyTorchClassifier,
+        eps: float = 8 / 255,
+        max_iter: int = 20,
+        *,
+        nb_rivals: int = 2,
+        **kwargs: Any,
+    ) -> None:
+        self.nb_rivals = nb_rivals
+        super().__init__(estimator, eps, max_iter, **kwargs)
+
+    def _perturb(self, members: list[Member], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
+        def expected_success(points: Tensor) -> Tensor:
+            answers = [member.draws(points).argmax(2) for member in members]
+            return torch.stack([goal_reached(a, labels, self.targeted, None).float().mean(0) for a in answers]).mean(0)
+
+        eps = float(self.eps)
+        x, success = clean, expected_success(clean)
+        for _ in range(self.max_iter):
+            step = torch.zeros_like(x)
+            for position, member in enumerate(members):
+                normal, distance = self._nearest_boundary(member, x, labels)
+                left = (distance + (unit(normal, 1) * step).flatten(1).sum(1)).abs()
+                reachable = (distance < eps) & (position > 0)
+                push = torch.where(reachable, eps / (eps - distance) * left + 0.05 * eps, eps)
+                trial = eps * unit(step - per_image(push, x) * normal.sign(), math.inf)
+                trial_success = expected_success(self._projected(x + trial, clean))
+                step = torch.where(per_image(trial_success >= success, x), trial, step)
+                success = torch.maximum(trial_success, success)
+            # Each kept part was tested at this very point, so the whole step needs no test of its own.
+            x = self._projected(x + step, clean)
+            tick()
+        return x
+
+    @torch.enable_grad()
+    def _nearest_boundary(self, member: Member, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of the logit gap that closes first, and its L∞ distance in the linearised member."""
+        x = x.detach().requires_grad_()
+        logits = torch.stack([member.logits(x) for _ in range(member.nb_draws)]).mean(0)
+        nb_rivals = 1 if self.targeted else min(self.nb_rivals, logits.shape[1] - 1)
+        rivals = logits.scatter(1, labels[:, None], -torch.inf).topk(nb_rivals, dim=1).values
+        gaps = (logits.gather(1, labels[:, None]) - rivals) * (-1 if self.targeted else 1)
+        normals = torch.stack([input_gradient(gap.sum(), x, retain_graph=True) for gap in gaps.unbind(1)], dim=1)
+        member.nb_gradients += nb_rivals * member.nb_draws * len(x)
+        distances = gaps.detach() / lengths(normals.flatten(0, 1), 1).view_as(gaps).clamp_min(1e-30)
+        distance, nearest = distances.min(1)
+        return normals[torch.arange(len(x)), nearest], distance.clamp_min(0)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_count("nb_rivals", self.nb_rivals)

@@ -1,0 +1,75 @@
+"""Auto-SAGA (arXiv 2209.03358), with the averaging and momentum of AE-SAGA (arXiv 2211.14669)."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from art.estimators.classification import PyTorchClassifier
+from torch import Tensor
+
+from art_vit.attacks.declaration import Cost, register_attack
+from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack, Member
+from art_vit.checks import check_number
+
+
+@register_attack("Auto-SAGA")
+class AutoSAGA(EnsembleAttack):
+    """SAGA that learns a weight for each member and pixel as it goes, at two gradients of each member a step.
+
+    AE-SAGA is `nb_draws=4, decay=0.5`.
+
+    :param eps_step: By default the authors' share of the radius (0.005 of 0.031), or `eps / max_iter` if that is more.
+    :param learning_rate: The rate r of the weights.
+    :param sharpness: The u in tanh(uG), which stands in for the sign of G.
+    :param decay: The momentum.
+    :param attention: As in `SAGA`. Off by default, as it is in effect in the authors' code.
+    """
+
+    declaration = replace(EnsembleAttack.declaration, cost=lambda attack: Cost(gradients=2 * attack.max_iter))
+    attack_params = [*EnsembleAttack.attack_params, "eps_step", "learning_rate", "sharpness", "decay", "attention"]
+
+    def __init__(
+        self,
+        estimator: PyTorchClassifier,
+        eps: float = 8 / 255,
+        max_iter: int = 10,
+        *,
+        eps_step: float | None = None,
+        learning_rate: float = 10_000.0,
+        sharpness: float = 50.0,
+        decay: float = 0.0,
+        attention: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.eps_step = eps_step
+        self.learning_rate = learning_rate
+        self.sharpness = sharpness
+        self.decay = decay
+        self.attention = attention
+        super().__init__(estimator, eps, max_iter, **kwargs)
+
+    def _perturb(self, members: list[Member], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
+        step = float(self.eps_step or self.eps * max(0.005 / 0.031, 1 / self.max_iter))
+        margin = self._margin(labels)
+        weights = clean.new_ones(len(members), *clean.shape)
+        x, momentum = clean, torch.zeros_like(clean)
+        for _ in range(self.max_iter):
+            gradients = torch.stack([member.gradient(x, self._cross_entropy(labels))[1] for member in members])
+            blend = (weights * gradients).sum(0) + momentum
+            trial = self._projected(x + step * blend.sign(), clean)
+            unfooled = sum(member.gradient(trial, lambda z: margin(z).relu(), masked=False)[1] for member in members)
+            sech_squared = 1 - (self.sharpness * blend).tanh() ** 2  # 1 / cosh² would overflow
+            weights -= self.learning_rate * self.sharpness * step * unfooled * sech_squared * gradients
+            blend = (weights * gradients).sum(0) + momentum
+            x, momentum = self._projected(x + step * blend.sign(), clean), self.decay * blend
+            tick()
+        return x
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        if self.eps_step is not None:
+            check_number("eps_step", self.eps_step, above=True)
+        check_number("learning_rate", self.learning_rate)
+        check_number("sharpness", self.sharpness, above=True)
+        check_number("decay", self.decay, 0, 1)

@@ -1,0 +1,158 @@
+"""The base of the white-box attacks on all members of an ensemble."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from art.attacks import EvasionAttack
+from art.estimators.classification import PyTorchClassifier
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from art_vit.attacks.base import given_or_predicted_labels, refuse_unknown
+from art_vit.attacks.declaration import Cost, Declaration
+from art_vit.attacks.geometry import project
+from art_vit.checks import check_choice, check_count, check_number
+from art_vit.estimators.base import input_gradient
+from art_vit.estimators.ensemble import Ensemble, resized
+from art_vit.estimators.inputs import checked_images, clip_bounds, to_tensor
+from art_vit.estimators.scores import AsLogits, check_scores, margins
+from art_vit.estimators.surrogates import wrapped
+from art_vit.estimators.views import as_tensor_classifier
+
+Objective = Callable[[Tensor], Tensor]
+
+
+class Member:
+    """One model under attack, seen from the ensemble's image size."""
+
+    def __init__(self, estimator: Any, attention: str | None, nb_draws: int) -> None:
+        self._estimator: Any = as_tensor_classifier(estimator)
+        self._attention = attention if attention and self._estimator.has_attention else None
+        self._as_logits = AsLogits()
+        self.nb_draws = 1 if self._estimator.is_deterministic else nb_draws
+        self.nb_gradients = 0
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self._as_logits(check_scores(self._estimator.logits(self._resized(x)))).to(x.device)
+
+    @torch.no_grad()
+    def draws(self, x: Tensor) -> Tensor:
+        """The logits of each draw: (draws, B, K)."""
+        return torch.stack([self.logits(x) for _ in range(self.nb_draws)])
+
+    @torch.enable_grad()
+    def gradient(self, x: Tensor, objective: Objective, masked: bool = True) -> tuple[Tensor, Tensor]:
+        """The logits and the gradient of `objective`, times the attention mask, as means over the draws."""
+        x = x.detach().requires_grad_()
+        all_logits, total = [], torch.zeros_like(x)
+        for _ in range(self.nb_draws):
+            if self._attention and masked:
+                logits, mask = self._estimator.logits_and_rollout(self._resized(x))
+                logits = self._as_logits(check_scores(logits)).to(x.device)
+                mask = resized(mask.detach().to(x.device), x.shape[1:], self._estimator.channels_first)
+                mask = mask * x.detach() if self._attention == "rollout_times_image" else mask
+                total.addcmul_(input_gradient(objective(logits).sum(), x), mask)
+            else:
+                logits = self.logits(x)
+                total += input_gradient(objective(logits).sum(), x)
+            all_logits.append(logits.detach())
+        self.nb_gradients += self.nb_draws * len(x)
+        return torch.stack(all_logits).mean(0), total / self.nb_draws
+
+    def _resized(self, x: Tensor) -> Tensor:
+        return resized(x, self._estimator.input_shape, self._estimator.channels_first)
+
+
+class EnsembleAttack(EvasionAttack):
+    """An L∞ attack on an `Ensemble`, or on one classifier. Losses are per image, so the batch changes no result.
+
+    :param nb_draws: Average this many gradients of each random member.
+    :ivar gradients: The gradients that the last `generate` took of each member, for each image.
+    """
+
+    declaration = Declaration(
+        ("gradients",),
+        half_precision=True,
+        cost=lambda attack: Cost(gradients=attack.max_iter),
+        sees_members=True,
+        draws=lambda attack: attack.nb_draws,
+    )
+    attack_params = ["eps", "max_iter", "targeted", "nb_draws", "batch_size", "verbose"]
+    _estimator_requirements = (PyTorchClassifier,)
+    norm = np.inf
+    attention: str | None = None
+
+    def __init__(
+        self,
+        estimator: PyTorchClassifier,
+        eps: float = 8 / 255,
+        max_iter: int = 10,
+        *,
+        targeted: bool = False,
+        nb_draws: int = 1,
+        batch_size: int = 32,
+        verbose: bool = True,
+    ) -> None:
+        super().__init__(estimator=estimator)
+        self.eps = eps
+        self.max_iter = max_iter
+        self.targeted = targeted
+        self.nb_draws = nb_draws
+        self.batch_size = batch_size
+        self.verbose = verbose
+        self.gradients: list[float] = []
+        self._check_params()
+
+    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
+        refuse_unknown(self, kwargs)
+        x = checked_images(self.estimator, x)
+        labels = given_or_predicted_labels(self, x, y)
+        members = [Member(estimator, self.attention, self.nb_draws) for estimator in self.member_estimators()]
+        device, x_adv = self.estimator.device, np.empty_like(x)
+        self._bounds = clip_bounds(self.estimator, device)
+        starts = range(0, len(x), self.batch_size)
+        with tqdm(desc=type(self).__name__, total=len(starts) * self.max_iter, disable=not self.verbose) as bar:
+            for batch in (slice(start, start + self.batch_size) for start in starts):
+                clean, batch_labels = to_tensor(x[batch], device), torch.from_numpy(labels[batch]).to(device)
+                x_adv[batch] = self._perturb(members, clean, batch_labels, bar.update).numpy(force=True)
+        self.gradients = [member.nb_gradients / max(1, len(x)) for member in members]
+        return x_adv
+
+    @abstractmethod
+    def _perturb(self, members: list[Member], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
+        """Return the examples of one batch. Call `tick` after each step."""
+
+    def member_estimators(self) -> list[Any]:
+        as_tensor_classifier(self.estimator)
+        if not isinstance(self.estimator, Ensemble):
+            if any(isinstance(part, Ensemble) and len(part.members) > 1 for part in wrapped(self.estimator)):
+                raise ValueError(
+                    f"{type(self).__name__} cannot see the members of a wrapped ensemble. Give it the ensemble itself, "
+                    "with `nb_draws` to average gradients, and put BPDA around the members."
+                )
+            return [self.estimator]
+        if self.estimator.preprocessing_operations:
+            raise ValueError("Preprocessors on the ensemble itself would be bypassed. Give them to its members.")
+        return self.estimator.model.estimators
+
+    def _projected(self, points: Tensor, clean: Tensor) -> Tensor:
+        return project(points, clean, float(self.eps)).clamp_(*self._bounds)
+
+    def _cross_entropy(self, labels: Tensor) -> Objective:
+        return lambda logits: F.cross_entropy(logits, labels, reduction="none") * (-1 if self.targeted else 1)
+
+    def _margin(self, labels: Tensor) -> Objective:
+        return lambda logits: margins(logits, labels, self.targeted)
+
+    def _check_params(self) -> None:
+        check_number("eps", self.eps)
+        for name in ("max_iter", "nb_draws", "batch_size"):
+            check_count(name, getattr(self, name))
+        for name in ("targeted", "verbose"):
+            check_choice(name, getattr(self, name), (False, True))
+        check_choice("attention", self.attention, ("rollout", "rollout_times_image", None))
+        self.member_estimators()

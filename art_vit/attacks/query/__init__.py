@@ -1,0 +1,1 @@
+"""Attacks that see only the answers to the images that they send."""

@@ -1,0 +1,124 @@
+"""The Boundary attack (Brendel, Rauber and Bethge 2018)."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from art.attacks.evasion import BoundaryAttack
+from torch import Tensor
+
+from art_vit.attacks.declaration import register_attack
+from art_vit.attacks.geometry import lengths, per_image, unit
+from art_vit.attacks.query.query_attack import BoundaryWalk
+from art_vit.attacks.query.search import LabelSearch
+from art_vit.checks import check_number
+
+_HALVINGS = 6
+
+
+@register_attack("Boundary")
+class Boundary(BoundaryWalk, BoundaryAttack):
+    """A random walk along the boundary: sideways on the sphere around the image, then towards the image.
+
+    :param delta: The first sideways step, as a share of the distance.
+    :param epsilon: The first step towards the image, as a share of the distance.
+    :param step_adapt: Shrinks a step that under 20% of the samples survive, and grows one that over 50% do.
+    :param num_trial: The failed tries in a row after which the walk ends.
+    :param sample_size: The samples in one step. ART's 20 leave too few steps in a budget of a few thousand queries.
+    :param min_epsilon: The walk also ends once `epsilon` is smaller than this.
+    """
+
+    declaration = replace(BoundaryWalk.declaration, norms=(2.0,))
+    attack_params = [
+        *BoundaryWalk.attack_params,
+        *("delta", "epsilon", "step_adapt", "num_trial", "sample_size", "init_size", "min_epsilon"),
+    ]
+    presets = {"gu2023": {"max_iter": 5000, "sample_size": 20, "max_queries": 250_000}}
+    _upstream = BoundaryAttack
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        delta: float = 0.01,
+        epsilon: float = 0.01,
+        step_adapt: float = 0.667,
+        num_trial: int = 25,
+        sample_size: int = 5,
+        init_size: int = 100,
+        min_epsilon: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        self.delta = delta
+        self.epsilon = epsilon
+        self.step_adapt = step_adapt
+        self.num_trial = num_trial
+        self.sample_size = sample_size
+        self.init_size = init_size
+        self.min_epsilon = min_epsilon
+        super().__init__(estimator, **kwargs)
+
+    def _group_size(self) -> int:
+        return math.ceil(2 * super()._group_size() / self.sample_size)
+
+    def _search(self, search: LabelSearch) -> None:
+        search.find_start(self.init_size)
+        # The walk's small steps would take hundreds of queries to reach the boundary.
+        ids = search.active()
+        search.bisect(ids, search.on_segment(ids, search.best[ids]), torch.full_like(ids, _HALVINGS))
+        current = search.best.clone()
+        delta = torch.full_like(search.distance, self.delta * self.probe_scale)
+        epsilon = torch.full_like(delta, self.epsilon)
+        failures, steps = torch.zeros_like(search.first_success), torch.zeros_like(search.first_success)
+        # Images in either phase share a batch. Those with surviving samples are in the second.
+        samples = current.new_empty(len(current), self.sample_size, *current.shape[1:])
+        survived = torch.zeros(samples.shape[:2], dtype=torch.bool, device=search.device)
+        while True:
+            search.done |= (failures >= self.num_trial) | (epsilon < self.min_epsilon)
+            search.done |= steps >= (math.inf if self.max_iter is None else self.max_iter)
+            ids = search.active()
+            if not len(ids):
+                break
+            inward = survived[ids].any(1)
+            sideways = ids[~inward]
+            samples[sideways] = self._on_sphere(search, sideways, current[sideways], delta[sideways])
+            asked = survived[ids] | ~inward[:, None]
+            rows, columns = asked.nonzero(as_tuple=True)
+            points = samples[ids[rows], columns]
+            moving = inward[rows].nonzero()[:, 0]
+            owners = ids[rows[moving]]
+            points[moving] = points[moving].lerp_(search.clean[owners], per_image(epsilon[owners], points))
+            hits = asked.masked_scatter(asked, search.is_adversarial(ids[rows], points))
+            ratio, any_hit = hits.sum(1) / asked.sum(1), hits.any(1)
+            factor = torch.where(ratio < 0.2, self.step_adapt, torch.where(ratio > 0.5, 1 / self.step_adapt, 1.0))
+            # Without the caps, a coin flip would grow the steps to infinity.
+            delta[sideways] = (delta[sideways] * factor[~inward]).clamp_max(100)
+            epsilon[ids[inward]] = (epsilon[ids[inward]] * factor[inward]).clamp_max(0.99)
+            failures[ids] = torch.where(any_hit, 0, failures[ids] + 1)
+            survived[sideways] = hits[~inward]
+            arrived = inward & any_hit
+            distance = torch.full(asked.shape, torch.inf, device=search.device)
+            distance[rows[moving], columns[moving]] = lengths(points[moving] - search.clean[owners])
+            closest = distance.masked_fill_(~hits, torch.inf).argmin(1, keepdim=True)
+            position = (asked.flatten().cumsum(0) - 1).view_as(asked).gather(1, closest)[arrived, 0]
+            ids = ids[arrived]
+            current[ids], survived[ids] = points[position], False
+            steps[ids] += 1
+            search.record(ids, current[ids])
+
+    def _on_sphere(self, search: LabelSearch, ids: Tensor, points: Tensor, delta: Tensor) -> Tensor:
+        """Samples (n, sample_size, C, H, W) at the points' distance from the clean images."""
+        clean = search.clean[ids].flatten(1)
+        offset = points.flatten(1) - clean
+        outward, shrink = unit(offset), (1 + delta**2).rsqrt()
+        noise = search.normal(len(ids), self.sample_size, clean.shape[1])
+        scale = (delta * shrink * lengths(offset))[:, None, None] / noise.norm(dim=2, keepdim=True)
+        noise.baddbmm_(noise @ outward[:, :, None], outward[:, None], alpha=-1)
+        samples = torch.addcmul((clean + offset * shrink[:, None])[:, None], noise, scale)
+        return search.clip(samples.view(len(ids), self.sample_size, *points.shape[1:]))
+
+    def _check_params(self) -> None:
+        for name in ("delta", "epsilon", "step_adapt", "min_epsilon"):
+            check_number(name, getattr(self, name))
+        super()._check_params()

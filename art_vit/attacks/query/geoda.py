@@ -1,0 +1,115 @@
+"""GeoDA, the geometric decision-based attack (Rahmati et al. 2020)."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from art.attacks import evasion
+from torch import Tensor
+
+from art_vit.attacks.declaration import register_attack
+from art_vit.attacks.geometry import lengths, norm_order, per_image, steepest
+from art_vit.attacks.query.dct import cosine_waves
+from art_vit.attacks.query.query_attack import BoundaryWalk
+from art_vit.attacks.query.search import LabelSearch, add_rows, probe_batches
+from art_vit.checks import check_number
+
+_LINE_SEARCH_QUERIES = 20
+_LEAST_PROBES = 50
+_NOISY_STARTS = 25
+
+
+@register_attack("GeoDA")
+class GeoDA(BoundaryWalk, evasion.GeoDA):
+    """Estimates the boundary's normal among low frequencies, and looks for the boundary along it from the image.
+
+    :param sub_dim: The frequencies along each axis.
+    :param max_iter: As in ART, about a number of queries.
+    :param bin_search_tol: The L2 length at which bisection stops. ART's 0.1 leaves all probes on one side.
+    :param lambda_param: Each round takes `lambda_param ** (-2/3)` times the probes of the last.
+    :param sigma: The probes' standard deviation, as a share of the pixel range.
+    """
+
+    attack_params = [*BoundaryWalk.attack_params, "norm", "sub_dim", "bin_search_tol", "lambda_param", "sigma"]
+    presets = {"gu2023": {"sub_dim": 20, "max_iter": 4000, "bin_search_tol": 1e-4, "lambda_param": 0.6, "sigma": 2e-4}}
+    _upstream = evasion.GeoDA
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        norm: Any = 2,
+        sub_dim: int = 10,
+        bin_search_tol: float = 1e-4,
+        lambda_param: float = 0.6,
+        sigma: float = 2e-4,
+        **kwargs: Any,
+    ) -> None:
+        self.norm = norm
+        self.sub_dim = sub_dim
+        self.bin_search_tol = bin_search_tol
+        self.lambda_param = lambda_param
+        self.sigma = sigma
+        super().__init__(estimator, **kwargs)
+
+    def _search(self, search: LabelSearch) -> None:
+        n, C, H, W = search.clean.shape
+        rows, columns = (cosine_waves(size, search.device)[: self.sub_dim] for size in (H, W))
+        sigma = search.span * max(self.sigma * self.probe_scale, 8 * search.rounding)
+
+        def ever_noisier(ids: Tensor, attempt: int) -> Tensor:
+            if attempt >= _NOISY_STARTS:
+                return search.random_images(ids, attempt)
+            return search.clip(
+                search.clean[ids] + 0.02 * (attempt + 1) * search.span * search.normal(len(ids), C, H, W)
+            )
+
+        search.find_start(100, ever_noisier)
+        current, ids = search.best.clone(), search.active()
+        current[ids] = self._to_boundary(search, ids, current[ids])
+        normal = current.new_zeros(n, C, len(rows), len(columns))
+        for wanted in self._schedule():
+            counts = (search.left() - _LINE_SEARCH_QUERIES).clamp_max(wanted)
+            ids = (~search.done & (counts > 0)).nonzero()[:, 0]
+            for batch in probe_batches(counts[ids], self.batch_size):
+                owners, noise = ids[batch], search.normal(len(batch), *normal.shape[1:])
+                probes = search.clip(current[owners].add_(rows.T @ noise @ columns, alpha=sigma))
+                add_rows(normal, owners, (search.is_adversarial(owners, probes) * 2.0 - 1) / counts[owners], noise)
+            direction = steepest(rows.T @ normal[ids] @ columns, norm_order(self.norm))
+            ids, crossed = self._cross(search, ids, direction)
+            current[ids] = self._to_boundary(search, ids, crossed)
+
+    def _schedule(self) -> list[int]:
+        """The probes of each round: as many rounds as leave the first at least 50."""
+        budget = self.max_queries // self.repeats
+        budget = budget if self.max_iter is None else min(budget, self.max_iter)
+        plan = np.array([max(0, budget - _LINE_SEARCH_QUERIES)])
+        for nb_rounds in range(2, budget // _LEAST_PROBES):
+            growth = self.lambda_param ** (-2 / 3 * np.arange(nb_rounds))
+            counts = (budget - (nb_rounds + 1) * _LINE_SEARCH_QUERIES) * growth / growth.sum()
+            if counts.min() < _LEAST_PROBES:
+                break
+            plan = counts
+        return plan.round().astype(int).tolist()
+
+    def _cross(self, search: LabelSearch, ids: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
+        """Go further and further from the clean images, and return those that cross the boundary, and where."""
+        points, crossed = search.clean[ids], torch.zeros_like(ids, dtype=torch.bool)
+        for doubling in range(1, 8):
+            rows = (~crossed).nonzero()[:, 0]
+            length = per_image(search.distance[ids[rows]] * 2 ** (doubling - 0.5), points)
+            points[rows] = search.clip(search.clean[ids[rows]].addcmul_(direction[rows], length))
+            crossed[rows] = search.attempt(ids[rows], points[rows])
+        return ids[crossed], points[crossed]
+
+    def _to_boundary(self, search: LabelSearch, ids: Tensor, far: Tensor) -> Tensor:
+        tolerance = search.span * max(self.bin_search_tol, search.rounding)
+        halvings = (lengths(far - search.clean[ids]) / tolerance).log2().ceil().clamp(0, 24)
+        return search.bisect(ids, search.on_segment(ids, far), halvings)
+
+    def _check_params(self) -> None:
+        for name in ("bin_search_tol", "lambda_param", "sigma"):
+            check_number(name, getattr(self, name), above=True)
+        super()._check_params()
+        if self.targeted:
+            raise ValueError("GeoDA has no targeted version. Use HopSkipJump or Boundary.")

@@ -1,0 +1,102 @@
+"""Gradient estimation by natural evolution strategies (Ilyas et al. 2018)."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from art_vit.attacks.declaration import register_attack
+from art_vit.attacks.geometry import norm_order, per_image, project, steepest, unit
+from art_vit.attacks.query.query_attack import ScoreAttack
+from art_vit.attacks.query.search import ScoreSearch, add_rows, probe_batches
+from art_vit.checks import check_choice, check_count, check_number
+from art_vit.estimators.views import Answers
+
+
+@register_attack("NES")
+class NES(ScoreAttack):
+    """PGD on a gradient that is estimated from pairs of opposite Gaussian probes. Each step reads its point afresh.
+
+    :param nb_samples: The probes in one step.
+    :param sigma: Their standard deviation. In half precision, at least four rounding steps of the pixel range.
+    :param tile: Probes are constant on squares of this many pixels, so there are fewer unknowns.
+    :param eps_step: By default a quarter of `eps`.
+    :param decay: The momentum.
+    """
+
+    declaration = replace(
+        ScoreAttack.declaration,
+        norms=(math.inf, 2.0),
+        probes_leave_radius=True,
+        withstands_noise=lambda attack: attack.sigma >= attack.eps / 2 and attack.margin > 0,
+    )
+    attack_params = [*ScoreAttack.attack_params, "eps", "norm", "nb_samples", "sigma", "tile", "eps_step", "decay"]
+    presets = {"gu2023": {"eps": 0.05, "max_iter": 1000, "nb_samples": 100, "sigma": 0.001, "max_queries": 102_000}}
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        eps: float = 8 / 255,
+        norm: Any = np.inf,
+        nb_samples: int = 50,
+        sigma: float = 0.001,
+        tile: int = 1,
+        eps_step: float | None = None,
+        decay: float = 0.9,
+        **kwargs: Any,
+    ) -> None:
+        self.eps = eps
+        self.norm = norm
+        self.nb_samples = nb_samples
+        self.sigma = sigma
+        self.tile = tile
+        self.eps_step = eps_step
+        self.decay = decay
+        super().__init__(estimator, **kwargs)
+
+    def _search(self, search: ScoreSearch) -> Tensor:
+        (n, C, H, W), order = search.clean.shape, norm_order(self.norm)
+        sigma = max(self.sigma, 4 * search.rounding * search.span)
+        current, best, lowest = search.clean.clone(), search.clean.clone(), search.clean_loss.clone()
+        momentum = current.new_zeros(n, C, math.ceil(H / self.tile), math.ceil(W / self.tile))
+        for _ in self._iterations():
+            # One query for the new point, and in half precision one to confirm it.
+            pairs = ((search.left() - (2 if search.rounding else 1)) // 2).clamp_max(self.nb_samples // 2)
+            ids = (~search.done & (pairs > 0)).nonzero()[:, 0]
+            if not len(ids):
+                break
+            gradient = torch.zeros_like(momentum[ids])
+            for rows in probe_batches(pairs[ids], max(1, self.batch_size // 2)):
+                noise = search.normal(len(rows), *momentum.shape[1:])
+                points, offset = current[ids[rows]], self._enlarged(noise, H, W)
+                probes = torch.stack([points.add(offset, alpha=sigma), points.sub(offset, alpha=sigma)], dim=1)
+                losses = search.probe(ids[rows].repeat_interleave(2), search.clip(probes.flatten(0, 1)))
+                add_rows(gradient, rows, (losses[::2] - losses[1::2]).nan_to_num(0, 0, 0), noise)
+            momentum[ids] = self.decay * momentum[ids] + unit(gradient)
+            step = (self.eps_step or self.eps / 4) * steepest(self._enlarged(momentum[ids], H, W), order)
+            current[ids] = search.clip(project(current[ids] - step, search.clean[ids], self.eps, order))
+            loss = search.attempt(ids, current[ids])
+            improved = ids[loss < lowest[ids]]
+            best[improved], lowest[ids] = current[improved], torch.minimum(loss, lowest[ids])
+        # On a random model the lowest loss may be a lucky draw.
+        use_best = (search.first_success >= 0) & Answers(self.estimator).is_deterministic
+        return torch.where(per_image(use_best, current), best, current)
+
+    def _enlarged(self, tiles: Tensor, H: int, W: int) -> Tensor:
+        return tiles if self.tile == 1 else F.interpolate(tiles, scale_factor=self.tile)[..., :H, :W]
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_number("eps", self.eps, above=True)
+        check_choice("norm", norm_order(self.norm), (math.inf, 2))
+        check_count("nb_samples", self.nb_samples, 2)
+        check_number("sigma", self.sigma, above=True)
+        check_count("tile", self.tile)
+        check_number("decay", self.decay, 0, 1)
+        if self.eps_step is not None:
+            check_number("eps_step", self.eps_step, above=True)

@@ -1,0 +1,311 @@
+"""The base of the query attacks: budgets, groups of images, and the record of a run."""
+
+import itertools
+import math
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from art.attacks import EvasionAttack
+from art.estimators.classification import ClassifierMixin
+from art.estimators.estimator import BaseEstimator
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from art_vit.attacks.base import attack_seed, given_labels, refuse_unknown
+from art_vit.attacks.declaration import Cost, Declaration
+from art_vit.attacks.geometry import norm_order
+from art_vit.attacks.query.search import CLEARANCES, LabelSearch, ScoreSearch, Search, Task
+from art_vit.checks import check_choice, check_count, check_number, check_seed
+from art_vit.defences.aaa import mirror_margin
+from art_vit.estimators.inputs import checked_images, to_tensor
+from art_vit.estimators.oracle import Budget, Oracle
+from art_vit.estimators.precision import full_precision
+from art_vit.estimators.views import Answers
+
+_BATCHES_IN_A_GROUP = 4
+
+
+class QueryAttack(EvasionAttack):
+    """Attacks many images at once, and shows the model at most `max_queries` images for each.
+
+    :param max_iter: By default, as many as `max_queries` allows. Schedules follow it.
+    :param repeats: Ask each question this many times, and pay for each. Scores are averaged, and labels vote.
+    :param batch_size: The images in one call of the model.
+    :param channels_first: The layout, for an estimator that does not state it. By default, as the shape suggests.
+
+    After `generate`, one entry for each image:
+
+    :ivar queries: The queries spent.
+    :ivar first_success: The query that first gave a wrong answer, inside `eps` if the attack has one; else −1.
+    :ivar distances: The least adversarial distance after each of `checkpoints` queries; infinite before there is one.
+    """
+
+    declaration = Declaration(
+        ("labels",),
+        has_budget=True,
+        half_precision=True,
+        cost=lambda attack: Cost(queries=attack.max_queries),
+        passes_rejections=True,
+    )
+    attack_params = [
+        "max_queries",
+        "max_iter",
+        "targeted",
+        "repeats",
+        "batch_size",
+        "channels_first",
+        "seed",
+        "verbose",
+    ]
+    _estimator_requirements = (BaseEstimator, ClassifierMixin)
+    presets: ClassVar[dict[str, dict[str, Any]]] = {}
+    norm: Any = 2
+    _upstream: ClassVar[Any] = None
+    _per_image_options: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        max_queries: int = 10_000,
+        max_iter: int | None = None,
+        targeted: bool = False,
+        repeats: int = 1,
+        batch_size: int = 128,
+        channels_first: bool | None = None,
+        seed: int | None = None,
+        verbose: bool = True,
+    ) -> None:
+        # Not upstream's constructor, which has no `max_iter=None` and in places computes from it.
+        EvasionAttack.__init__(self, estimator=estimator)
+        self.max_queries = max_queries
+        self.max_iter = max_iter
+        self.targeted = targeted
+        self.repeats = repeats
+        self.batch_size = batch_size
+        self.channels_first = channels_first
+        self.seed = seed
+        self.verbose = verbose
+        self._check_params()
+        self._start_record(0)
+
+    @classmethod
+    def preset(cls, name: str, estimator: Any, **changes: Any) -> Self:
+        """The attack with a paper's settings, from `presets`."""
+        check_choice("name", name, cls.presets)
+        return cls(estimator, **{**cls.presets[name], **changes})
+
+    @property
+    def succeeded(self) -> np.ndarray:
+        """For each image, whether the attacker saw its goal met."""
+        return self.first_success >= 0
+
+    def success_curve(self, eps: float) -> np.ndarray:
+        """The share of images with an adversarial point within `eps`, after each of `checkpoints` queries."""
+        return (self.distances <= eps * (1 + 1e-5) + 1e-6).mean(0)
+
+    @torch.no_grad()
+    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
+        refuse_unknown(self, kwargs, self._per_image_options)
+        x = checked_images(self.estimator, x)
+        if x.ndim != 4:
+            raise ValueError(f"{type(self).__name__} attacks batches of images with 4 axes, not shape {x.shape}.")
+        labels = given_labels(self, y, len(x))
+        options = {name: self._option(name, value, x) for name, value in kwargs.items() if value is not None}
+        answers = Answers(self.estimator)
+        generator = torch.Generator(answers.device).manual_seed(attack_seed(self))
+        # bfloat16 rounds away the small differences that these attacks read. A tiny budget cannot confirm a success.
+        exact = answers.dtype != torch.float16 or self.max_queries < 10 * len(CLEARANCES) * self.repeats
+        self._start_record(len(x))
+        x_adv = np.empty_like(x)
+        if not len(x):
+            return x_adv
+        low, high = self.estimator.clip_values if self.estimator.clip_values is not None else self._range_of(x)
+        low, high = (
+            self._inward(np.broadcast_to(b, x[:1].shape) if np.ndim(b) else b, answers.device) for b in (low, high)
+        )
+        groups = np.array_split(np.arange(len(x)), math.ceil(len(x) / self._group_size()))
+        total = len(x) * self.max_queries
+        bar = tqdm(desc=type(self).__name__, total=total, unit="query", unit_scale=True, disable=not self.verbose)
+        with bar, full_precision(exact):
+            for group in groups:
+                budget = Budget(self.max_queries, self.repeats, self.batch_size, bar.update)
+                oracle = Oracle(answers, len(group), self._is_channels_first(), budget)
+                task = Task(
+                    clean=self._inward(x[group], answers.device),
+                    labels=None if labels is None else torch.from_numpy(labels[group]).to(answers.device),
+                    targeted=self.targeted,
+                    reject_class=answers.reject_class,
+                    low=low,
+                    high=high,
+                    order=norm_order(self.norm),
+                    eps=getattr(self, "eps", None),
+                    rounding=0.0 if exact else torch.finfo(torch.float16).eps,
+                    checkpoints=torch.from_numpy(self.checkpoints).to(answers.device),
+                    generator=generator,
+                )
+                own = {name: self._inward(value[group], answers.device) for name, value in options.items()}
+                search = self._run(oracle, task, **own)
+                x_adv[group] = (search.best if self._is_channels_first() else search.best.movedim(1, 3)).numpy(
+                    force=True
+                )
+                self.queries[group] = oracle.spent.numpy(force=True)
+                self.first_success[group] = search.first_success.numpy(force=True)
+                self.distances[group] = search.curve.numpy(force=True)
+                bar.update(int((self.max_queries - self.queries[group]).sum()))
+        self._warn()
+        return x_adv
+
+    @abstractmethod
+    def _run(self, oracle: Oracle, task: Task, **options: Tensor) -> Search:
+        """Attack one group of images through the oracle."""
+
+    def _warn(self) -> None:
+        pass
+
+    def _group_size(self) -> int:
+        return _BATCHES_IN_A_GROUP * self.batch_size
+
+    def _iterations(self) -> Iterable[int]:
+        return itertools.count() if self.max_iter is None else range(self.max_iter)
+
+    def _start_record(self, nb_images: int) -> None:
+        self.checkpoints = np.unique(np.geomspace(1, self.max_queries, 64).round().astype(np.int64))
+        self.queries = np.zeros(nb_images, np.int64)
+        self.first_success = np.full(nb_images, -1)
+        self.distances = np.full((nb_images, len(self.checkpoints)), np.inf, np.float32)
+
+    def _range_of(self, x: np.ndarray) -> tuple[float, float]:
+        if x.min() == x.max():
+            raise ValueError(
+                "The pixel range cannot be told from images of one value. Give the estimator `clip_values`."
+            )
+        return x.min(), x.max()
+
+    def _option(self, name: str, value: np.ndarray, x: np.ndarray) -> np.ndarray:
+        try:
+            value = np.broadcast_to(value, x.shape)
+        except ValueError:
+            raise ValueError(f"`{name}` has shape {np.shape(value)}, which does not fit images of {x.shape}.") from None
+        return checked_images(self.estimator, value) if name == "x_adv_init" else value
+
+    def _is_channels_first(self) -> bool:
+        shape = self.estimator.input_shape
+        guess = shape[0] <= shape[-1] if self.channels_first is None else self.channels_first
+        return getattr(self.estimator, "channels_first", guess)
+
+    def _inward(self, x: Any, device: torch.device) -> Tensor:
+        tensor = to_tensor(np.array(x), device)
+        return tensor if self._is_channels_first() or tensor.dim() < 4 else tensor.movedim(3, 1).contiguous()
+
+    def _check_params(self) -> None:
+        for name in self.attack_params:
+            if isinstance(getattr(self, name), np.generic):
+                setattr(self, name, getattr(self, name).item())
+        for name in ("max_queries", "repeats", "batch_size"):
+            check_count(name, getattr(self, name))
+        if self.max_iter is not None:
+            check_count("max_iter", self.max_iter, 0)
+        if self.repeats > self.max_queries:
+            raise ValueError(f"`repeats` is {self.repeats}, so `max_queries` of {self.max_queries} buys no answer.")
+        for name in ("targeted", "verbose"):
+            check_choice(name, getattr(self, name), (False, True))
+        check_choice("channels_first", self.channels_first, (None, False, True))
+        check_seed(self.seed)
+        if self._upstream is not None:
+            settings = {name: getattr(self, name) for name in self.attack_params}
+            self._upstream._check_params(SimpleNamespace(**{**settings, "max_iter": 1, "batch_size": 1}))
+
+
+class ScoreAttack(QueryAttack):
+    """Reads logits or probabilities.
+
+    :param margin: Go on past the first wrong answer, until it is wrong by this many logits.
+    :param reread: Ask about the current point afresh at each step, so that one lucky draw cannot freeze the search.
+    :param aaa_period: Undo the AAA defence of this period.
+    """
+
+    declaration = replace(QueryAttack.declaration, needs=("scores",))
+    attack_params = [*QueryAttack.attack_params, "margin", "reread", "aaa_period"]
+    _reads_odds: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        margin: float = 0.0,
+        reread: bool = False,
+        aaa_period: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.margin = margin
+        self.reread = reread
+        self.aaa_period = aaa_period
+        super().__init__(estimator, **kwargs)
+
+    def _run(self, oracle: Oracle, task: Task, **options: Tensor) -> Search:
+        search = ScoreSearch(oracle, task, self.margin, self._true_margins, self._reads_odds and not self.aaa_period)
+        last = self._search(search)
+        search.best[~search.done] = last[~search.done]
+        return search
+
+    @abstractmethod
+    def _search(self, search: ScoreSearch) -> Tensor:
+        """Return the point to submit for each image that is not done at the end."""
+
+    def _true_margins(self, reported: Tensor) -> Tensor:
+        return reported if self.aaa_period is None else reported.sign() * mirror_margin(reported.abs(), self.aaa_period)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_number("margin", self.margin)
+        check_choice("reread", self.reread, (False, True))
+        if self.aaa_period is not None:
+            check_number("aaa_period", self.aaa_period, above=True)
+
+
+class BoundaryWalk(QueryAttack):
+    """Reads labels only, starts from any adversarial point, and returns the closest that it finds.
+
+    :param probe_scale: Multiplies the size of the probes. A noise defence hides small ones.
+    """
+
+    declaration = replace(QueryAttack.declaration, norms=(2.0, math.inf), has_radius=False, probes_leave_radius=True)
+    attack_params = [*QueryAttack.attack_params, "probe_scale"]
+    _per_image_options: ClassVar[tuple[str, ...]] = ("x_adv_init",)
+
+    def __init__(self, estimator: Any, *, probe_scale: float = 1.0, **kwargs: Any) -> None:
+        self.probe_scale = probe_scale
+        super().__init__(estimator, **kwargs)
+
+    def _run(self, oracle: Oracle, task: Task, **options: Tensor) -> Search:
+        search = LabelSearch(oracle, task)
+        search.start, search.mask = options.get("x_adv_init"), options.get("mask")
+        oracle.limit -= (
+            min(len(CLEARANCES) if task.rounding else 1, self.max_queries // self.repeats // 10) * self.repeats
+        )
+        self._search(search)
+        search.clear_boundary(self.max_queries)
+        return search
+
+    @abstractmethod
+    def _search(self, search: LabelSearch) -> None:
+        """Ask `search` about points. It keeps the closest adversarial one of each image."""
+
+    def _warn(self) -> None:
+        if not self.succeeded.all():
+            warnings.warn(
+                f"{type(self).__name__} found no adversarial point at any distance for {(~self.succeeded).sum()} of "
+                f"{len(self.succeeded)} images, which says little about their robustness. Pass `x_adv_init`.",
+                stacklevel=4,
+            )
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_number("probe_scale", self.probe_scale, above=True)

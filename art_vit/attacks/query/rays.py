@@ -1,0 +1,103 @@
+"""RayS, the ray searching attack (Chen and Gu 2020)."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from art_vit.attacks.declaration import register_attack
+from art_vit.attacks.geometry import per_image
+from art_vit.attacks.query.query_attack import QueryAttack
+from art_vit.attacks.query.search import LabelSearch, Search, Task
+from art_vit.checks import check_number
+from art_vit.estimators.oracle import Oracle
+
+
+@register_attack("RayS")
+class RayS(QueryAttack):
+    """Flips ever smaller blocks of a sign vector, and keeps a flip if the boundary along it is no further. Labels only.
+
+    It draws no random numbers. Where it fails, it returns its best direction at `eps`.
+
+    :param max_iter: The flips to try.
+    :param tolerance: Bisection stops at this share of the pixel range.
+    """
+
+    declaration = replace(QueryAttack.declaration, probes_leave_radius=True)
+    attack_params = [*QueryAttack.attack_params, "eps", "tolerance"]
+    presets = {
+        "mahmood2021-cifar": {"eps": 0.031, "max_queries": 10_000},
+        "mahmood2021-imagenet": {"eps": 0.062, "max_queries": 10_000},
+    }
+    norm = np.inf
+
+    def __init__(self, estimator: Any, *, eps: float = 8 / 255, tolerance: float = 1e-3, **kwargs: Any) -> None:
+        self.eps = eps
+        self.tolerance = tolerance
+        super().__init__(estimator, **kwargs)
+
+    def _run(self, oracle: Oracle, task: Task, **options: Tensor) -> Search:
+        search = LabelSearch(oracle, task)
+        n, size = len(search.clean), search.clean[0].numel()
+        blocks = _blocks(size, search.device)
+        position = torch.arange(size, dtype=torch.int32, device=search.device)
+        signs = torch.ones(n, size, dtype=torch.int8, device=search.device)
+        # An image bisects while there is a gap between `low` and `radius`; otherwise it tries its next flip.
+        radius = search.clean.new_full((n,), max(search.span, self.eps))
+        low = radius.clone()
+        flips, last_kept = torch.zeros_like(search.first_success), torch.zeros_like(search.first_success)
+        while True:
+            bisecting = (radius - low > self.tolerance * search.span) | (low < self.eps)
+            # After a whole round with no gain, the next would ask the same questions.
+            spent = (flips - last_kept >= len(blocks)) | (
+                flips >= (math.inf if self.max_iter is None else self.max_iter)
+            )
+            search.done |= spent & ~bisecting
+            ids = search.active()
+            if not len(ids):
+                break
+            bisecting = bisecting[ids]
+            start, end = (blocks[flips[ids] % len(blocks)] * ~bisecting[:, None]).unbind(1)
+            flipped = (position >= start[:, None]) & (position < end[:, None])
+            trial = signs[ids] * (1 - 2 * flipped.to(torch.int8))
+            # Trying `eps` first may end the search at once, and else shortens it.
+            middle = torch.where(low[ids] < self.eps, self.eps, (low[ids] + radius[ids]) / 2)
+            length = torch.where(bisecting, middle, radius[ids])
+            points = self._along(search, ids, trial, length)
+            hit = search.is_adversarial(ids, points)
+            if search.rounding:
+                rows = (hit & (search.distances(ids, points) <= self.eps * 1.001)).nonzero()[:, 0]
+                hit[rows] = search.is_adversarial(ids[rows], points[rows], exact=True)
+            search.record(ids[hit], points[hit])
+            kept = hit & ~bisecting
+            signs[ids[kept]] = trial[kept]
+            flips[ids] += ~bisecting
+            last_kept[ids] = torch.where(hit & bisecting, flips[ids], last_kept[ids])
+            low[ids] = torch.where(kept, 0, torch.where(bisecting & ~hit, length, low[ids]))
+            radius[ids[hit]] = length[hit]
+            search.done |= search.first_success >= 0
+        failed = (search.first_success < 0).nonzero()[:, 0]
+        search.best[failed] = self._along(search, failed, signs[failed], radius.new_full(failed.shape, self.eps))
+        return search
+
+    def _along(self, search: LabelSearch, ids: Tensor, signs: Tensor, length: Tensor) -> Tensor:
+        points = search.clean[ids]
+        return search.clip(points.addcmul_(signs.view_as(points).float(), per_image(length, points)))
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_number("eps", self.eps, above=True)
+        check_number("tolerance", self.tolerance, 1e-6, 1)
+
+
+def _blocks(size: int, device: torch.device) -> Tensor:
+    """Start and end of each flip: none, then all, halves, quarters and so on down to single values."""
+    blocks = [torch.zeros(1, 2, dtype=torch.int32)]
+    for level in range(math.ceil(math.log2(size)) + 1):
+        length = math.ceil(size / 2**level)
+        starts = torch.arange(0, size, length, dtype=torch.int32)
+        blocks.append(torch.stack([starts, starts + length], dim=1))
+    return torch.cat(blocks).to(device)

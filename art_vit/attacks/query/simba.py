@@ -1,0 +1,95 @@
+"""SimBA, the simple black-box attack (Guo et al. 2019)."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from art.attacks import evasion
+from torch import Tensor
+
+from art_vit.attacks.declaration import register_attack
+from art_vit.attacks.query.dct import cosine_waves
+from art_vit.attacks.query.query_attack import ScoreAttack
+from art_vit.attacks.query.search import ScoreSearch
+from art_vit.checks import check_choice, check_number
+
+
+@register_attack("SimBA")
+class SimBA(ScoreAttack, evasion.SimBA):
+    """Tries one orthonormal direction after another, and keeps a step that lowers the label's probability.
+
+    :param attack: `"dct"` for cosine waves, `"px"` for single pixels.
+    :param epsilon: The L2 length of one step. The attack has no radius of its own.
+    :param order: The order of pixels: `"random"` or `"diag"`.
+    :param freq_dim: The lowest frequencies, which come first; then `stride` more at a time.
+    :param both_ways: Also try the second sign when the first has helped, as ART does.
+    """
+
+    declaration = replace(ScoreAttack.declaration, norms=(2.0,), has_radius=False, probes_leave_radius=True)
+    attack_params = [*ScoreAttack.attack_params, "attack", "epsilon", "order", "freq_dim", "stride", "both_ways"]
+    presets = {"gu2023": {"epsilon": 0.2, "freq_dim": 40, "max_iter": 10_000, "both_ways": True, "max_queries": 20_100}}
+    _upstream = evasion.SimBA
+    _reads_odds = True
+
+    def __init__(
+        self,
+        classifier: Any,
+        *,
+        attack: str = "dct",
+        epsilon: float = 0.1,
+        order: str = "random",
+        freq_dim: int = 4,
+        stride: int = 1,
+        both_ways: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.attack = attack
+        self.epsilon = epsilon
+        self.order = order
+        self.freq_dim = freq_dim
+        self.stride = stride
+        self.both_ways = both_ways
+        super().__init__(classifier, **kwargs)
+
+    def _search(self, search: ScoreSearch) -> Tensor:
+        n, C, H, W = search.clean.shape
+        rows, columns = (
+            cosine_waves(size, search.device) if self.attack == "dct" else torch.eye(size, device=search.device)
+            for size in (H, W)
+        )
+        base, current, loss = search.clean.clone(), search.clean.clone(), search.clean_loss.clone()
+        sequence = self._sequence(search, n)
+        # Each image has its own direction and sign, so that first and second tries share a batch. Sign 0 re-reads.
+        signs = base.new_tensor([0] * self.reread + [-1, 1])
+        step, turn = sequence.new_zeros(n), sequence.new_zeros(n)
+        while True:
+            ids = search.active()
+            ids = ids if self.max_iter is None else ids[step[ids] < self.max_iter]
+            if not len(ids):
+                return current
+            index, sign = sequence[ids, step[ids] % (C * H * W)], signs[turn[ids]]
+            wave = self.epsilon * rows[index // W % H, :, None] * columns[index % W, None, :]
+            candidates = base[ids]
+            candidates[torch.arange(len(ids), device=search.device), index // (H * W)] += sign[:, None, None] * wave
+            new_loss = search.attempt(ids, search.clip(candidates))
+            kept = (new_loss < loss[ids]) | (sign == 0)
+            current[ids[kept]], loss[ids[kept]] = candidates[kept], new_loss[kept]
+            turn[ids] += 1
+            through = ids[(sign > 0) | ((sign < 0) & kept & (not self.both_ways))]
+            base[through], step[through], turn[through] = current[through], step[through] + 1, 0
+            if len(again := through[step[through] % (C * H * W) == 0]):
+                sequence[again] = self._sequence(search, len(again))
+
+    def _sequence(self, search: ScoreSearch, n: int) -> Tensor:
+        """For each of `n` images, the order of all directions, as indices into (C, H, W)."""
+        _, C, H, W = search.clean.shape
+        channel, row, column = torch.unravel_index(torch.arange(C * H * W, device=search.device), (C, H, W))
+        if self.attack == "px" and self.order == "diag":
+            return (((row + column) * H + row) * C + channel).argsort().repeat(n, 1)
+        ring = ((torch.maximum(row, column) - self.freq_dim) // self.stride + 1).clamp_min(0)
+        return (search.uniform(n, C * H * W) + ring * (self.attack == "dct")).argsort(1)
+
+    def _check_params(self) -> None:
+        check_number("epsilon", self.epsilon, above=True)
+        check_choice("both_ways", self.both_ways, (False, True))
+        super()._check_params()

@@ -1,0 +1,1 @@
+"""Attacks that craft their examples on another model."""

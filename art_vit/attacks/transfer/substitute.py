@@ -1,0 +1,185 @@
+"""The adaptive black-box attack (Mahmood et al. 2021, section 6.1; after Papernot et al. 2017)."""
+
+import copy
+import math
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+import torch
+from art.attacks import EvasionAttack
+from art.estimators.classification import ClassifierMixin
+from art.estimators.estimator import BaseEstimator
+from tqdm.auto import tqdm
+
+from art_vit.attacks.adapters.presets import white_box
+from art_vit.attacks.base import attack_seed, given_labels, refuse_unknown
+from art_vit.attacks.declaration import Declaration, register_attack
+from art_vit.checks import check_choice, check_count, check_number, check_seed
+from art_vit.estimators.classifier import VisionClassifier
+from art_vit.estimators.ensemble import at_size, resized
+from art_vit.estimators.inputs import REJECTED, checked_images, real_classes, to_tensor
+from art_vit.estimators.training import Images, Trainer
+from art_vit.estimators.views import Answers
+from art_vit.randomness import seeded
+
+
+class _DiskSet:
+    """Labelled images in a temporary file, so that doubling them costs no memory."""
+
+    def __init__(self, file: IO[bytes], shape: tuple[int, ...]) -> None:
+        self._file = file
+        self._shape = shape
+        self.labels = np.zeros(0, np.int64)
+
+    def add(self, x: np.ndarray, labels: np.ndarray) -> None:
+        answered = labels != REJECTED
+        self._file.seek(0, 2)
+        self._file.write(x[answered].astype(np.float32).tobytes())
+        self.labels = np.concatenate([self.labels, labels[answered]])
+
+    def batches(self, order: np.ndarray, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for indices in np.array_split(order, math.ceil(len(order) / batch_size)):
+            x = np.empty((len(indices), *self._shape), np.float32)
+            for image, index in zip(x, indices, strict=True):
+                self._file.seek(int(index) * image.nbytes)
+                image.flat = np.frombuffer(self._file.read(image.nbytes), np.float32)
+            yield x, self.labels[indices]
+
+
+@register_attack("Substitute", "Adaptive")
+class SubstituteAttack(EvasionAttack):
+    """Trains a copy of `substitute` on the target's hard labels, and transfers MIM from it.
+
+    The first `generate` trains, and later ones use the same copy, `trained`.
+
+    :param substitute: A classifier, usually pretrained, with as many classes as the target. Its size may differ.
+    :param x_train: The training images that the attacker could have, without labels.
+    :param share: The share of them that it does have.
+    :param nb_rounds: How often the data is doubled, by FGSM at `augmentation_eps` on the substitute.
+    :param nb_epochs: The epochs of SGD at first, and after each round.
+    :ivar total_queries: All images shown to the target so far.
+    """
+
+    declaration = Declaration(("labels",), half_precision=True)
+    attack_params = [
+        *("substitute", "x_train", "share", "eps", "max_iter", "nb_rounds", "nb_epochs", "augmentation_eps"),
+        *("learning_rate", "targeted", "batch_size", "seed", "verbose"),
+    ]
+    _estimator_requirements = (BaseEstimator, ClassifierMixin)
+    norm = np.inf
+
+    def __init__(
+        self,
+        estimator: Any,
+        substitute: VisionClassifier,
+        x_train: Images,
+        *,
+        share: float = 1.0,
+        eps: float = 8 / 255,
+        max_iter: int = 10,
+        nb_rounds: int = 4,
+        nb_epochs: int = 10,
+        augmentation_eps: float = 0.1,
+        learning_rate: float = 0.015,
+        targeted: bool = False,
+        batch_size: int = 32,
+        seed: int | None = None,
+        verbose: bool = True,
+    ) -> None:
+        super().__init__(estimator=estimator)
+        self.substitute = substitute
+        self.x_train = x_train
+        self.share = share
+        self.eps = eps
+        self.max_iter = max_iter
+        self.nb_rounds = nb_rounds
+        self.nb_epochs = nb_epochs
+        self.augmentation_eps = augmentation_eps
+        self.learning_rate = learning_rate
+        self.targeted = targeted
+        self.batch_size = batch_size
+        self.seed = seed
+        self.verbose = verbose
+        self.trained: VisionClassifier | None = None
+        self.total_queries = 0
+        self._check_params()
+
+    def set_params(self, **kwargs: Any) -> None:
+        super().set_params(**kwargs)
+        if not set(kwargs) <= {"eps", "max_iter", "targeted", "verbose"}:
+            self.trained, self.total_queries = None, 0
+
+    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
+        refuse_unknown(self, kwargs)
+        x = checked_images(self.estimator, x)
+        labels = given_labels(self, y, len(x))
+        if not len(x):
+            return x.copy()
+        substitute = self.train()
+        if labels is None:
+            labels = self._ask(x)
+            labels = np.where(
+                labels == REJECTED, Answers(at_size(substitute, x.shape[1:])).labels(x, self.batch_size), labels
+            )
+        settings: dict[str, Any] = {"max_iter": self.max_iter, "targeted": self.targeted, "batch_size": self.batch_size}
+        mim = white_box("MIM", at_size(substitute, x.shape[1:]), self.eps, verbose=self.verbose, **settings)
+        return mim.generate(x, labels)
+
+    def train(self) -> VisionClassifier:
+        """Train now, unless that is done, and return the trained copy."""
+        if self.trained is not None:
+            return self.trained
+        substitute, shape = copy.deepcopy(self.substitute), tuple(self.estimator.input_shape)
+        trainer = Trainer(substitute, torch.optim.SGD(substitute.model.parameters(), self.learning_rate, momentum=0.9))
+        fgsm = white_box("FGSM", at_size(substitute, shape), self.augmentation_eps, batch_size=self.batch_size)
+        with tempfile.TemporaryFile() as file, seeded(attack_seed(self), private=False):
+            data = _DiskSet(file, shape)
+            owned = np.sort(np.random.permutation(len(self.x_train))[: math.ceil(self.share * len(self.x_train))])
+            for indices in np.array_split(owned, math.ceil(len(owned) / self.batch_size)):
+                x = checked_images(self.estimator, self.x_train[indices])
+                data.add(x, self._ask(x))
+            if not len(data.labels):
+                raise ValueError("The target rejected all of the attacker's training images.")
+            for round_ in range(self.nb_rounds + 1):
+                if round_:
+                    for x, labels in data.batches(np.arange(len(data.labels)), self.batch_size):
+                        x = fgsm.generate(x, labels)
+                        data.add(x, self._ask(x))
+                for _ in tqdm(
+                    range(self.nb_epochs), f"Substitute on {len(data.labels)} images", disable=not self.verbose
+                ):
+                    for x, labels in data.batches(np.random.permutation(len(data.labels)), self.batch_size):
+                        images = resized(
+                            to_tensor(x, substitute.device), substitute.input_shape, substitute.channels_first
+                        )
+                        trainer.step(images, torch.from_numpy(labels))
+        self.trained = substitute
+        return substitute
+
+    def _ask(self, x: np.ndarray) -> np.ndarray:
+        self.total_queries += len(x)
+        return Answers(self.estimator).labels(x, self.batch_size)
+
+    def _check_params(self) -> None:
+        if not isinstance(self.substitute, VisionClassifier):
+            raise TypeError(f"`substitute` must be a VisionClassifier, not {type(self.substitute).__name__}.")
+        if self.substitute.nb_classes != real_classes(self.estimator):
+            raise ValueError(
+                f"The substitute has {self.substitute.nb_classes} classes, and the target "
+                f"{real_classes(self.estimator)}. Give it a new head with `Pretrained.replace_head`."
+            )
+        if not np.array_equal(self.substitute.clip_values, self.estimator.clip_values):
+            raise ValueError("The substitute and the target must have the same `clip_values`.")
+        if not len(self.x_train):
+            raise ValueError("`x_train` holds no images.")
+        check_number("share", self.share, 0, 1, above=True)
+        for name in ("eps", "augmentation_eps", "learning_rate"):
+            check_number(name, getattr(self, name), above=True)
+        for name in ("max_iter", "nb_epochs", "batch_size"):
+            check_count(name, getattr(self, name))
+        check_count("nb_rounds", self.nb_rounds, 0)
+        for name in ("targeted", "verbose"):
+            check_choice(name, getattr(self, name), (False, True))
+        check_seed(self.seed)
