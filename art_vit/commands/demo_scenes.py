@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from tqdm.auto import tqdm
 
 from art_vit.checks import import_extra
 from art_vit.data import DataError, balanced_order, open_dataset, prepare_image
@@ -15,6 +14,7 @@ from art_vit.estimators.training import Images
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import finetune
 from art_vit.models import load_pretrained
+from art_vit.progress import progress
 from art_vit.randomness import seeded
 
 _SKIMAGE_PHOTOS = ("chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg", "camera.png", "astronaut.png")
@@ -49,7 +49,7 @@ def photograph_scene(data: str | None, count: int, precision: str, device: str |
         labels, names, images = own.labels, list(own.names), ImageStream(own, vit)
         order = np.arange(len(own)) if labels is None else balanced_order(labels, seed=0)
     kept = []
-    for index in tqdm(order[: 25 * count], "Labelling", leave=False):
+    for index in progress(order[: 25 * count], "Labelling", leave=False):
         x = images[np.array([index])]
         answers = {int(Answers(model).labels(x, 1)[0]) for model in (vit, cnn)}
         if len(answers) == 1 and (labels is None or labels[index] in answers):

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from art.attacks import EvasionAttack
-from tqdm.auto import tqdm
 
 from art_vit.attacks import NES, BalancedSAGA, Square, TorchAttack, white_box
 from art_vit.checks import check_choice, check_count, check_number
@@ -22,6 +21,7 @@ from art_vit.evaluation.intervals import paired_p_value
 from art_vit.evaluation.results import Evaluation, radius_text
 from art_vit.evaluation.sanity import masking_warnings, model_warnings
 from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge, record_warnings
+from art_vit.progress import progress
 from art_vit.randomness import derive_seed
 
 THREAT_MODELS = {
@@ -138,7 +138,7 @@ def audit(
     found = model_warnings(estimator, x, labels, has_gradients="white_box" in attackers)
     threats = {name: ThreatModel({}, {}) for name in attackers}
     runs = [(threat, name, attack) for threat, attacks in attackers.items() for name, attack in attacks.items()]
-    for threat, name, attack in tqdm(runs, "Audit", unit="attack", disable=not verbose):
+    for threat, name, attack in progress(runs, "Audit", unit="attack", verbose=verbose):
         settings: dict[str, Any] = {"eps": eps, "draws": draws, "batch_size": batch_size}
         with warnings.catch_warnings(action="ignore", category=EvaluationWarning):
             result = evaluate(estimator, attack, x, labels, seed=derive_seed(seed, threat, name), **settings)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from art.attacks import EvasionAttack
-from tqdm.auto import tqdm
 
 from art_vit.attacks import ARC, SAGA, AutoSAGA, BalancedSAGA, white_box
 from art_vit.checks import check_count
@@ -18,6 +17,7 @@ from art_vit.estimators.scores import goal_reached
 from art_vit.estimators.surrogates import GradientAveraging
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.intervals import Share, share
+from art_vit.progress import progress
 from art_vit.randomness import seeded
 
 
@@ -154,7 +154,7 @@ def compare_ensemble_attacks(
         weights = held_out and search_saga_weights(ensemble, *held_out, eps=eps, max_iter=nb_gradients, **common)
     attacks = ensemble_attacks(ensemble, eps, nb_gradients=nb_gradients, weights=weights or None, **common)
     outcomes, one_hot = {}, np.eye(real_classes(ensemble), dtype=np.float32)[labels]
-    for name, attack in tqdm(attacks.items(), "Ensemble attacks", disable=not verbose):
+    for name, attack in progress(attacks.items(), "Ensemble attacks", verbose=verbose):
         with seeded(seed, name):
             outcomes[name] = ensemble_outcome(
                 ensemble, attack.generate(x, one_hot), labels, draws=draws, batch_size=batch_size

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from art_vit.attacks import white_box
 from art_vit.checks import check_choice, check_count, check_number
@@ -15,6 +14,7 @@ from art_vit.estimators.inputs import checked_images, class_indices
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.verdicts import drawn_labels
 from art_vit.models.backbone import known_models
+from art_vit.progress import progress
 from art_vit.randomness import seeded
 
 
@@ -136,7 +136,7 @@ def transfer_matrix(
         correct = np.array([right(model, x) for model in sized])
         counted = (correct[:, None] > 0.5) & (correct > 0.5)
         fooled = np.zeros((len(names), len(names), len(attacks), len(x)))
-        for i, name in enumerate(tqdm(names, "Transfer", unit="source", disable=not verbose)):
+        for i, name in enumerate(progress(names, "Transfer", unit="source", verbose=verbose)):
             targets, chosen = list(sized), np.flatnonzero(correct[i] > 0.5)
             if name in copies:
                 targets[i] = at_size(copies[name], x.shape[1:])

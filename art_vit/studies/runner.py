@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from art_vit.checks import check_count, import_extra
 from art_vit.data import DataError
 from art_vit.data.streams import ImageStream
+from art_vit.progress import progress
 from art_vit.studies.cells import Cell, Planner, digest
 from art_vit.studies.environment import hardware, versions
 from art_vit.studies.preparation import Preparation
@@ -58,7 +58,7 @@ def run_study(
     materials = validated(study, device)
     with folder.locked():
         tasks = _pending_tasks(materials, folder)
-        with tqdm(total=len(tasks), desc="Shards", unit="shard", disable=not verbose or not tasks) as bar:
+        with progress(total=len(tasks), title="Shards", unit="shard", verbose=verbose and bool(tasks)) as bar:
             ledger = _Ledger(materials, folder, bar)
             # A substitute streams its training data, which only this machine is known to have.
             remote = [task for task in tasks if on_ray and "substitute" not in task.cell.work]
@@ -160,7 +160,7 @@ def _assign_keys(cells: list[Cell], materials: Materials, data_fingerprint: str,
 class _Ledger:
     """Reads each task's images, and writes its outcome. After a failure, the rest of that cell is passed over."""
 
-    def __init__(self, materials: Materials, folder: RunFolder, bar: tqdm) -> None:
+    def __init__(self, materials: Materials, folder: RunFolder, bar: Any) -> None:
         self._materials, self._folder, self._bar = materials, folder, bar
         self._failed: set[str] = set()
 

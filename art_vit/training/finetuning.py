@@ -12,13 +12,13 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from art_vit.checks import check_count, check_number
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.inputs import checked_images, class_indices, to_tensor
 from art_vit.estimators.training import Images, Trainer
 from art_vit.files import replacing
+from art_vit.progress import progress
 from art_vit.randomness import derive_seed, seeded
 
 CHECKPOINT_FORMAT = 1
@@ -83,7 +83,7 @@ def finetune(
     # Even batches, since a last one of a single image breaks batch normalisation.
     per_epoch = max(1, min(math.ceil(len(x) / batch_size), len(x) // min(2, batch_size)))
     total, saved_at, batches = nb_epochs * per_epoch, time.monotonic(), None
-    with tqdm(range(len(losses), total), "Fine-tuning", total, initial=len(losses), disable=not verbose) as steps:
+    with progress(range(len(losses), total), "Fine-tuning", total=total, initial=len(losses), verbose=verbose) as steps:
         for step in steps:
             epoch, position = divmod(step, per_epoch)
             if batches is None or position == 0:

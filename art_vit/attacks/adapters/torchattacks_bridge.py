@@ -11,7 +11,6 @@ import torch
 from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from art_vit.attacks.adapters.stock import stated_declaration
 from art_vit.attacks.base import attack_seed, given_or_predicted_labels, refuse_unknown
@@ -23,6 +22,7 @@ from art_vit.estimators.inputs import checked_images, clip_bounds, real_classes,
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import AsLogits
 from art_vit.estimators.views import as_tensor_classifier
+from art_vit.progress import progress
 from art_vit.randomness import derive_seed, seeded
 
 
@@ -90,7 +90,7 @@ class TorchAttack(EvasionAttack):
         module, seed = _UnitRangeModule(as_tensor_classifier(self.estimator)), attack_seed(self)
         device, x_adv = self.estimator.device, np.empty_like(x)
         exact = not self.declaration.half_precision
-        for start in tqdm(range(0, len(x), self.batch_size), self._name, disable=not self.verbose):
+        for start in progress(range(0, len(x), self.batch_size), self._name, verbose=self.verbose):
             batch = slice(start, start + self.batch_size)
             images, batch_labels = module.from_estimator(to_tensor(x[batch], device)), torch.tensor(labels[batch])
             with seeded(seed, start, private=False), torch.enable_grad(), full_precision(exact):

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from art_vit.attacks.base import given_or_predicted_labels, refuse_unknown
 from art_vit.attacks.declaration import Cost, Declaration
@@ -22,6 +21,7 @@ from art_vit.estimators.inputs import checked_images, clip_bounds, to_tensor
 from art_vit.estimators.scores import AsLogits, check_scores, margins
 from art_vit.estimators.surrogates import wrapped
 from art_vit.estimators.views import as_tensor_classifier
+from art_vit.progress import progress
 
 Objective = Callable[[Tensor], Tensor]
 
@@ -115,7 +115,7 @@ class EnsembleAttack(EvasionAttack):
         device, x_adv = self.estimator.device, np.empty_like(x)
         self._bounds = clip_bounds(self.estimator, device)
         starts = range(0, len(x), self.batch_size)
-        with tqdm(desc=type(self).__name__, total=len(starts) * self.max_iter, disable=not self.verbose) as bar:
+        with progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose) as bar:
             for batch in (slice(start, start + self.batch_size) for start in starts):
                 clean, batch_labels = to_tensor(x[batch], device), torch.from_numpy(labels[batch]).to(device)
                 x_adv[batch] = self._perturb(members, clean, batch_labels, bar.update).numpy(force=True)

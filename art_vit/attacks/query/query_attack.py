@@ -15,7 +15,6 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from art_vit.attacks.base import attack_seed, given_labels, refuse_unknown
 from art_vit.attacks.declaration import Cost, Declaration
@@ -27,6 +26,7 @@ from art_vit.estimators.inputs import checked_images, to_tensor
 from art_vit.estimators.oracle import Budget, Oracle
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.views import Answers
+from art_vit.progress import progress
 
 _BATCHES_IN_A_GROUP = 4
 
@@ -132,7 +132,7 @@ class QueryAttack(EvasionAttack):
         )
         groups = np.array_split(np.arange(len(x)), math.ceil(len(x) / self._group_size()))
         total = len(x) * self.max_queries
-        bar = tqdm(desc=type(self).__name__, total=total, unit="query", unit_scale=True, disable=not self.verbose)
+        bar = progress(title=type(self).__name__, total=total, unit="query", unit_scale=True, verbose=self.verbose)
         with bar, full_precision(exact):
             for group in groups:
                 budget = Budget(self.max_queries, self.repeats, self.batch_size, bar.update)

@@ -11,7 +11,6 @@ import torch
 from art.attacks import EvasionAttack
 from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
-from tqdm.auto import tqdm
 
 from art_vit.attacks.adapters.presets import white_box
 from art_vit.attacks.base import attack_seed, given_labels, refuse_unknown
@@ -22,6 +21,7 @@ from art_vit.estimators.ensemble import at_size, resized
 from art_vit.estimators.inputs import REJECTED, checked_images, real_classes, to_tensor
 from art_vit.estimators.training import Images, Trainer
 from art_vit.estimators.views import Answers
+from art_vit.progress import progress
 from art_vit.randomness import seeded
 
 
@@ -147,8 +147,8 @@ class SubstituteAttack(EvasionAttack):
                     for x, labels in data.batches(np.arange(len(data.labels)), self.batch_size):
                         x = fgsm.generate(x, labels)
                         data.add(x, self._ask(x))
-                for _ in tqdm(
-                    range(self.nb_epochs), f"Substitute on {len(data.labels)} images", disable=not self.verbose
+                for _ in progress(
+                    range(self.nb_epochs), f"Substitute on {len(data.labels)} images", verbose=self.verbose
                 ):
                     for x, labels in data.batches(np.random.permutation(len(data.labels)), self.batch_size):
                         images = resized(
