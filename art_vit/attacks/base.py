@@ -1,13 +1,57 @@
 """What all our attacks share."""
 
-from typing import Any
+import math
+from typing import Any, TypeVar
 
 import numpy as np
 from art.attacks import EvasionAttack
+from art.estimators.estimator import BaseEstimator
+from numpy.typing import ArrayLike
 
 from art_vit.estimators.inputs import REJECTED, class_indices, real_classes
 from art_vit.estimators.views import Answers
 from art_vit.randomness import derive_seed
+
+Setting = TypeVar("Setting")
+
+
+class OfRange(float):
+    """A default or a preset's value that is a share of the pixel range. It prints as the plain number."""
+
+
+DEFAULT_EPS = OfRange(8 / 255)
+
+
+def pixel_span(estimator: BaseEstimator) -> float:
+    """The width of the widest channel's `clip_values`, or 1 where the estimator states no finite range."""
+    if estimator.clip_values is None:
+        return 1.0
+    low, high = np.asarray(estimator.clip_values, np.float64)
+    span = float(np.max(high - low))
+    return span if math.isfinite(span) else 1.0
+
+
+def in_pixels(value: Setting, estimator: BaseEstimator) -> Setting | float:
+    """A share of the range in the units of the estimator's images. Any other value stays as it is."""
+    return value * pixel_span(estimator) if isinstance(value, OfRange) else value
+
+
+def scale_defaults(attack: EvasionAttack) -> None:
+    """Put each of the attack's `attack_params` that is a share of the range into the units of its images."""
+    for name in attack.attack_params:
+        if isinstance(value := getattr(attack, name, None), OfRange):
+            setattr(attack, name, in_pixels(value, attack.estimator))
+
+
+def checked_mask(mask: ArrayLike, x: np.ndarray) -> np.ndarray:
+    """ART's `mask`, which is 0 where a pixel must stay, as booleans of the shape of `x`."""
+    mask = np.asarray(mask)
+    if mask.dtype.kind not in "biuf" or not np.isin(mask, (0, 1)).all():
+        raise ValueError("`mask` must hold 1 where a pixel may change and 0 where it must stay, and nothing else.")
+    try:
+        return np.broadcast_to(mask != 0, x.shape)
+    except ValueError:
+        raise ValueError(f"`mask` has shape {mask.shape}, which does not fit images of {x.shape}.") from None
 
 
 def given_labels(attack: EvasionAttack, y: Any, nb_images: int) -> np.ndarray | None:

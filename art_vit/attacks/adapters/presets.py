@@ -9,10 +9,11 @@ from art.estimators.classification import PyTorchClassifier
 
 from art_vit.attacks.adapters.stock import STOCK, declaration_of
 from art_vit.attacks.adapters.torchattacks_bridge import TorchAttack
+from art_vit.attacks.base import OfRange, in_pixels
 from art_vit.attacks.declaration import ATTACKS, Cost, NamedAttack
 from art_vit.checks import check_choice, check_count, check_number
 
-RADII = {"cifar": 0.031, "imagenet": 0.062}
+RADII = {"cifar": OfRange(0.031), "imagenet": OfRange(0.062)}
 STEPS = {"FGSM": 1, "MIM": 10, "PGD": 20, "APGD": 100, "CW": 30}
 
 
@@ -37,7 +38,7 @@ def white_box(
         check_choice("eps", eps, RADII)
         eps = RADII[eps]
     check_number("eps", eps, above=True)
-    eps, steps = float(eps), STEPS[name] if max_iter is None else max_iter
+    eps, steps = float(in_pixels(eps, estimator)), STEPS[name] if max_iter is None else max_iter
     check_count("max_iter", steps)
     if name == "CW" and targeted:
         raise ValueError("ART's L∞ C&W discards the examples that reach a target. Use PGD or APGD.")

@@ -9,9 +9,10 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
+from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import Cost, register_attack
 from art_vit.attacks.geometry import lengths, per_image, unit
-from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack, Member
+from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.checks import check_count
 from art_vit.estimators.base import input_gradient
 from art_vit.estimators.scores import goal_reached
@@ -32,7 +33,7 @@ class ARC(EnsembleAttack):
     def __init__(
         self,
         estimator: PyTorchClassifier,
-        eps: float = 8 / 255,
+        eps: float = DEFAULT_EPS,
         max_iter: int = 20,
         *,
         nb_rivals: int = 2,
@@ -41,7 +42,7 @@ class ARC(EnsembleAttack):
         self.nb_rivals = nb_rivals
         super().__init__(estimator, eps, max_iter, **kwargs)
 
-    def _perturb(self, members: list[Member], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
+    def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         def expected_success(points: Tensor) -> Tensor:
             answers = [member.draws(points).argmax(2) for member in members]
             return torch.stack([goal_reached(a, labels, self.targeted, None).float().mean(0) for a in answers]).mean(0)
@@ -65,7 +66,7 @@ class ARC(EnsembleAttack):
         return x
 
     @torch.enable_grad()
-    def _nearest_boundary(self, member: Member, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _nearest_boundary(self, member: AttackedModel, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient of the logit gap that closes first, and its L∞ distance in the linearised member."""
         x = x.detach().requires_grad_()
         logits = torch.stack([member.logits(x) for _ in range(member.nb_draws)]).mean(0)
@@ -73,7 +74,7 @@ class ARC(EnsembleAttack):
         rivals = logits.scatter(1, labels[:, None], -torch.inf).topk(nb_rivals, dim=1).values
         gaps = (logits.gather(1, labels[:, None]) - rivals) * (-1 if self.targeted else 1)
         normals = torch.stack([input_gradient(gap.sum(), x, retain_graph=True) for gap in gaps.unbind(1)], dim=1)
-        member.nb_gradients += nb_rivals * member.nb_draws * len(x)
+        member.gradients_taken += nb_rivals * member.nb_draws * len(x)
         distances = gaps.detach() / lengths(normals.flatten(0, 1), 1).view_as(gaps).clamp_min(1e-30)
         distance, nearest = distances.min(1)
         return normals[torch.arange(len(x)), nearest], distance.clamp_min(0)

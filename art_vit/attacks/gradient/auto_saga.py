@@ -8,8 +8,9 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
+from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import Cost, register_attack
-from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack, Member
+from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.checks import check_number
 
 
@@ -32,7 +33,7 @@ class AutoSAGA(EnsembleAttack):
     def __init__(
         self,
         estimator: PyTorchClassifier,
-        eps: float = 8 / 255,
+        eps: float = DEFAULT_EPS,
         max_iter: int = 10,
         *,
         eps_step: float | None = None,
@@ -49,7 +50,7 @@ class AutoSAGA(EnsembleAttack):
         self.attention = attention
         super().__init__(estimator, eps, max_iter, **kwargs)
 
-    def _perturb(self, members: list[Member], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
+    def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         step = float(self.eps_step or self.eps * max(0.005 / 0.031, 1 / self.max_iter))
         margin = self._margin(labels)
         weights = clean.new_ones(len(members), *clean.shape)

@@ -11,7 +11,7 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import given_or_predicted_labels, refuse_unknown
+from art_vit.attacks.base import DEFAULT_EPS, given_or_predicted_labels, refuse_unknown, scale_defaults
 from art_vit.attacks.declaration import Cost, Declaration
 from art_vit.attacks.geometry import project
 from art_vit.checks import check_choice, check_count, check_number
@@ -26,7 +26,7 @@ from art_vit.progress import progress
 Objective = Callable[[Tensor], Tensor]
 
 
-class Member:
+class AttackedModel:
     """One model under attack, seen from the ensemble's image size."""
 
     def __init__(self, estimator: Any, attention: str | None, nb_draws: int) -> None:
@@ -34,7 +34,7 @@ class Member:
         self._attention = attention if attention and self._estimator.has_attention else None
         self._as_logits = AsLogits()
         self.nb_draws = 1 if self._estimator.is_deterministic else nb_draws
-        self.nb_gradients = 0
+        self.gradients_taken = 0
 
     def logits(self, x: Tensor) -> Tensor:
         return self._as_logits(check_scores(self._estimator.logits(self._resized(x)))).to(x.device)
@@ -60,11 +60,14 @@ class Member:
                 logits = self.logits(x)
                 total += input_gradient(objective(logits).sum(), x)
             all_logits.append(logits.detach())
-        self.nb_gradients += self.nb_draws * len(x)
+        self.gradients_taken += self.nb_draws * len(x)
         return torch.stack(all_logits).mean(0), total / self.nb_draws
 
     def _resized(self, x: Tensor) -> Tensor:
         return resized(x, self._estimator.input_shape, self._estimator.channels_first)
+
+
+Member = AttackedModel  # the released name
 
 
 class EnsembleAttack(EvasionAttack):
@@ -89,7 +92,7 @@ class EnsembleAttack(EvasionAttack):
     def __init__(
         self,
         estimator: PyTorchClassifier,
-        eps: float = 8 / 255,
+        eps: float = DEFAULT_EPS,
         max_iter: int = 10,
         *,
         targeted: bool = False,
@@ -111,7 +114,7 @@ class EnsembleAttack(EvasionAttack):
         refuse_unknown(self, kwargs)
         x = checked_images(self.estimator, x)
         labels = given_or_predicted_labels(self, x, y)
-        members = [Member(estimator, self.attention, self.nb_draws) for estimator in self.member_estimators()]
+        members = [AttackedModel(estimator, self.attention, self.nb_draws) for estimator in self.member_estimators()]
         device, x_adv = self.estimator.device, np.empty_like(x)
         self._bounds = clip_bounds(self.estimator, device)
         starts = range(0, len(x), self.batch_size)
@@ -119,11 +122,11 @@ class EnsembleAttack(EvasionAttack):
             for batch in (slice(start, start + self.batch_size) for start in starts):
                 clean, batch_labels = to_tensor(x[batch], device), torch.from_numpy(labels[batch]).to(device)
                 x_adv[batch] = self._perturb(members, clean, batch_labels, bar.update).numpy(force=True)
-        self.gradients = [member.nb_gradients / max(1, len(x)) for member in members]
+        self.gradients = [member.gradients_taken / max(1, len(x)) for member in members]
         return x_adv
 
     @abstractmethod
-    def _perturb(self, members: list[Member], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
+    def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         """Return the examples of one batch. Call `tick` after each step."""
 
     def member_estimators(self) -> list[Any]:
@@ -149,6 +152,7 @@ class EnsembleAttack(EvasionAttack):
         return lambda logits: margins(logits, labels, self.targeted)
 
     def _check_params(self) -> None:
+        scale_defaults(self)
         check_number("eps", self.eps)
         for name in ("max_iter", "nb_draws", "batch_size"):
             check_count(name, getattr(self, name))

@@ -8,8 +8,9 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
+from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack, Member
+from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.checks import check_number
 
 
@@ -30,7 +31,7 @@ class SAGA(EnsembleAttack):
     def __init__(
         self,
         estimator: PyTorchClassifier,
-        eps: float = 8 / 255,
+        eps: float = DEFAULT_EPS,
         max_iter: int = 10,
         *,
         weights: Sequence[float] | None = None,
@@ -43,7 +44,7 @@ class SAGA(EnsembleAttack):
         self.attention = attention
         super().__init__(estimator, eps, max_iter, **kwargs)
 
-    def _perturb(self, members: list[Member], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
+    def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         weights = [1.0] * len(members) if self.weights is None else self.weights
         step = self.eps / self.max_iter if self.eps_step is None else self.eps_step
         x = clean

@@ -9,12 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from art_vit.attacks.base import DEFAULT_EPS, OfRange
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.geometry import norm_order, per_image, project, steepest, unit
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch, add_rows, probe_batches
 from art_vit.checks import check_choice, check_count, check_number
 from art_vit.estimators.views import Answers
+
+_SIGMA = OfRange(0.001)
 
 
 @register_attack("NES")
@@ -35,16 +38,24 @@ class NES(ScoreAttack):
         withstands_noise=lambda attack: attack.sigma >= attack.eps / 2 and attack.margin > 0,
     )
     attack_params = [*ScoreAttack.attack_params, "eps", "norm", "nb_samples", "sigma", "tile", "eps_step", "decay"]
-    presets = {"gu2023": {"eps": 0.05, "max_iter": 1000, "nb_samples": 100, "sigma": 0.001, "max_queries": 102_000}}
+    presets = {
+        "gu2023": {
+            "eps": OfRange(0.05),
+            "max_iter": 1000,
+            "nb_samples": 100,
+            "sigma": OfRange(0.001),
+            "max_queries": 102_000,
+        }
+    }
 
     def __init__(
         self,
         estimator: Any,
         *,
-        eps: float = 8 / 255,
+        eps: float = DEFAULT_EPS,
         norm: Any = np.inf,
         nb_samples: int = 50,
-        sigma: float = 0.001,
+        sigma: float = _SIGMA,
         tile: int = 1,
         eps_step: float | None = None,
         decay: float = 0.9,

@@ -16,10 +16,10 @@ from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
-from art_vit.attacks.base import attack_seed, given_labels, refuse_unknown
+from art_vit.attacks.base import attack_seed, given_labels, refuse_unknown, scale_defaults
 from art_vit.attacks.declaration import Cost, Declaration
 from art_vit.attacks.geometry import norm_order
-from art_vit.attacks.query.search import CLEARANCES, LabelSearch, ScoreSearch, Search, Task
+from art_vit.attacks.query.search import CLEARANCES, LabelSearch, ScoreSearch, Search, SearchProblem
 from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.defences.aaa import mirror_margin
 from art_vit.estimators.inputs import checked_images, to_tensor
@@ -137,7 +137,7 @@ class QueryAttack(EvasionAttack):
             for group in groups:
                 budget = Budget(self.max_queries, self.repeats, self.batch_size, bar.update)
                 oracle = Oracle(answers, len(group), self._is_channels_first(), budget)
-                task = Task(
+                problem = SearchProblem(
                     clean=self._inward(x[group], answers.device),
                     labels=None if labels is None else torch.from_numpy(labels[group]).to(answers.device),
                     targeted=self.targeted,
@@ -151,7 +151,7 @@ class QueryAttack(EvasionAttack):
                     generator=generator,
                 )
                 own = {name: self._inward(value[group], answers.device) for name, value in options.items()}
-                search = self._run(oracle, task, **own)
+                search = self._run(oracle, problem, **own)
                 x_adv[group] = (search.best if self._is_channels_first() else search.best.movedim(1, 3)).numpy(
                     force=True
                 )
@@ -163,7 +163,7 @@ class QueryAttack(EvasionAttack):
         return x_adv
 
     @abstractmethod
-    def _run(self, oracle: Oracle, task: Task, **options: Tensor) -> Search:
+    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
         """Attack one group of images through the oracle."""
 
     def _warn(self) -> None:
@@ -205,6 +205,7 @@ class QueryAttack(EvasionAttack):
         return tensor if self._is_channels_first() or tensor.dim() < 4 else tensor.movedim(3, 1).contiguous()
 
     def _check_params(self) -> None:
+        scale_defaults(self)
         for name in self.attack_params:
             if isinstance(getattr(self, name), np.generic):
                 setattr(self, name, getattr(self, name).item())
@@ -249,8 +250,8 @@ class ScoreAttack(QueryAttack):
         self.aaa_period = aaa_period
         super().__init__(estimator, **kwargs)
 
-    def _run(self, oracle: Oracle, task: Task, **options: Tensor) -> Search:
-        search = ScoreSearch(oracle, task, self.margin, self._true_margins, self._reads_odds and not self.aaa_period)
+    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
+        search = ScoreSearch(oracle, problem, self.margin, self._true_margins, self._reads_odds and not self.aaa_period)
         last = self._search(search)
         search.best[~search.done] = last[~search.done]
         return search
@@ -284,11 +285,11 @@ class BoundaryWalk(QueryAttack):
         self.probe_scale = probe_scale
         super().__init__(estimator, **kwargs)
 
-    def _run(self, oracle: Oracle, task: Task, **options: Tensor) -> Search:
-        search = LabelSearch(oracle, task)
+    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
+        search = LabelSearch(oracle, problem)
         search.start, search.mask = options.get("x_adv_init"), options.get("mask")
         oracle.limit -= (
-            min(len(CLEARANCES) if task.rounding else 1, self.max_queries // self.repeats // 10) * self.repeats
+            min(len(CLEARANCES) if problem.rounding else 1, self.max_queries // self.repeats // 10) * self.repeats
         )
         self._search(search)
         search.clear_boundary(self.max_queries)

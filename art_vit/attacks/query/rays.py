@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from art_vit.attacks.base import DEFAULT_EPS, OfRange
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.geometry import per_image
 from art_vit.attacks.query.query_attack import QueryAttack
-from art_vit.attacks.query.search import LabelSearch, Search, Task
+from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
 from art_vit.checks import check_number
 from art_vit.estimators.oracle import Oracle
 
@@ -29,18 +30,18 @@ class RayS(QueryAttack):
     declaration = replace(QueryAttack.declaration, probes_leave_radius=True)
     attack_params = [*QueryAttack.attack_params, "eps", "tolerance"]
     presets = {
-        "mahmood2021-cifar": {"eps": 0.031, "max_queries": 10_000},
-        "mahmood2021-imagenet": {"eps": 0.062, "max_queries": 10_000},
+        "mahmood2021-cifar": {"eps": OfRange(0.031), "max_queries": 10_000},
+        "mahmood2021-imagenet": {"eps": OfRange(0.062), "max_queries": 10_000},
     }
     norm = np.inf
 
-    def __init__(self, estimator: Any, *, eps: float = 8 / 255, tolerance: float = 1e-3, **kwargs: Any) -> None:
+    def __init__(self, estimator: Any, *, eps: float = DEFAULT_EPS, tolerance: float = 1e-3, **kwargs: Any) -> None:
         self.eps = eps
         self.tolerance = tolerance
         super().__init__(estimator, **kwargs)
 
-    def _run(self, oracle: Oracle, task: Task, **options: Tensor) -> Search:
-        search = LabelSearch(oracle, task)
+    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
+        search = LabelSearch(oracle, problem)
         n, size = len(search.clean), search.clean[0].numel()
         blocks = _blocks(size, search.device)
         position = torch.arange(size, dtype=torch.int32, device=search.device)

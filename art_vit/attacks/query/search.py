@@ -15,7 +15,7 @@ CLEARANCES = (0.001, 0.004, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
 
 
 @dataclass
-class Task:
+class SearchProblem:
     """Images are (n, C, H, W) here, whatever the estimator's layout."""
 
     clean: Tensor
@@ -31,23 +31,26 @@ class Task:
     generator: torch.Generator
 
 
+Task = SearchProblem  # the released name
+
+
 class Search:
     """Opens with one query of each clean image, which gives its label if there is none, and may finish it at once."""
 
-    def __init__(self, oracle: Oracle, task: Task) -> None:
+    def __init__(self, oracle: Oracle, problem: SearchProblem) -> None:
         self._oracle = oracle
-        self._task = task
-        self.clean, self.device, self.rounding = task.clean, task.clean.device, task.rounding
-        self.span = float((task.high - task.low).max())
-        self.best = task.clean.clone()
-        self.distance = task.clean.new_full((len(task.clean),), torch.inf)
-        self.curve = self.distance[:, None].repeat(1, len(task.checkpoints))
+        self._problem = problem
+        self.clean, self.device, self.rounding = problem.clean, problem.clean.device, problem.rounding
+        self.span = float((problem.high - problem.low).max())
+        self.best = problem.clean.clone()
+        self.distance = problem.clean.new_full((len(problem.clean),), torch.inf)
+        self.curve = self.distance[:, None].repeat(1, len(problem.checkpoints))
         self.first_success = torch.full_like(oracle.spent, -1)
         self.done = torch.zeros_like(oracle.spent, dtype=torch.bool)
-        self._everyone = torch.arange(len(task.clean), device=self.device)
-        self._clean_logits = oracle.logits(self._everyone, task.clean, exact=True)[1]
-        self._labels = self._clean_logits.mean(1).argmax(1) if task.labels is None else task.labels
-        if task.reject_class is not None and (self._labels == task.reject_class).any():
+        self._everyone = torch.arange(len(problem.clean), device=self.device)
+        self._clean_logits = oracle.logits(self._everyone, problem.clean, exact=True)[1]
+        self._labels = self._clean_logits.mean(1).argmax(1) if problem.labels is None else problem.labels
+        if problem.reject_class is not None and (self._labels == problem.reject_class).any():
             raise ValueError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
 
     def left(self) -> Tensor:
@@ -58,19 +61,19 @@ class Search:
 
     def clip(self, points: Tensor) -> Tensor:
         """In place."""
-        return points.clamp_(self._task.low, self._task.high)
+        return points.clamp_(self._problem.low, self._problem.high)
 
     def distances(self, ids: Tensor, points: Tensor) -> Tensor:
-        return lengths(points - self.clean[ids], self._task.order)
+        return lengths(points - self.clean[ids], self._problem.order)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._task.generator, device=self.device)
+        return torch.randn(shape, generator=self._problem.generator, device=self.device)
 
     def uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self._task.generator, device=self.device)
+        return torch.rand(shape, generator=self._problem.generator, device=self.device)
 
     def integers(self, count: int, *shape: int) -> Tensor:
-        return torch.randint(count, shape, generator=self._task.generator, device=self.device)
+        return torch.randint(count, shape, generator=self._problem.generator, device=self.device)
 
     def signs(self, *shape: int) -> Tensor:
         return self.integers(2, *shape) * 2.0 - 1
@@ -79,11 +82,11 @@ class Search:
         """Note adversarial points, at most one for each image."""
         if not len(ids):
             return
-        distance, spent, eps = self.distances(ids, points), self._oracle.spent[ids], self._task.eps
+        distance, spent, eps = self.distances(ids, points), self._oracle.spent[ids], self._problem.eps
         closer = distance < self.distance[ids]
         self.best[ids[closer]] = points[closer]
         self.distance[ids] = torch.minimum(distance, self.distance[ids])
-        from_now = self._task.checkpoints >= spent[:, None]
+        from_now = self._problem.checkpoints >= spent[:, None]
         self.curve[ids] = torch.where(from_now, self.distance[ids, None], self.curve[ids])
         first = self.first_success[ids] < 0
         if eps is not None:
@@ -92,15 +95,17 @@ class Search:
 
     def _reached(self, ids: Tensor, logits: Tensor) -> Tensor:
         """For logits (queries, repeats, K), whether most of the repeats meet the goal."""
-        hits = goal_reached(logits.argmax(2), self._labels[ids, None], self._task.targeted, self._task.reject_class)
+        hits = goal_reached(
+            logits.argmax(2), self._labels[ids, None], self._problem.targeted, self._problem.reject_class
+        )
         return 2 * hits.sum(1) > hits.shape[1]
 
 
 class LabelSearch(Search):
     """Tells the attack whether a point is adversarial, and nothing more."""
 
-    def __init__(self, oracle: Oracle, task: Task) -> None:
-        super().__init__(oracle, task)
+    def __init__(self, oracle: Oracle, problem: SearchProblem) -> None:
+        super().__init__(oracle, problem)
         self.done = self._reached(self._everyone, self._clean_logits)
         self.record(self._everyone[self.done], self.clean[self.done])
         self.start: Tensor | None = None
@@ -149,7 +154,7 @@ class LabelSearch(Search):
         _, C, H, W = self.clean.shape
         tiles = max(H, W) if attempt < 3 else 2 ** (attempt % 4)
         noise = torch.nn.functional.interpolate(self.uniform(len(ids), C, min(H, tiles), min(W, tiles)), (H, W))
-        return self._task.low + (self._task.high - self._task.low) * noise
+        return self._problem.low + (self._problem.high - self._problem.low) * noise
 
     def clear_boundary(self, max_queries: int) -> None:
         """Spend the queries that were held back on moving each result to where rounding cannot undo it."""
@@ -172,8 +177,10 @@ class LabelSearch(Search):
 class ScoreSearch(Search):
     """Tells the attack a loss to lower. An image is done once it is adversarial by `margin`, in float32."""
 
-    def __init__(self, oracle: Oracle, task: Task, margin: float, undo: Callable[[Tensor], Tensor], odds: bool) -> None:
-        super().__init__(oracle, task)
+    def __init__(
+        self, oracle: Oracle, problem: SearchProblem, margin: float, undo: Callable[[Tensor], Tensor], odds: bool
+    ) -> None:
+        super().__init__(oracle, problem)
         self._margin, self._undo, self._odds = margin, undo, odds
         self.clean_loss = self._judge(self._everyone, self.clean, self._clean_logits.mean(1, keepdim=True))
 
@@ -206,15 +213,15 @@ class ScoreSearch(Search):
         return self._loss(ids, logits[:, 0])
 
     def _margins(self, ids: Tensor, logits: Tensor) -> Tensor:
-        return self._undo(margins(logits, self._labels[ids], self._task.targeted, self._task.reject_class))
+        return self._undo(margins(logits, self._labels[ids], self._problem.targeted, self._problem.reject_class))
 
     def _loss(self, ids: Tensor, logits: Tensor) -> Tensor:
-        if not self._odds or self._task.reject_class is not None:
+        if not self._odds or self._problem.reject_class is not None:
             return self._margins(ids, logits)
         # The log-odds rise and fall with the label's probability, and do not round to 1.
         labels = self._labels[ids, None]
         odds = logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(1)
-        return -odds if self._task.targeted else odds
+        return -odds if self._problem.targeted else odds
 
     def _spread(self, allowed: Tensor, losses: Tensor) -> Tensor:
         return losses.new_full(allowed.shape, torch.inf).masked_scatter_(allowed, losses)

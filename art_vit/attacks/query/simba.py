@@ -7,11 +7,14 @@ import torch
 from art.attacks import evasion
 from torch import Tensor
 
+from art_vit.attacks.base import OfRange
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.dct import cosine_waves
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.checks import check_choice, check_number
+
+_EPSILON = OfRange(0.1)
 
 
 @register_attack("SimBA")
@@ -27,7 +30,15 @@ class SimBA(ScoreAttack, evasion.SimBA):
 
     declaration = replace(ScoreAttack.declaration, norms=(2.0,), has_radius=False, probes_leave_radius=True)
     attack_params = [*ScoreAttack.attack_params, "attack", "epsilon", "order", "freq_dim", "stride", "both_ways"]
-    presets = {"gu2023": {"epsilon": 0.2, "freq_dim": 40, "max_iter": 10_000, "both_ways": True, "max_queries": 20_100}}
+    presets = {
+        "gu2023": {
+            "epsilon": OfRange(0.2),
+            "freq_dim": 40,
+            "max_iter": 10_000,
+            "both_ways": True,
+            "max_queries": 20_100,
+        }
+    }
     _upstream = evasion.SimBA
     _reads_odds = True
 
@@ -36,7 +47,7 @@ class SimBA(ScoreAttack, evasion.SimBA):
         classifier: Any,
         *,
         attack: str = "dct",
-        epsilon: float = 0.1,
+        epsilon: float = _EPSILON,
         order: str = "random",
         freq_dim: int = 4,
         stride: int = 1,

@@ -11,6 +11,7 @@ import torch
 from art.attacks.evasion import SquareAttack
 from torch import Tensor
 
+from art_vit.attacks.base import DEFAULT_EPS, OfRange
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.geometry import lengths, norm_order, per_image, unit
 from art_vit.attacks.query.query_attack import ScoreAttack
@@ -30,14 +31,14 @@ class Square(ScoreAttack, SquareAttack):
 
     declaration = replace(ScoreAttack.declaration, norms=(math.inf, 2.0))
     attack_params = [*ScoreAttack.attack_params, "norm", "eps", "p_init", "nb_restarts"]
-    presets = {"gu2023": {"eps": 0.03, "max_iter": 100, "p_init": 0.8, "reread": True}}
+    presets = {"gu2023": {"eps": OfRange(0.03), "max_iter": 100, "p_init": 0.8, "reread": True}}
     _upstream = SquareAttack
 
     def __init__(
         self,
         estimator: Any,
         *,
-        eps: float = 8 / 255,
+        eps: float = DEFAULT_EPS,
         norm: Any = np.inf,
         p_init: float = 0.8,
         nb_restarts: int = 1,
