@@ -20,6 +20,8 @@ from art_vit.attacks.query.query_attack import BoundaryWalk, QueryAttack, ScoreA
 from art_vit.attacks.query.rays import RayS
 from art_vit.attacks.query.simba import SimBA
 from art_vit.attacks.query.square import Square
+from art_vit.attacks.transfer.bsr import BSR
+from art_vit.attacks.transfer.mef import MEF
 from art_vit.attacks.transfer.substitute import SubstituteAttack
 
 __all__ = [name for name, value in globals().items() if callable(value) and not name.startswith("_")]

@@ -3,7 +3,8 @@
 import copy
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 
 from art_vit.attacks.adapters.presets import white_box
-from art_vit.attacks.base import attack_seed, given_labels, refuse_unknown
+from art_vit.attacks.base import DEFAULT_EPS, OfRange, attack_seed, given_labels, refuse_unknown, scale_defaults
 from art_vit.attacks.declaration import Declaration, register_attack
+from art_vit.attacks.transfer.bsr import BSR
+from art_vit.attacks.transfer.mef import MEF
 from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import at_size, resized
@@ -23,6 +26,9 @@ from art_vit.estimators.training import Images, Trainer
 from art_vit.estimators.views import Answers
 from art_vit.progress import progress
 from art_vit.randomness import seeded
+
+_AUGMENTATION_EPS = OfRange(0.1)
+_FINAL_ATTACKS: dict[str, Callable[..., EvasionAttack]] = {"MIM": partial(white_box, "MIM"), "BSR": BSR, "MEF": MEF}
 
 
 class _DiskSet:
@@ -50,7 +56,7 @@ class _DiskSet:
 
 @register_attack("Substitute", "Adaptive")
 class SubstituteAttack(EvasionAttack):
-    """Trains a copy of `substitute` on the target's hard labels, and transfers MIM from it.
+    """Trains a copy of `substitute` on the target's hard labels, and transfers examples from it.
 
     The first `generate` trains, and later ones use the same copy, `trained`.
 
@@ -59,16 +65,19 @@ class SubstituteAttack(EvasionAttack):
     :param share: The share of them that it does have.
     :param nb_rounds: How often the data is doubled, by FGSM at `augmentation_eps` on the substitute.
     :param nb_epochs: The epochs of SGD at first, and after each round.
+    :param final_attack: What makes the examples on the trained copy, in `max_iter` steps: `"MIM"` as in the paper, or
+        `"BSR"` or `"MEF"`, which take 20 gradients a step.
     :ivar total_queries: All images shown to the target so far.
     """
 
     declaration = Declaration(("labels",), half_precision=True)
     attack_params = [
         *("substitute", "x_train", "share", "eps", "max_iter", "nb_rounds", "nb_epochs", "augmentation_eps"),
-        *("learning_rate", "targeted", "batch_size", "seed", "verbose"),
+        *("learning_rate", "final_attack", "targeted", "batch_size", "seed", "verbose"),
     ]
     _estimator_requirements = (BaseEstimator, ClassifierMixin)
     norm = np.inf
+    final_attack = "MIM"
 
     def __init__(
         self,
@@ -77,12 +86,13 @@ class SubstituteAttack(EvasionAttack):
         x_train: Images,
         *,
         share: float = 1.0,
-        eps: float = 8 / 255,
+        eps: float = DEFAULT_EPS,
         max_iter: int = 10,
         nb_rounds: int = 4,
         nb_epochs: int = 10,
-        augmentation_eps: float = 0.1,
+        augmentation_eps: float = _AUGMENTATION_EPS,
         learning_rate: float = 0.015,
+        final_attack: str = "MIM",
         targeted: bool = False,
         batch_size: int = 32,
         seed: int | None = None,
@@ -98,6 +108,7 @@ class SubstituteAttack(EvasionAttack):
         self.nb_epochs = nb_epochs
         self.augmentation_eps = augmentation_eps
         self.learning_rate = learning_rate
+        self.final_attack = final_attack
         self.targeted = targeted
         self.batch_size = batch_size
         self.seed = seed
@@ -108,7 +119,7 @@ class SubstituteAttack(EvasionAttack):
 
     def set_params(self, **kwargs: Any) -> None:
         super().set_params(**kwargs)
-        if not set(kwargs) <= {"eps", "max_iter", "targeted", "verbose"}:
+        if not set(kwargs) <= {"eps", "max_iter", "final_attack", "targeted", "verbose"}:
             self.trained, self.total_queries = None, 0
 
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
@@ -124,8 +135,10 @@ class SubstituteAttack(EvasionAttack):
                 labels == REJECTED, Answers(at_size(substitute, x.shape[1:])).labels(x, self.batch_size), labels
             )
         settings: dict[str, Any] = {"max_iter": self.max_iter, "targeted": self.targeted, "batch_size": self.batch_size}
-        mim = white_box("MIM", at_size(substitute, x.shape[1:]), self.eps, verbose=self.verbose, **settings)
-        return mim.generate(x, labels)
+        make = _FINAL_ATTACKS[self.final_attack]
+        attack = make(at_size(substitute, x.shape[1:]), self.eps, verbose=self.verbose, **settings)
+        with seeded(attack_seed(self), "final attack", private=False):
+            return attack.generate(x, labels)
 
     def train(self) -> VisionClassifier:
         """Train now, unless that is done, and return the trained copy."""
@@ -163,6 +176,7 @@ class SubstituteAttack(EvasionAttack):
         return Answers(self.estimator).labels(x, self.batch_size)
 
     def _check_params(self) -> None:
+        scale_defaults(self)
         if not isinstance(self.substitute, VisionClassifier):
             raise TypeError(f"`substitute` must be a VisionClassifier, not {type(self.substitute).__name__}.")
         if self.substitute.nb_classes != real_classes(self.estimator):
@@ -182,4 +196,5 @@ class SubstituteAttack(EvasionAttack):
         check_count("nb_rounds", self.nb_rounds, 0)
         for name in ("targeted", "verbose"):
             check_choice(name, getattr(self, name), (False, True))
+        check_choice("final_attack", self.final_attack, _FINAL_ATTACKS)
         check_seed(self.seed)
