@@ -1,10 +1,14 @@
 """Private random streams, which no attack's reseeding of the global generators can replay."""
 
 import hashlib
+import os
+import pickle
+import random
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,6 +43,8 @@ _scope: ContextVar[_Scope | None] = ContextVar("art_vit_seed_scope", default=Non
 class RandomStream:
     """The draws of one defence or ensemble, with a generator for each device."""
 
+    _process: int | None = None
+
     def __init__(self, seed: int | None, *roles: object) -> None:
         self._seed = None if seed is None else derive_seed(seed, *roles)
         self._generators: dict[torch.device, torch.Generator] = {}
@@ -46,8 +52,14 @@ class RandomStream:
     def generator(self, device: torch.device) -> torch.Generator:
         scope = _scope.get()
         stream = self if scope is None else scope.stand_in(self)
+        if stream._seed is None and stream._process != os.getpid():
+            # A forked child must not repeat its parent's draws.
+            stream._generators, stream._process = {}, os.getpid()
         if device not in stream._generators:
-            stream._generators[device] = torch.Generator(device).manual_seed(derive_seed(stream._seed, device))
+            # Accelerators are numbered in the order of their use, so that a seed draws the same on any of them.
+            turn = sum(used.type == device.type for used in list(stream._generators))
+            name = "cpu" if device.type == "cpu" else f"{device.type}:{turn}"
+            stream._generators.setdefault(device, torch.Generator(device).manual_seed(derive_seed(stream._seed, name)))
         return stream._generators[device]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,25 +67,84 @@ class RandomStream:
         return {"_seed": self._seed, "_generators": {} if self._seed is None else self._generators}
 
 
+class GeneratorStates:
+    """The present states of Python's, NumPy's and torch's global generators, and of any that are added."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Callable[[], Any], Callable[[Any], object], Any]] = {}
+        self._save(random, random.getstate, random.setstate)
+        self._save(np.random, np.random.get_state, np.random.set_state)
+        for generator in (torch.default_generator, *_cuda_generators()):
+            self.add(generator)
+        if torch.backends.mps.is_available():
+            self._save(torch.mps, torch.mps.get_rng_state, torch.mps.set_rng_state)
+
+    def add(self, value: Any) -> bool:
+        """Save the state of `value` if it is a generator, and say whether it is."""
+        if isinstance(value, np.random.Generator):
+            value = value.bit_generator
+        if isinstance(value, np.random.BitGenerator):
+            self._save(value, partial(getattr, value, "state"), partial(setattr, value, "state"))
+        elif isinstance(value, np.random.RandomState | torch._C.Generator):
+            self._save(value, value.get_state, value.set_state)
+        elif isinstance(value, random.Random):
+            self._save(value, value.getstate, value.setstate)
+        return id(value) in self._saved
+
+    def have_moved(self) -> bool:
+        return any(_as_bytes(read()) != _as_bytes(state) for read, _, state in self._saved.values())
+
+    def restore(self) -> None:
+        # One generator may have been saved under two names, and then the earlier state must win.
+        for _, write, state in reversed(self._saved.values()):
+            write(state)
+
+    def _save(self, owner: object, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
+        if id(owner) not in self._saved:
+            self._saved[id(owner)] = read, write, read()
+
+
+def _as_bytes(state: Any) -> bytes:
+    return state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+
+
+def _cuda_generators() -> list[torch.Generator]:
+    return list(torch.cuda.default_generators) if torch.cuda.is_initialized() else []
+
+
+@contextmanager
+def _in_scope(scope: _Scope | None) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def apart_from_the_streams() -> AbstractContextManager[None]:
+    """Inside the block, stand-ins draw for the private streams, which stay where they are."""
+    return _in_scope(_Scope(0))
+
+
 @contextmanager
 def seeded(seed: int | None, *roles: object, private: bool = True) -> Iterator[None]:
     """Make all that is drawn inside the block follow from `seed` and `roles`, then put every generator back.
 
-    This covers the private streams and the global NumPy and torch generators, which stock attacks and users' own
-    random models read. With no seed, the private streams run on and the global generators take fresh entropy.
-    An attack passes `private=False`: its seed must not fix the defences' draws.
+    This covers the private streams and the global generators of Python, NumPy and torch, which stock attacks and
+    users' own random models read. With no seed, the private streams run on and the global generators take fresh
+    entropy. An attack passes `private=False`: its seed must not fix the defences' draws.
     """
     scope_seed = derive_seed(seed, *roles)
-    numpy_state = np.random.get_state()
-    devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    token = _scope.set(_scope.get() if seed is None or not private else _Scope(scope_seed))
+    before = GeneratorStates()
     try:
-        with torch.random.fork_rng(devices=devices):
-            np.random.seed(derive_seed(scope_seed, "numpy") % 2**32)
-            torch.default_generator.manual_seed(derive_seed(scope_seed, "torch"))
-            for index in devices:
-                torch.cuda.default_generators[index].manual_seed(derive_seed(scope_seed, "cuda", index))
+        random.seed(derive_seed(scope_seed, "python"))
+        np.random.seed(derive_seed(scope_seed, "numpy") % 2**32)
+        torch.default_generator.manual_seed(derive_seed(scope_seed, "torch"))
+        for generator in _cuda_generators():
+            generator.manual_seed(derive_seed(scope_seed, "cuda", 0))
+        if torch.backends.mps.is_available():
+            torch.mps.manual_seed(derive_seed(scope_seed, "mps"))
+        with _in_scope(_scope.get() if seed is None or not private else _Scope(scope_seed)):
             yield
     finally:
-        _scope.reset(token)
-        np.random.set_state(numpy_state)
+        before.restore()

@@ -1,5 +1,6 @@
 """What all our estimators share: ART's interface on top of one tensor path."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,12 +12,25 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
 from art_vit.checks import check_count
-from art_vit.estimators.inputs import check_pixels, check_shape, class_indices, to_tensor
-from art_vit.estimators.preprocessing import Normalise, preprocess
+from art_vit.estimators.inputs import check_pixels, check_shape, class_indices, clip_bounds, to_tensor
+from art_vit.estimators.preprocessing import preprocess
+from art_vit.estimators.repeatability import nb_probes, probe_images, repeats_itself
 from art_vit.estimators.scores import check_scores
 
 # Some stock attacks probe a little outside the pixel range. Normalised or 0…255 images lie far beyond this.
 _PROBE_TOLERANCE = 0.1
+
+
+class GradientError(Exception):
+    """The gradient with respect to the images cannot be used."""
+
+
+class MissingGradientError(GradientError, ValueError):
+    """No gradient reaches the images."""
+
+
+class NonFiniteGradientError(GradientError, FloatingPointError):
+    """The gradient holds NaN or infinity."""
 
 
 class _ArtWrapper(nn.Module):
@@ -51,9 +65,14 @@ class TensorClassifier(PyTorchClassifier):
 
     @property
     def is_deterministic(self) -> bool:
-        """Whether equal images are certain to get equal answers."""
-        only_normalises = all(type(step) is Normalise for step in self.preprocessing_operations)
-        return only_normalises and not self.postprocessing_defences and self.model.is_deterministic
+        """Whether the estimator is seen, now, to draw nothing and to repeat its scores on a few fixed images.
+
+        A `predict` of the user's own is never called for this, since its calls may be counted, so it gives False.
+        """
+        if has_own_predict(self):
+            return False
+        count = nb_probes(math.prod(self.input_shape))
+        return repeats_itself(self.scores, probe_images(self.input_shape, *clip_bounds(self, self.device), count))
 
     @property
     def has_attention(self) -> bool:
@@ -174,12 +193,22 @@ class TensorClassifier(PyTorchClassifier):
         self.__dict__.update(state)
 
 
+def has_own_predict(estimator: object) -> bool:
+    """Whether `predict` is other than ours or ART's for torch. It may hold a defence or a counter."""
+    stock = TensorClassifier if isinstance(estimator, TensorClassifier) else PyTorchClassifier
+    return (
+        not isinstance(estimator, stock) or type(estimator).predict is not stock.predict or "predict" in vars(estimator)
+    )
+
+
 def input_gradient(objective: Tensor, x: Tensor, retain_graph: bool = False) -> Tensor:
     gradient = None
     if objective.requires_grad:
         gradient = torch.autograd.grad(objective, x, retain_graph=retain_graph, allow_unused=True)[0]
     if gradient is None:
-        raise ValueError("No gradient reaches the input: the model or a preprocessor detaches it. Wrap it in `BPDA`.")
+        raise MissingGradientError(
+            "No gradient reaches the input: the model or a preprocessor detaches it. Wrap it in `BPDA`."
+        )
     if not gradient.sum().isfinite():
-        raise FloatingPointError('The gradient holds NaN or infinity. In half precision, try precision="float32".')
+        raise NonFiniteGradientError('The gradient holds NaN or infinity. In half precision, try precision="float32".')
     return gradient

@@ -18,10 +18,6 @@ class ComposedModule(nn.Module):
         self.estimators = estimators
         self.training = False
 
-    @property
-    def is_deterministic(self) -> bool:
-        return all(estimator.is_deterministic for estimator in self.estimators)
-
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         # torchattacks takes its device from the first parameter, and a model may have none.
         yield "device", nn.Parameter(torch.empty(0, device=self.estimators[0].device), requires_grad=False)

@@ -14,8 +14,6 @@ from art_vit.models.attention import AttentionRecorder
 from art_vit.models.rollout import attention_rollout
 from art_vit.randomness import RandomStream
 
-_DETERMINISTIC_PACKAGES = ("torch.nn.", "torchvision.", "timm.", "transformers.", "art_vit.models.")
-
 
 class DefendedModel(nn.Module):
     """The user's module, `plain`, with the defences inside it switched on, in the chosen precision.
@@ -83,15 +81,6 @@ class DefendedModel(nn.Module):
         if not outputs:
             raise ValueError(f"The model never calls its layer {layer!r}. Name one of that layer's children.")
         return outputs[-1] if isinstance(outputs[-1], Tensor) else outputs[-1][0]
-
-    @property
-    def is_deterministic(self) -> bool:
-        """True only where that is certain: users' own modules and hooks may draw random numbers."""
-        return not self.defences and all(
-            type(module).__module__.startswith(_DETERMINISTIC_PACKAGES)
-            and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-            for module in self.plain.modules()
-        )
 
     def _run(self, runner: Runner, x: Tensor, compile_options: Mapping[str, Any] | None) -> Tensor:
         run = partial(runner, compile_options=compile_options)

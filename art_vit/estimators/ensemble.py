@@ -66,10 +66,6 @@ class _EnsembleModule(ComposedModule):
         self._stream = RandomStream(seed, "ensemble")
         self._as_logits = [AsLogits() for _ in members]
 
-    @property
-    def is_deterministic(self) -> bool:
-        return (self.rule != "random" or len(self.estimators) == 1) and super().is_deterministic
-
     def member_logits(self, index: int, x: Tensor) -> Tensor:
         member = self.estimators[index]
         scores = outputs(member, resized(x, member.input_shape, member.channels_first))
@@ -79,7 +75,10 @@ class _EnsembleModule(ComposedModule):
         M, x = len(self.estimators), x.float()
         if self.rule != "random":
             return tally(torch.stack([self.member_logits(index, x) for index in range(M)]), self.rule)
-        chosen = torch.randint(M, (len(x),), generator=self._stream.generator(torch.device("cpu")))
+        generator = self._stream.generator(torch.device("cpu"))
+        if M == 1:
+            return self.member_logits(0, x)  # A draw among one would look like a random model.
+        chosen = torch.randint(M, (len(x),), generator=generator)
         logits = x.new_zeros(len(x), self.estimators[0].nb_classes)
         for index in chosen.unique().tolist():
             rows = (chosen == index).nonzero()[:, 0].to(x.device)

@@ -34,6 +34,11 @@ class _Surrogate(ComposedClassifier):
         super().__init__(module, self._true.loss, self._true.input_shape, self._true.nb_classes)
         self.reject_class = self._true.reject_class
 
+    @property
+    def is_deterministic(self) -> bool:
+        """A random substitute counts too, since it makes the gradients random."""
+        return all(part.is_deterministic for part in self.model.estimators)
+
 
 def wrapped(estimator: Any) -> Iterator[TensorClassifier]:
     """The estimators inside nested surrogates, outermost first."""

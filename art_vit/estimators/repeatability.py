@@ -1,0 +1,114 @@
+"""Finding out, by watching a model answer, whether it draws random numbers."""
+
+import os
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FrameType
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from art_vit.estimators.precision import full_precision
+from art_vit.randomness import GeneratorStates, apart_from_the_streams
+
+# Small images are cheap, so more of them are asked about. The count is prime, so that no cycle of answers fits it.
+_PROBE_VALUES = 2**17
+_MOST_PROBES = 127
+# How many attributes or items lie between a running function's variables and a generator that is still found.
+_SEARCH_DEPTH = 3
+_LARGEST_CONTAINER = 256
+
+# The global generators and the compiler's stance belong to the whole process.
+_one_watch = threading.RLock()
+
+
+class DrawWatch:
+    """Follows the global generators, and every other one that the running code can reach."""
+
+    def __init__(self) -> None:
+        self.states = GeneratorStates()
+        self.took_entropy = False
+        self.moved_a_generator = False
+        self._searched: dict[int, tuple[object, int]] = {}
+
+    @property
+    def drew(self) -> bool:
+        return self.took_entropy or self.moved_a_generator
+
+    def on_event(self, frame: FrameType, event: str, value: object) -> None:
+        if event == "c_call" and value is os.urandom:
+            self.took_entropy = True
+        elif event == "return" and isinstance(value, torch._C.Generator):
+            self.states.add(value)
+        elif event == "call":
+            for variable in (*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)):
+                self._search(variable, _SEARCH_DEPTH)
+
+    def _search(self, value: object, depth: int) -> None:
+        kind = type(value)
+        if kind in (type(None), bool, int, float, str) or issubclass(kind, Tensor | np.ndarray):
+            return
+        if self._searched.get(id(value), (None, -1))[1] >= depth:
+            return
+        self._searched[id(value)] = value, depth
+        if issubclass(kind, random.SystemRandom) or self.states.add(value) or not depth:
+            return
+        if isinstance(value, list | tuple | dict):
+            parts = value.values() if isinstance(value, dict) else value
+        else:
+            parts = [kind, *vars(value).values()] if kind.__dictoffset__ and hasattr(value, "__dict__") else []
+        for part in list(parts) if len(parts) <= _LARGEST_CONTAINER else []:
+            self._search(part, depth - 1)
+
+
+@contextmanager
+def watching_draws(undo: bool = True) -> Iterator[DrawWatch]:
+    """Watch the block for random draws. With `undo`, the generators are afterwards as if it had not run."""
+    with _one_watch, apart_from_the_streams() if undo else nullcontext(), ExitStack() as stack:
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        watch = DrawWatch()
+        # A profiler that is already running could not be put back. Repeated answers then stand alone.
+        if sys.getprofile() is None:
+            stack.callback(sys.setprofile, None)
+            sys.setprofile(watch.on_event)
+        try:
+            yield watch
+        finally:
+            stack.close()
+            watch.moved_a_generator = watch.states.have_moved()
+            if undo and watch.moved_a_generator:
+                watch.states.restore()
+
+
+def nb_probes(values_per_image: int) -> int:
+    return min(_MOST_PROBES, max(2, _PROBE_VALUES // values_per_image))
+
+
+def probe_images(shape: tuple[int, ...], low: Tensor, high: Tensor, count: int) -> Tensor:
+    """Fixed images of noise, from dark to bright, and from faint to full contrast."""
+    generator = np.random.default_rng(0)
+    each = (count, *[1] * len(shape))
+    brightness, contrast = (np.arange(count).reshape(each) + 0.5) / count, generator.uniform(0.05, 1, each)
+    images = (1 - contrast) * brightness + contrast * generator.random((count, *shape))
+    low, high = low.nan_to_num(neginf=0), high.nan_to_num(posinf=1)
+    return low + (high - low) * torch.from_numpy(images.astype(np.float32)).to(low.device)
+
+
+def repeats_itself(scores: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    """Whether two passes over `x` move no generator and give the very same scores."""
+    try:
+        with full_precision():
+            # Entropy does not count in the first pass, where a library that is being imported may take some.
+            with watching_draws() as watch:
+                first = scores(x.clone())
+            if watch.moved_a_generator:
+                return False
+            with watching_draws() as watch:
+                second = scores(x.clone())
+    except (ValueError, FloatingPointError, RuntimeError):
+        return False  # Nothing is known of a model that refuses these images.
+    return not watch.drew and torch.equal(first, second)
