@@ -1,6 +1,7 @@
 """Gradient estimation by natural evolution strategies (Ilyas et al. 2018)."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from art_vit.attacks.geometry import norm_order, per_image, project, steepest, u
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch, add_rows, probe_batches
 from art_vit.checks import check_choice, check_count, check_number
+from art_vit.estimators.repeatability import watching_draws
 from art_vit.estimators.views import Answers
 
 _SIGMA = OfRange(0.001)
@@ -75,6 +77,7 @@ class NES(ScoreAttack):
         sigma = max(self.sigma, 4 * search.rounding * search.span)
         current, best, lowest = search.clean.clone(), search.clean.clone(), search.clean_loss.clone()
         momentum = current.new_zeros(n, C, math.ceil(H / self.tile), math.ceil(W / self.tile))
+        watch = None
         for _ in self._iterations():
             # One query for the new point, and in half precision one to confirm it.
             pairs = ((search.left() - (2 if search.rounding else 1)) // 2).clamp_max(self.nb_samples // 2)
@@ -91,11 +94,14 @@ class NES(ScoreAttack):
             momentum[ids] = self.decay * momentum[ids] + unit(gradient)
             step = (self.eps_step or self.eps / 4) * steepest(self._enlarged(momentum[ids], H, W), order)
             current[ids] = search.clip(project(current[ids] - step, search.clean[ids], self.eps, order))
-            loss = search.attempt(ids, current[ids])
+            # Asking `is_deterministic` would spend queries, so the first attempt is watched instead.
+            with watching_draws(undo=False) if watch is None else nullcontext(watch) as watch:
+                loss = search.attempt(ids, current[ids])
             improved = ids[loss < lowest[ids]]
             best[improved], lowest[ids] = current[improved], torch.minimum(loss, lowest[ids])
         # On a random model the lowest loss may be a lucky draw.
-        use_best = (search.first_success >= 0) & Answers(self.estimator).is_deterministic
+        repeats = watch is not None and not watch.drew and Answers(self.estimator).can_be_watched
+        use_best = (search.first_success >= 0) & repeats
         return torch.where(per_image(use_best, current), best, current)
 
     def _enlarged(self, tiles: Tensor, H: int, W: int) -> Tensor:
