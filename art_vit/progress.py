@@ -16,10 +16,10 @@ class _Lines(std.tqdm):
         return lambda text: print(text, file=file, flush=True) if text else None
 
     def close(self) -> None:
-        if not self.disable:
+        if not getattr(self, "disable", True):
             self.display(pos=0)
-        self.disable = True
-        self._decr_instances(self)
+            self.disable = True
+            self._decr_instances(self)
 
 
 def progress(items: Iterable[Any] | None = None, title: str = "", *, verbose: bool = True, **options: Any) -> Any:
