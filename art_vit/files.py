@@ -17,5 +17,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(partial)):
+            raise
+        # A full disk names no file, and the partial one means nothing to the user.
+        raise OSError(error.errno, f"{error.strerror}. Free some space or choose another folder", str(path)) from error
     finally:
         partial.unlink(missing_ok=True)

@@ -8,20 +8,24 @@ import numpy as np
 
 from .dataset import Dataset
 from .errors import reading
-from .labels import ModelClasses
+from .labels import Labelling
+from .request import Request, choose_labels
 from .splits import choose_split
 
 CIFAR_NAMES = ("cifar10", "cifar100")
 
 
 class CifarImages(Dataset):
-    def __init__(self, name: str, root: Path, split: str | None, model: ModelClasses) -> None:
+    def __init__(self, name: str, root: Path, request: Request) -> None:
         self._dataset_name = name
         self._root = root
-        self._split = choose_split(("train", "test"), split, name)
+        self._split = choose_split(("train", "test"), request.split, name)
         source = self._open()
         self._pixels: np.ndarray | None = source.data
-        super().__init__(len(source), model.from_indices(np.array(source.targets), self._name, source.classes))
+        labelling = Labelling()
+        if choose_labels(["label"], request.labels, name):
+            labelling = request.model.from_indices(np.array(source.targets), self._name, source.classes)
+        super().__init__(len(source), labelling)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_pixels": None}

@@ -10,8 +10,10 @@ import numpy as np
 from PIL import Image
 
 from .errors import DataError
-from .images import Shape, check_geometry, prepare_image, prepare_pixels
+from .images import Shape, check_geometry, fit_image, prepare_pixels, warn_if_dim
 from .labels import Labelling
+from .spelling import writable
+from .stamps import Stamps
 
 
 class Dataset(ABC):
@@ -19,6 +21,9 @@ class Dataset(ABC):
 
     `labels` holds the model's class indices (int64), and `class_names[label]` is a label's name. Either can be `None`.
     """
+
+    _stamps: Stamps | None = None  # absent from older pickles
+    _has_warned = False
 
     def __init__(self, size: int, labelling: Labelling) -> None:
         self._size = size
@@ -34,7 +39,7 @@ class Dataset(ABC):
     @cached_property
     def names(self) -> Sequence[str]:
         """One name per image, which does not depend on where the data lies."""
-        return [self._name(index) for index in range(len(self))]
+        return [writable(self._name(index)) for index in range(len(self))]
 
     def load(
         self,
@@ -56,9 +61,12 @@ class Dataset(ABC):
                 if isinstance(picture, np.ndarray):
                     batch[position] = prepare_pixels(picture, shape, crop_pct=crop_pct, interpolation=interpolation)
                 else:
-                    batch[position] = prepare_image(picture, shape, crop_pct=crop_pct, interpolation=interpolation)
+                    self._has_warned = self._has_warned or warn_if_dim(picture, self._name(index))
+                    batch[position] = fit_image(picture, shape, crop_pct=crop_pct, interpolation=interpolation)
             except DataError as error:
                 raise DataError(f"{self._name(index)}: {error}") from error
+            except MemoryError:
+                raise DataError(f"{self._name(index)}: is too large for the free memory. Scale it down.") from None
         return batch
 
     def fingerprint(self, *, with_labels: bool = True) -> str:
@@ -70,6 +78,14 @@ class Dataset(ABC):
         if with_labels and self.labels is not None:
             digest.update(self.labels.astype("<i8").tobytes())
         return digest.hexdigest()
+
+    def digests(self) -> list[str]:
+        """The SHA-256 of each stored image, in the order of `names`. Labels and locations do not count."""
+        return [hashlib.sha256(content).hexdigest() for content in self._image_contents()]
+
+    def _image_contents(self) -> Iterator[bytes]:
+        """The stored data, an image at a time."""
+        return self._contents()
 
     @abstractmethod
     def _name(self, index: int) -> str: ...

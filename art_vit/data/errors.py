@@ -1,11 +1,23 @@
-"""The one error that bad data raises."""
+"""The one error that bad data raises, and the one warning."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .spelling import writable
+
 
 class DataError(ValueError):
     """Data that cannot be used. The message names the place, the cause and the cure."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(writable(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class DataWarning(UserWarning):
+    """Data that was read, but perhaps not as its owner meant."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(writable(message))
 
 
 @contextmanager
@@ -17,4 +29,4 @@ def reading(place: object, cure: str, *causes: type[Exception]) -> Iterator[None
     except DataError:
         raise
     except expected as error:
-        raise DataError(f"{place}: cannot be read ({error}). {cure}") from error
+        raise DataError(f"{place}: cannot be read ({str(error) or type(error).__name__}). {cure}") from error

@@ -10,13 +10,7 @@ from .dataset import Dataset
 from .decoding import decode_image
 from .errors import DataError, reading
 from .labels import Labelling, ModelClasses
-
-# HEIC is listed so that a phone's photographs are reported when Pillow cannot read them, not passed over.
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".jp2", ".heic", ".heif"),
-)
-_STRAY_NAMES = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+from .stamps import Stamps
 
 
 class ImageFiles(Dataset):
@@ -26,48 +20,31 @@ class ImageFiles(Dataset):
         super().__init__(len(files), labelling)
         self._root = root
         self._files = files
+        self._stamps = Stamps(os.path.join(root, file) for file in files)
 
     def _name(self, index: int) -> str:
         return self._files[index]
 
     def _picture(self, index: int) -> Image.Image:
         path = self._root / self._files[index]
-        return decode_image(path, path)
+        try:
+            return decode_image(path, path)
+        finally:  # afterwards, so that a change while it is read is noticed too
+            if self._stamps:
+                self._stamps.check(index, path)
 
     def _contents(self) -> Iterator[bytes]:
-        for file in self._files:
+        for index, file in enumerate(self._files):
             with reading(self._root / file, "Restore the file, or make it readable."):
                 content = (self._root / file).read_bytes()
+            if self._stamps:
+                self._stamps.remember(index, self._root / file, content)
             yield content
 
 
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
-
-
-def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """The folder's entries in sorted order, without what operating systems and tools leave behind."""
-    with reading(folder, "Make the folder readable."), os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _STRAY_NAMES]
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def files_below(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
-    """The relative path of every visible file. Links are followed, except back into a folder above."""
-    ancestors = (*ancestors, folder.resolve())
-    for entry in visible_entries(folder):
-        if not os.path.isdir(entry):
-            yield entry.name
-        elif Path(entry).resolve() not in ancestors:
-            yield from (f"{entry.name}/{file}" for file in files_below(Path(entry), ancestors))
-
-
-def open_image_folder(root: Path, images: list[str], model: ModelClasses) -> Dataset:
-    """Label `images` by the folder below `root` that each lies in, or not at all if they all lie in `root`."""
-    loose = [image for image in images if "/" not in image]
-    if len(loose) == len(images):
-        return ImageFiles(root, images, Labelling())
-    if loose:
+def open_class_folders(root: Path, images: list[str], model: ModelClasses) -> Dataset:
+    """Label `images` by the folder below `root` that each lies in."""
+    if loose := [image for image in images if "/" not in image]:
         raise DataError(
             f"{root}: holds both folders of images and loose images such as {loose[0]!r}, whose class is unclear. "
             "Move the loose ones into class folders or away, or list the images in a labels.csv."

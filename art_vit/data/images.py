@@ -2,12 +2,13 @@
 
 import io
 import math
+import warnings
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from .decoding import MAX_PIXELS
-from .errors import DataError, reading
+from .decoding import MAX_PIXELS, SIXTEEN_BITS
+from .errors import DataError, DataWarning, reading
 
 Shape = tuple[int, int, int]
 
@@ -24,6 +25,28 @@ def prepare_image(
     An image of size H x W keeps its pixels. Any other is resized and centre-cropped as timm does for evaluation.
     """
     check_geometry(shape, crop_pct, interpolation)
+    warn_if_dim(image, "The image")
+    return fit_image(image, shape, crop_pct=crop_pct, interpolation=interpolation)
+
+
+def warn_if_dim(image: Image.Image, name: str) -> bool:
+    """Warn of 12 bits or fewer that are stored as 16. One image cannot tell its true depth, so none is guessed."""
+    if image.mode.startswith("I"):
+        brightest = int(np.asarray(image).max())
+        dim = 0 < brightest < 2**12 and _white(image, brightest) > 255
+    else:
+        dim = SIXTEEN_BITS in image.info and int(np.asarray(image.convert("RGB")).max()) < 2**4
+    if dim:
+        message = (
+            f"{name} is read as almost black: it has 16 bits a channel but no value above 4095. If the images hold "
+            "8, 10 or 12 bits, scale them to 0..65535 or save them with 8 bits."
+        )
+        warnings.warn(DataWarning(message), stacklevel=3)
+    return dim
+
+
+def fit_image(image: Image.Image, shape: Shape, *, crop_pct: float, interpolation: str) -> np.ndarray:
+    """`prepare_image` without its checks."""
     channels, height, width = shape
     image = _as_displayed(image)
     if channels == 1 and image.mode == "RGB":
@@ -40,13 +63,13 @@ def prepare_pixels(pixels: np.ndarray, shape: Shape, *, crop_pct: float, interpo
     if pixels.dtype.kind != "f":
         pixels = pixels.astype(np.uint8)
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-        return prepare_image(image, shape, crop_pct=crop_pct, interpolation=interpolation)
+        return fit_image(image, shape, crop_pct=crop_pct, interpolation=interpolation)
     pixels = pixels.astype(np.float32)
     if shape[0] == 1 and pixels.shape[2] == 3:
         pixels = (pixels @ _LUMA_WEIGHTS)[..., None]
     # Pillow holds floats one plane at a time.
     planes = [
-        prepare_image(Image.fromarray(plane), (1, shape[1], shape[2]), crop_pct=crop_pct, interpolation=interpolation)
+        fit_image(Image.fromarray(plane), (1, shape[1], shape[2]), crop_pct=crop_pct, interpolation=interpolation)
         for plane in pixels.transpose(2, 0, 1)
     ]
     return np.broadcast_to(np.concatenate(planes), shape)
@@ -74,15 +97,26 @@ def _as_displayed(image: Image.Image) -> Image.Image:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips these at 255, which turns a 16-bit image white.
-        pixels, white = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 65535
+        pixels = np.asarray(image, dtype=np.float32)
+        white = _white(image, float(pixels.max()))
         if not within(pixels, white):
             raise DataError(f"The image has values outside 0..{white}. Save it with 8 or 16 bits a channel.")
         return Image.fromarray(pixels / white)
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         return _through_colour_profile(image)
     if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        image = image if image.mode == "RGBA" else image.convert("RGBA")  # converting would copy it
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def _white(image: Image.Image, brightest: float) -> int:
+    """The value that stands for white. Files of 32-bit numbers do not say, and hold the ranges of smaller types."""
+    if image.mode == "F":
+        # Up to 2 is more likely 0..1 that overshot, and is refused, than 0..255 that is all but black.
+        return 1 if brightest < 2 else 255
+    # Pillow opens a 16-bit PGM in the 32-bit mode too.
+    return 255 if image.mode == "I" and image.format != "PPM" and brightest <= 255 else 65535
 
 
 def _through_colour_profile(image: Image.Image) -> Image.Image:

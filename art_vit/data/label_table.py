@@ -1,174 +1,165 @@
-"""Images that a CSV file lists with their labels."""
+"""Images that a table lists with their labels."""
 
-import csv
-import io
-import os
-import re
-import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from .dataset import Dataset
-from .errors import DataError, reading
-from .folders import ImageFiles, is_image
-from .labels import ModelClasses
+from .errors import DataError
+from .folders import ImageFiles
+from .image_index import ImageIndex
+from .labels import WORDNET_ID, Labelling, several_labels
+from .request import FILE_HEADINGS, OR_NONE, Request, choose_labels, is_id_heading, may_hold_labels, usual_label_heading
+from .spelling import bare
 from .splits import choose_split
+from .tables import HEADER_CURE, Record, Table, read_table
+from .tree import Folder
 
-# Headings are compared in lower case, without spaces or punctuation. Of several, the earliest here wins.
-_FILE_HEADINGS = (
-    "file",
-    "filename",
-    "filepath",
-    "path",
-    "imagepath",
-    "imagefile",
-    "imagename",
-    "image",
-    "img",
-    "imageid",
-)
-_LABEL_HEADINGS = (
-    "label",
-    "labels",
-    "truelabel",
-    "class",
-    "classid",
-    "classindex",
-    "classname",
-    "wnid",
-    "category",
-    "target",
-)
-_DELIMITERS = ",;\t|"
+_MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 
 
-class _Layout(NamedTuple):
-    delimiter: str
-    lines_before_rows: int
-    headings: list[str]
-
-
-class _Row(NamedTuple):
-    line: int
-    file: str
+class Row(NamedTuple):
+    place: str
+    image: Path
     label: str
-    split: str
 
 
-def open_label_table(path: Path, split: str | None, model: ModelClasses) -> Dataset:
-    with reading(path, "Save it as 'CSV UTF-8'.", UnicodeDecodeError):
-        lines = list(io.StringIO(path.read_text(encoding="utf-8-sig")))
-    rows = list(_read_rows(path, lines, _find_layout(path, lines)))
-    if not rows:
-        raise DataError(f"{path}: lists no images. Add a row such as 'cat.jpg,281' for each.")
-    if any(row.split for row in rows):
-        chosen = choose_split({row.split for row in rows}, split, path)
-        rows = [row for row in rows if row.split == chosen]
-    _check_files(path, rows)
-    labelling = model.from_text([row.label for row in rows], lambda index: f"{path}, line {rows[index].line}")
-    return ImageFiles(path.parent, [row.file for row in rows], labelling)
+class LabelTable:
+    """A table, with the columns that hold its files and its splits."""
 
+    def __init__(self, path: Path, index: ImageIndex) -> None:
+        self.path = path
+        self._table = table = read_table(path, index.names_image)
+        if not table.records:
+            raise DataError(f"{path}: lists no images. Add a row such as 'cat.jpg,281' for each.")
+        self._file_column = _find_file_column(table, index)
+        self._split_column = _column_called(table, "split")
+        taken = (self._file_column, self._split_column)
+        self._others = {column: heading for column, heading in enumerate(table.headings) if column not in taken}
+        self._candidates = {column: heading for column, heading in self._others.items() if may_hold_labels(heading)}
 
-def _heading(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.casefold())
+    @property
+    def has_splits(self) -> bool:
+        return self._split_column is not None
 
+    @property
+    def may_hold_labels(self) -> bool:
+        return any(record.cells[column] for record in self._table.records for column in self._candidates)
 
-def _find_layout(path: Path, lines: list[str]) -> _Layout:
-    """Find the header, below any title. Its delimiter is the one that sets a file and a label column apart."""
-    header_seen = False
-    for number, line in enumerate(lines):
-        readings = {}
-        for delimiter in _DELIMITERS:
-            with reading(f"{path}, line {number + 1}", "Save the table as CSV.", csv.Error):
-                readings[delimiter] = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        for delimiter, cells in readings.items():
-            headings = [_heading(cell) for cell in cells]
-            if set(headings) & set(_FILE_HEADINGS) and set(headings) & set(_LABEL_HEADINGS):
-                return _Layout(delimiter, number + 1, headings)
-            if not header_seen and len(cells) == 2 and is_image(cells[0].strip()):  # two columns need no header
-                return _Layout(delimiter, number, ["file", "label"])
-        split_cells = [cell.strip() for cells in readings.values() if len(cells) > 1 for cell in cells]
-        if any(map(is_image, split_cells)):  # a row of data must not pass for a title
-            break
-        header_seen |= any(_heading(cell) in _FILE_HEADINGS for cell in split_cells)
-    raise DataError(
-        f"{path}: no line names a 'file' and a 'label' column. Start the table with the header 'file,label', "
-        "and separate the columns by commas, semicolons or tabs."
-    )
+    def rows(self, request: Request, index: ImageIndex, *, vouched: bool = False) -> list[Row]:
+        """The rows of the wanted split. `vouched` says that the user gave this table as the labels."""
+        records = self._table.records
+        if self._split_column is not None:
+            splits = [self._cell(record, self._split_column, "split").lower() for record in records]
+            chosen = choose_split(set(splits), request.split, self.path)
+            records = [record for record, split in zip(records, splits, strict=True) if split == chosen]
+        rows: dict[Path, Row] = {}
+        for record, label in zip(records, self._labels(records, request, vouched), strict=True):
+            file, place = self._cell(record, self._file_column, "file"), f"{self.path}, {record.place}"
+            image = index.find(file, self.path.parent, place)
+            if first := rows.get(image):
+                cause = "Several labels for one image are not supported. " if first.label != label else ""
+                raise DataError(f"{place}: {file!r} is already on {first.place}. {cause}Delete one of the rows.")
+            rows[image] = Row(record.place, image, label)
+        return list(rows.values())
 
+    def labelling(self, rows: list[Row], request: Request) -> Labelling:
+        def locate(index: int) -> str:
+            return f"{self.path}, {rows[index].place}"
 
-def _find_column(path: Path, layout: _Layout, accepted: tuple[str, ...]) -> int | None:
-    for heading in accepted:
-        if layout.headings.count(heading) > 1:
-            raise DataError(f"{path}, line {layout.lines_before_rows}: two columns are called {heading!r}. Rename one.")
-        if heading in layout.headings:
-            return layout.headings.index(heading)
-    return None
+        texts = [row.label for row in rows]
+        if request.ignores_labels:
+            return Labelling()
+        if request.labels is None and self._is_one_hot():
+            # Its headings name the classes that a split lacks too. Roboflow adds one for images without a class.
+            names = [name for name in self._candidates.values() if bare(name) != "unlabeled" or name in texts]
+            position = {name: position for position, name in enumerate(names)}
+            return request.model.from_indices(np.array([position[text] for text in texts]), locate, names)
+        request.model.refuse_several(texts, locate)
+        return request.model.from_text(texts, locate)
 
+    def _labels(self, records: list[Record], request: Request, vouched: bool) -> list[str]:
+        if request.ignores_labels:
+            return [""] * len(records)
+        if request.labels is None and self._is_one_hot():
+            return [self._marked(record) for record in records]
+        column = self._label_column(request.labels, vouched)
+        return [self._cell(record, column, "label") for record in records]
 
-def _read_rows(path: Path, lines: list[str], layout: _Layout) -> Iterator[_Row]:
-    wanted = {"file": _FILE_HEADINGS, "label": _LABEL_HEADINGS, "split": ("split",)}
-    columns = {
-        field: column
-        for field, accepted in wanted.items()
-        if (column := _find_column(path, layout, accepted)) is not None
-    }
-    for line, cells in _read_cells(path, lines, layout):
-        if not any(cells) or [_heading(cell) for cell in cells] == layout.headings:  # joined tables repeat the header
-            continue
-        if (
-            cells[0].startswith("#")
-            and not os.path.isfile(path.parent / cells[0])
-            and not any(map(is_image, cells[1:]))
-        ):
-            continue
-        if any(cells[len(layout.headings) :]):
+    def _label_column(self, wanted: str | None, vouched: bool) -> int:
+        table, headings = self._table, list(self._others.values())
+        if wanted is None and not usual_label_heading(headings):
+            unnamed = bare(table.headings[self._file_column]) not in FILE_HEADINGS
+            filled = [column for column in self._others if any(record.cells[column] for record in table.records)]
+            if len(filled) == 1 and (table.header_place is None or (vouched and unnamed)):
+                return filled[0]
+            wordnet = [column for column in filled if WORDNET_ID.fullmatch(table.records[0].cells[column])]
+            if len(wordnet) == 1 and table.header_place is None:
+                return wordnet[0]
+        heading = choose_labels(headings, wanted, self.path, f"Or {HEADER_CURE[0].lower()}{HEADER_CURE[1:]} ")
+        if heading is None:
+            raise DataError(f"{self.path}: has no column of labels. {HEADER_CURE} {OR_NONE}")
+        if wanted is None or headings.count(heading) > 1:
+            _column_called(table, bare(heading))  # refuses twins
+        return table.headings.index(heading)
+
+    def _is_one_hot(self) -> bool:
+        """Whether there is a column of zeros and ones for each class."""
+        return (
+            len(self._candidates) > 1
+            and self._table.header_place is not None
+            and not usual_label_heading(self._table.headings)
+            and all(each.cells[column].lower() in _MARKS for each in self._table.records for column in self._candidates)
+        )
+
+    def _marked(self, record: Record) -> str:
+        marked = [heading for column, heading in self._candidates.items() if _MARKS[record.cells[column].lower()]]
+        place = f"{self.path}, {record.place}"
+        if len(marked) > 1:
+            raise several_labels(f"{place}, {record.cells[self._file_column]}", marked)
+        if not marked:
+            raise DataError(f"{place}: no class is marked with 1. Mark one, or set labels to the column to read.")
+        return marked[0]
+
+    def _cell(self, record: Record, column: int, field: str) -> str:
+        if not record.cells[column]:
+            shown = ",".join(record.cells)[:80]
             raise DataError(
-                f"{path}, line {line}: has {len(cells)} cells for {len(layout.headings)} columns. "
-                f"Put double quotes around a value that contains {layout.delimiter!r}."
+                f"{self.path}, {record.place}: the {field} is missing in {shown!r}. Fill it in or delete the row."
             )
-        values = {field: cells[column] if column < len(cells) else "" for field, column in columns.items()}
-        for field, value in values.items():
-            if not value:
-                shown = layout.delimiter.join(cells)[:80]
-                raise DataError(
-                    f"{path}, line {line}: the {field} is missing in {shown!r}. Fill it in or delete the row."
-                )
-        file = _as_on_disk(path.parent, values["file"])
-        yield _Row(line, file, values["label"], values.get("split", "").lower())
+        return record.cells[column]
 
 
-def _as_on_disk(folder: Path, file: str) -> str:
-    """Windows separates folders by backslashes, and macOS stores an accent apart from its letter."""
-    file = Path(file.replace("\\", "/")).as_posix()
-    spellings = (file, unicodedata.normalize("NFC", file), unicodedata.normalize("NFD", file))
-    return next((spelling for spelling in spellings if os.path.isfile(folder / spelling)), file)
+def open_label_table(path: Path, request: Request) -> Dataset:
+    index = ImageIndex(Folder(path.parent))
+    table = LabelTable(path, index)
+    rows = table.rows(request, index, vouched=True)
+    return images_of(rows, path.parent, table.labelling(rows, request))
 
 
-def _read_cells(path: Path, lines: list[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
-    """Each record below the header, with the number of its first line."""
-    body = (line.rstrip(" \n") + "\n" for line in lines[layout.lines_before_rows :])
-    # Without strict, a quote that is never closed swallows the rows below it.
-    reader = csv.reader(body, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
-    while True:
-        line = layout.lines_before_rows + reader.line_num + 1
-        with reading(f"{path}, line {line}", "Close each double quote right at the end of its cell.", csv.Error):
-            cells = next(reader, None)
-        if cells is None:
-            return
-        yield line, [cell.strip() for cell in cells]
+def images_of(rows: list[Row], root: Path, labelling: Labelling) -> Dataset:
+    paths = (row.image.relative_to(root) if row.image.is_relative_to(root) else row.image for row in rows)
+    return ImageFiles(root, [path.as_posix() for path in paths], labelling)
 
 
-def _check_files(path: Path, rows: list[_Row]) -> None:
-    first_lines: dict[str, int] = {}
-    for row in rows:
-        if not os.path.isfile(path.parent / row.file):
-            raise DataError(
-                f"{path}, line {row.line}: there is no file {row.file!r} in {path.parent}. "
-                "Give the image's path from that folder, with its extension, or delete the row."
-            )
-        if (first := first_lines.setdefault(row.file, row.line)) != row.line:
-            raise DataError(
-                f"{path}, line {row.line}: {row.file!r} is already on line {first}. Delete one of the rows."
-            )
+def _column_called(table: Table, heading: str) -> int | None:
+    columns = [column for column, each in enumerate(table.headings) if bare(each) == heading]
+    if len(columns) > 1:
+        raise DataError(f"{table.path}, {table.header_place}: two columns are called {heading!r}. Rename one.")
+    return columns[0] if columns else None
+
+
+def _find_file_column(table: Table, index: ImageIndex) -> int:
+    for heading in FILE_HEADINGS:
+        if (column := _column_called(table, heading)) is not None:
+            return column
+    # Numbers may be labels or row numbers, so a column of them must be called an id.
+    found = [
+        column
+        for column, cell in enumerate(table.records[0].cells)
+        if index.names_image(cell) and (not cell.isdigit() or is_id_heading(table.headings[column]))
+    ]
+    if not found:
+        raise DataError(f"{table.path}: no column names the images. {HEADER_CURE}")
+    return max(found, key=lambda column: len({record.cells[column] for record in table.records}))

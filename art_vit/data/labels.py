@@ -2,18 +2,19 @@
 
 import difflib
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from .errors import DataError
+from .spelling import composed, loosely
 
-_WORDNET_ID = re.compile(r"n[0-9]{8}")
+WORDNET_ID = re.compile(r"n[0-9]{8}")
 # Spreadsheets write 7 as 7.0 or 7,00. Three zeros are left out, since 7.000 may mean seven thousand.
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]00?)?")
 _EXPONENT_NUMBER = re.compile(r"[0-9](?:\.[0-9]{1,30})?[eE]\+?[0-9]{1,2}")
@@ -34,8 +35,25 @@ class ModelClasses:
     names: list[str] | None
     count: int | None
 
+    def knows(self, texts: Collection[str]) -> bool:
+        """Whether there are `texts`, and each is a class for certain: one of the model's names, or a WordNet id."""
+        named = all(self._candidates(list(texts)))
+        return bool(texts) and (named or all(WORDNET_ID.fullmatch(text.lower()) for text in texts))
+
+    def refuse_several(self, texts: Sequence[str], locate: Callable[[int], str]) -> None:
+        """Refuse a cell such as `cat|dog`, which would otherwise become a class of its own."""
+        distinct = dict.fromkeys(texts)
+        for text in distinct:
+            parts = re.findall(r"[^\s,;|\[\]'\"]+", text)
+            if len(parts) < 2 or _ANY_NUMBER.fullmatch(text) or self.knows([text]):
+                continue
+            listed = re.search(r"[;|]|^\[.*,", text)
+            if listed or all(part in distinct or part.isdigit() or self.knows([part]) for part in parts):
+                raise several_labels(locate(texts.index(text)), repr(text))
+
     def from_text(self, texts: Sequence[str], locate: Callable[[int], str]) -> Labelling:
         """Map a folder name or a table cell per image. `locate(i)` says where image i got its label."""
+        texts = [composed(text) for text in texts]
         distinct = sorted(set(texts))
 
         def locate_text(text: str) -> str:
@@ -79,17 +97,22 @@ class ModelClasses:
         )
         return Labelling(np.array(indices, dtype=np.int64)[labels], names)
 
-    def _candidates(self, texts: list[str]) -> list[set[int]]:
-        """The model's classes that each text may mean: by exact name, else by loose spelling, else by synonym."""
+    @cached_property
+    def _lookups(self) -> tuple[dict[str, set[int]], ...]:
         exact: dict[str, set[int]] = defaultdict(set)
         loose: dict[str, set[int]] = defaultdict(set)
         synonyms: dict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(self.names or []):
-            exact[name].add(index)
-            loose[_loosely(name)].add(index)
+            exact[composed(name)].add(index)
+            loose[loosely(name)].add(index)
             for synonym in name.split(","):
-                synonyms[_loosely(synonym)].add(index)
-        return [exact[text] or loose[_loosely(text)] or synonyms[_loosely(text)] for text in texts]
+                synonyms[loosely(synonym)].add(index)
+        return exact, loose, synonyms
+
+    def _candidates(self, texts: list[str]) -> list[set[int]]:
+        """The model's classes that each text may mean: by exact name, else by loose spelling, else by synonym."""
+        exact, loose, synonyms = self._lookups
+        return [exact[composed(text)] or loose[loosely(text)] or synonyms[loosely(text)] for text in texts]
 
     def _by_name(self, texts: list[str]) -> tuple[list[int], list[str] | None] | None:
         candidates = self._candidates(texts)
@@ -98,7 +121,7 @@ class ModelClasses:
         return [min(found) for found in candidates], self.names
 
     def _by_wordnet_id(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None] | None:
-        if not all(_WORDNET_ID.fullmatch(text.lower()) for text in texts):
+        if not all(WORDNET_ID.fullmatch(text.lower()) for text in texts):
             return None
         from timm.data import ImageNetInfo, infer_imagenet_subset
 
@@ -128,7 +151,7 @@ class ModelClasses:
 
     def _by_sorted_order(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None]:
         # A slip among the labels would otherwise become a class, and shift all that sort after it.
-        for pattern, kind in ((_ANY_NUMBER, "a class index"), (_WORDNET_ID, "a WordNet id")):
+        for pattern, kind in ((_ANY_NUMBER, "a class index"), (WORDNET_ID, "a WordNet id")):
             odd = [text for text in texts if not pattern.fullmatch(text)]
             if 0 < 2 * len(odd) <= len(texts):
                 raise DataError(
@@ -136,7 +159,7 @@ class ModelClasses:
                 )
         spellings: dict[str, str] = {}
         for text in texts:
-            if (other := spellings.setdefault(_loosely(text), text)) != text:
+            if (other := spellings.setdefault(loosely(text), text)) != text:
                 raise DataError(
                     f"{locate(text)}: {text!r} is also spelt {other!r} ({locate(other)}). Use one spelling."
                 )
@@ -163,8 +186,23 @@ class ModelClasses:
         )
 
 
-def _loosely(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())
+def several_labels(place: str, labels: object) -> DataError:
+    return DataError(
+        f"{place}: has several labels for one image ({labels}). Multi-label data is not supported: "
+        "give each image one class."
+    )
+
+
+def from_one_hot(rows: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:
+    """The position of the 1 in each row."""
+    ones, zeros = (rows == 1).sum(axis=1), (rows == 0).sum(axis=1)
+    one_hot = (ones == 1) & (zeros == rows.shape[1] - 1)
+    if not one_hot.all():
+        row = int(one_hot.argmin())
+        if ones[row] > 1 or rows.dtype.kind != "f":
+            raise several_labels(locate(row), "the row is not one-hot")
+        raise DataError(f"{locate(row)}: is not one-hot. Store class indices instead.")
+    return rows.argmax(axis=1)
 
 
 def _whole_number(text: str) -> int | None:

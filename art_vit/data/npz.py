@@ -16,27 +16,30 @@ from numpy.lib import format as npy
 from .dataset import Dataset
 from .errors import DataError, reading
 from .images import within
-from .labels import Labelling, ModelClasses
+from .labels import Labelling, ModelClasses, from_one_hot
+from .request import Request, choose_labels
 from .splits import choose_split, split_named
 from .spool import Spool
+from .stamps import Stamps
 
 _IMAGE_KEYS = ("x", "images", "image", "imgs", "data", "arr_0")
-_LABEL_KEYS = ("y", "labels", "label", "targets", "target", "arr_1")
+_LABEL_KEYS = ("y", "labels", "label", "targets", "target", "arr_1", "y_true")
 
 
 class NpzImages(Dataset):
-    def __init__(self, path: Path, split: str | None, model: ModelClasses) -> None:
+    def __init__(self, path: Path, request: Request) -> None:
         self._path = path
         self._spool = Spool()
+        self._stamps = Stamps([path])
         with self._archive() as archive:
-            self._key, label_key = _choose_keys(path, archive.namelist(), split)
+            self._key, others = _choose_keys(path, archive.namelist(), request.split)
             with archive.open(f"{self._key}.npy") as stream:
                 self._shape, _, self._dtype = _read_header(stream)
             self._check_layout()
             labelling = Labelling()
-            if label_key:
+            if label_key := self._choose_label_key(archive, others, request.labels):
                 with archive.open(f"{label_key}.npy") as stream:
-                    labelling = self._label(npy.read_array(stream, allow_pickle=False), label_key, model)
+                    labelling = self._label(npy.read_array(stream, allow_pickle=False), label_key, request.model)
         super().__init__(self._shape[0], labelling)
         if self._dtype != np.uint8:
             self._check_range()
@@ -49,6 +52,20 @@ class NpzImages(Dataset):
             zipfile.ZipFile(self._path) as archive,
         ):
             yield archive
+
+    def _choose_label_key(self, archive: zipfile.ZipFile, others: dict[str, str], wanted: str | None) -> str | None:
+        if wanted is not None:
+            return choose_labels(list(others), wanted, self._path)
+        for usual in _LABEL_KEYS:
+            if keys := [key for key, role in others.items() if role == usual]:
+                return keys[0]
+        fitting = []
+        for key in others:
+            with archive.open(f"{key}.npy") as stream:
+                shape = _read_header(stream)[0]
+            if len(shape) in (1, 2) and self._shape[0] in shape:
+                fitting.append(key)
+        return choose_labels(fitting, None, self._path)
 
     def _check_layout(self) -> None:
         shape, place = self._shape, f"{self._path}, array {self._key!r}"
@@ -85,12 +102,11 @@ class NpzImages(Dataset):
                 "Give one label or one-hot row per image."
             )
         if labels.size > len(labels):
-            one_hot = ((labels == 1).sum(axis=1) == 1) & ((labels == 0).sum(axis=1) == labels.shape[1] - 1)
-            if not one_hot.all():
-                raise DataError(f"{locate(int(one_hot.argmin()))}: is not one-hot. Store class indices instead.")
-            labels = labels.argmax(axis=1)
+            labels = from_one_hot(labels, locate)
         if labels.dtype.kind in "US":
-            return model.from_text(labels.ravel().astype(str).tolist(), locate)
+            texts = (np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels).ravel().tolist()
+            model.refuse_several(texts, locate)
+            return model.from_text(texts, locate)
         return model.from_indices(labels.ravel(), locate)
 
     def _name(self, index: int) -> str:
@@ -104,9 +120,16 @@ class NpzImages(Dataset):
 
     def _contents(self) -> Iterator[bytes]:
         yield f"{self._dtype.str} {self._shape}".encode()
-        yield from self._records()
+        yield from self._image_contents()
+
+    def _image_contents(self) -> Iterator[bytes]:
+        if self._stamps:
+            self._stamps.remember(0, self._path)
+        return self._records()
 
     def _records(self) -> Iterator[bytes]:
+        if self._stamps:
+            self._stamps.check(0, self._path)
         with self._archive() as archive, archive.open(f"{self._key}.npy") as stream:
             shape, fortran_order, dtype = _read_header(stream)
             if fortran_order:  # every image is spread over the whole array
@@ -126,8 +149,8 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return npy.read_array_header_1_0(stream) if major == 1 else npy.read_array_header_2_0(stream)
 
 
-def _choose_keys(path: Path, members: list[str], split: str | None) -> tuple[str, str | None]:
-    """The names of the image and label arrays, from keys such as `x`, `x_test` or `train_images`."""
+def _choose_keys(path: Path, members: list[str], split: str | None) -> tuple[str, dict[str, str]]:
+    """The key of the images, such as `x_test`, and the other keys that may go with it, each without its split."""
     keys = [member.removesuffix(".npy") for member in members if member.endswith(".npy")]
     by_split: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
@@ -142,4 +165,7 @@ def _choose_keys(path: Path, members: list[str], split: str | None) -> tuple[str
     unsplit = splits == {""} or ("" in splits and split is None and "test" not in splits)
     roles = by_split["" if unsplit else choose_split(splits - {""}, split, path)]
     image_key = next(roles[role] for role in _IMAGE_KEYS if role in roles)
-    return image_key, next((roles[role] for role in _LABEL_KEYS if role in roles), None)
+    others = {key: role for role, key in roles.items() if key != image_key}
+    # A key of a split that has no images, such as `y_test` beside `x`, keeps its whole name and must be asked for.
+    strays = {key: "" for name, group in by_split.items() if name not in splits for key in group.values()}
+    return image_key, others | strays

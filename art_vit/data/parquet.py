@@ -1,6 +1,7 @@
 """Parquet files in Hugging Face's layout: a column of encoded images and a column of labels."""
 
 import json
+import os
 import re
 from bisect import bisect_right
 from collections import defaultdict
@@ -17,9 +18,11 @@ from PIL import Image
 from .dataset import Dataset
 from .decoding import decode_image
 from .errors import DataError, reading
-from .labels import Labelling, ModelClasses
+from .labels import Labelling, ModelClasses, from_one_hot, several_labels
+from .request import Request, choose_labels
 from .splits import choose_split, split_named
 from .spool import Spool
+from .stamps import Stamps
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 _SHARD_NAME = re.compile(r"(.+)-\d+-of-\d+")
@@ -33,14 +36,15 @@ class _RowGroup(NamedTuple):
 
 
 class ParquetImages(Dataset):
-    def __init__(self, paths: list[Path], model: ModelClasses) -> None:
+    def __init__(self, paths: list[Path], request: Request) -> None:
         self._groups: list[_RowGroup] = []
         self._spool = Spool()
+        self._paths = paths
+        self._stamps = Stamps(paths)
         with _opened(paths[0]) as file:
             schema = file.schema_arrow
         self._image_column = _find_image_column(paths[0], schema)
-        label_column = next((name for name in schema.names if name.lower() in _LABEL_COLUMNS), None)
-        label_column = "label" if "label" in schema.names else label_column
+        label_column = _find_label_column(paths[0], schema, request.labels)
         labels, size = [], 0
         for path in paths:
             with _opened(path) as file:
@@ -54,18 +58,32 @@ class ParquetImages(Dataset):
                     labels += file.read(columns=[label_column]).column(0).to_pylist()
         if size == 0:
             raise DataError(f"{paths[0]}: has no rows. Choose another file or split.")
-        labelling = self._label(labels, _stored_names(schema, label_column), model) if label_column else Labelling()
+        labelling = Labelling()
+        if label_column:
+            labelling = self._label(labels, _stored_names(schema, label_column), request.model)
         super().__init__(size, labelling)
 
     def _label(self, labels: list, stored_names: list[str] | None, model: ModelClasses) -> Labelling:
         if all(label is None for label in labels):
             return Labelling()
+        if all(isinstance(label, list) for label in labels):
+            labels = self._one_of_each(labels, stored_names)
         for index, label in enumerate(labels):
             if not isinstance(label, int | float | str):
                 raise DataError(f"{self._place(index)}: the label is {label!r}. Give each row one class index or name.")
         if isinstance(labels[0], str):
+            model.refuse_several(labels, self._place)
             return model.from_text(labels, self._place)
         return model.from_indices(np.array(labels), self._place, stored_names)
+
+    def _one_of_each(self, lists: list[list], stored_names: list[str] | None) -> list:
+        lengths = set(map(len, lists))
+        if len(lengths) == 1 and min(lengths) > 1 and not stored_names:
+            return from_one_hot(np.array(lists), self._place).tolist()
+        for index, labels in enumerate(lists):
+            if len(labels) > 1:
+                raise several_labels(self._place(index), labels)
+        return [labels[0] if labels else None for labels in lists]
 
     def _locate(self, index: int) -> tuple[int, _RowGroup, int]:
         position = bisect_right(self._groups, index, key=lambda group: group.first_index) - 1
@@ -88,25 +106,42 @@ class ParquetImages(Dataset):
         return decode_image(encoded, self._place(index))
 
     def _contents(self) -> Iterator[bytes]:
+        if self._stamps:
+            for number, path in enumerate(self._paths):
+                self._stamps.remember(number, path)
         for group in self._groups:
             yield from self._read_group(group)
 
     def _read_group(self, group: _RowGroup) -> Iterator[bytes]:
+        if self._stamps:
+            self._stamps.check(self._paths.index(group.path), group.path)
         with _opened(group.path) as file:
             for batch in file.iter_batches(64, [group.number], [self._image_column], use_threads=False):
                 for cell in batch.column(0).to_pylist():
                     yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
-def open_parquet_folder(root: Path, files: list[str], split: str | None, model: ModelClasses) -> Dataset:
+def open_parquet_folder(root: Path, files: list[str], request: Request) -> Dataset:
     by_split = defaultdict(list)
     for file in files:
-        by_split[_split_of(file)].append(root / file)
+        own_names = file.removesuffix(".parquet").split("/")
+        asked = request.split in own_names and not split_named(request.split or "")
+        by_split[request.split if asked and request.split else _split_of(file)].append(root / file)
     splits = by_split.keys() - {""}
-    paths = by_split[choose_split(splits, split, root) if splits else ""]
+    paths = by_split[choose_split(splits, request.split, root) if splits else ""]
     if len(folders := sorted({str(path.parent) for path in paths})) > 1:
         raise DataError(f"{root}: holds several datasets, such as {folders[0]} and {folders[1]}. Name one of them.")
-    return ParquetImages(paths, model)
+    return ParquetImages(paths, request)
+
+
+def holds_images(path: Path) -> bool:
+    with _opened(path) as file:
+        return any(_holds_bytes(field.type) for field in file.schema_arrow)
+
+
+def read_rows(path: Path) -> list[dict[str, object]]:
+    with _opened(path) as file:
+        return file.read().to_pylist()
 
 
 def _split_of(file: str) -> str:
@@ -124,7 +159,8 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     # By default Arrow fetches a column's whole row group at once, and that may be the whole file.
     with (
         reading(path, "Download or export the Parquet file again.", pa.ArrowException),
-        pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file,
+        pa.OSFile(os.fsencode(path)) as stream,  # Arrow takes a name that is not UTF-8 only as bytes
+        pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False) as file,
     ):
         yield file
 
@@ -139,6 +175,18 @@ def _find_image_column(path: Path, schema: pa.Schema) -> str:
             "Store them as encoded bytes in a column called 'image'."
         )
     return columns[0]
+
+
+def _find_label_column(path: Path, schema: pa.Schema, wanted: str | None) -> str | None:
+    columns = [field.name for field in schema if not _holds_bytes(field.type)]
+    if wanted is None:
+        usual = [name for name in columns if name.lower() in _LABEL_COLUMNS]
+        if usual:
+            return "label" if "label" in usual else usual[0]
+        declared = [name for name in columns if _stored_names(schema, name)]
+        if len(declared) == 1:
+            return declared[0]
+    return choose_labels(columns, wanted, path)
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:

@@ -2,20 +2,25 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from .cifar import CIFAR_NAMES, CifarImages
 from .dataset import Dataset
 from .errors import DataError
-from .folders import ImageFiles, files_below, is_image, open_image_folder, visible_entries
+from .folder_labels import open_images
+from .folders import ImageFiles
 from .label_table import open_label_table
 from .labels import Labelling, ModelClasses
+from .layout import holds_splits, plainly_splits, wrapped
 from .npz import NpzImages
-from .splits import choose_split, split_named
+from .request import FOLDER_LABELS, Request, choose_labels
+from .splits import choose_split, split_hinted
+from .surroundings import SHEET_SUFFIXES, Surroundings
+from .tables import TABLE_SUFFIXES
+from .tree import Folder, is_image
 
 _CHOICES = "Give a folder of images, an image, a .csv, .parquet or .npz file, cifar10:FOLDER or cifar100:FOLDER."
-# Passing over one of these would silently drop the user's labels.
-_MISNAMED_TABLES = {f"labels.{suffix}" for suffix in ("xlsx", "xls", "ods", "numbers", "tsv", "csv.csv", "csv.txt")}
 
 
 def open_dataset(
@@ -24,6 +29,7 @@ def open_dataset(
     split: str | None = None,
     class_names: Sequence[str] | None = None,
     nb_classes: int | None = None,
+    labels: str | None = None,
 ) -> Dataset:
     """Open a user's images, with labels mapped to the classes of the model.
 
@@ -31,22 +37,24 @@ def open_dataset(
     :param split: Which split to read; by default the test split. A source without splits is read whole.
     :param class_names: The model's class names, in the order of its outputs.
     :param nb_classes: The number of the model's outputs.
+    :param labels: Where the labels are, if that is unclear: a column, an npz key, a table's file name, `FILE:COLUMN`,
+        or `"folders"`. With `"none"`, labels are ignored.
     :raises DataError: If the source cannot be read, or its labels cannot be mapped without guessing.
     """
     names = None if class_names is None else list(class_names)
     if names and nb_classes not in (None, len(names)):
         raise DataError(f"There are {len(names)} class names for {nb_classes} classes. Give one name per class.")
-    model = ModelClasses(names or None, len(names) if names else nb_classes)
+    request = Request(split, labels, ModelClasses(names or None, len(names) if names else nb_classes))
 
     scheme, colon, root = str(source).partition(":")
     if colon and scheme.lower() in CIFAR_NAMES:
         if not root:
             raise DataError(f"{source} names no folder. Say where to keep the download, as in {scheme}:data.")
-        return CifarImages(scheme.lower(), _absolute(root), split, model)
+        return CifarImages(scheme.lower(), _absolute(root), request)
     path = _absolute(source)
     if not str(source) or not os.path.exists(path):
         raise DataError(f"{str(source)!r}: there is no such file or folder. {_CHOICES}")
-    return _open_folder(path, split, model) if path.is_dir() else _open_file(path, split, model)
+    return _open_folder(Folder(path), request) if path.is_dir() else _open_file(path, request)
 
 
 def _absolute(path: str | Path) -> Path:
@@ -54,40 +62,58 @@ def _absolute(path: str | Path) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
-def _open_file(path: Path, split: str | None, model: ModelClasses) -> Dataset:
+def _open_file(path: Path, request: Request) -> Dataset:
     suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        return open_label_table(path, split, model)
     if suffix == ".npz":
-        return NpzImages(path, split, model)
+        return NpzImages(path, request)
     if suffix == ".parquet":
         from .parquet import ParquetImages
 
-        return ParquetImages([path], model)
+        return ParquetImages([path], request)
+    if suffix in TABLE_SUFFIXES and suffix != ".txt":
+        return open_label_table(path, request)
     if is_image(path.name):
+        choose_labels([], request.labels, path)
         return ImageFiles(path.parent, [path.name], Labelling())
     raise DataError(f"{path}: this kind of file is not read. {_CHOICES}")
 
 
-def _open_folder(root: Path, split: str | None, model: ModelClasses) -> Dataset:
-    entries = visible_entries(root)
-    for entry in entries:
-        if entry.name.lower() == "labels.csv":
-            return open_label_table(Path(entry), split, model)
-    folders = [entry.name for entry in entries if os.path.isdir(entry)]
-    splits = [name for name in folders if split_named(name)]
-    # Alone among other folders, "train" is more likely a class of vehicles.
-    if len(splits) > 1 or (splits and splits == folders):
-        return _open_folder(root / choose_split(splits, split, root), split, model)
+def _open_folder(root: Folder, request: Request) -> Dataset:
+    """Go down through wrappers and splits to the folder that holds the classes or the images."""
+    trail, split_folder = [root], None
+    while True:
+        folder = trail[-1]
+        table = next((folder.path / file for file in folder.files if file.lower() == "labels.csv"), None)
+        if table and request.labels is None:
+            return open_label_table(table, request)
+        is_split = plainly_splits(folder, request.model)
+        if is_split and request.labels == FOLDER_LABELS:
+            is_split = any(each.folders for each in folder.folders.values())
+        if not is_split and (shards := _shards(folder)):
+            from .parquet import open_parquet_folder
 
-    files = list(files_below(root))
-    if shards := [file for file in files if file.lower().endswith(".parquet")]:
-        from .parquet import open_parquet_folder
+            return open_parquet_folder(folder.path, shards, request)
+        if is_split or holds_splits(folder, request):
+            chosen = choose_split(folder.folders, request.split, folder.path)
+            trail.append(split_folder := folder.folders[chosen])
+            request = replace(request, split=split_hinted(chosen))
+        elif inner := wrapped(folder, request.model):
+            trail.append(inner)
+        else:
+            break
+    if not folder.images:
+        sheet = next((file for file in folder.files if file.lower().endswith(SHEET_SUFFIXES)), None)
+        if sheet:
+            raise DataError(f"{folder.path / sheet}: spreadsheets are not read. Save it as CSV, beside the images.")
+        raise DataError(f"{folder.path}: holds no images and no Parquet files. {_CHOICES}")
+    return open_images(Surroundings(trail, split_folder), request)
 
-        return open_parquet_folder(root, shards, split, model)
-    for entry in entries:
-        if entry.name.lower() in _MISNAMED_TABLES:
-            raise DataError(f"{entry.path}: labels are only looked for in labels.csv. Save it as CSV under that name.")
-    if images := [file for file in files if is_image(file)]:
-        return open_image_folder(root, images, model)
-    raise DataError(f"{root}: holds no images and no Parquet files. {_CHOICES}")
+
+def _shards(folder: Folder) -> list[str]:
+    """The Parquet files below `folder`, without those that only describe its image files."""
+    shards = [file for file in folder.files_below() if file.lower().endswith(".parquet")]
+    if not shards or not folder.images:
+        return shards
+    from .parquet import holds_images
+
+    return [shard for shard in shards if holds_images(folder.path / shard)]

@@ -200,3 +200,54 @@ def test_torchvision_fetches_and_reads_cifar(tmp_path, monkeypatch, name, label_
     assert len(open_dataset(f"{name}:{tmp_path / 'root'}", split="train")) == 3
     with pytest.raises(DataError, match="Without a network"):
         open_dataset(f"{name}:{tmp_path / 'empty'}")
+
+
+def write_container(folder, suffix, **columns):
+    path = folder / f"a.{suffix}"
+    if suffix == "npz":
+        np.savez(path, x=PIXELS, **columns)
+    else:
+        columns = {name: values.tolist() for name, values in columns.items()}
+        pq.write_table(pa.table({"image": [encode(image) for image in PIXELS], **columns}), path)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+@pytest.mark.parametrize("name", ["y_true", "class_id", "groundTruth"])
+@pytest.mark.parametrize("labels", [LABELS, np.eye(3, dtype=int)[LABELS], LABELS[:, None]])
+def test_labels_under_other_usual_names_are_read(tmp_path, suffix, name, labels):
+    assert_holds_the_images(open_dataset(write_container(tmp_path, suffix, y_pred=LABELS * 0, **{name: labels})))
+
+
+@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+def test_labels_under_an_unusual_name_are_refused_until_named(tmp_path, suffix):
+    path = write_container(tmp_path, suffix, id=np.arange(7), species=LABELS, age=LABELS + 1)
+    with pytest.raises(DataError, match=r"one of: 'species', 'age'.*'none'"):
+        open_dataset(path)
+    assert_holds_the_images(open_dataset(path, labels="species"))
+    assert open_dataset(path, labels="none").labels is None
+    with pytest.raises(DataError, match="no labels called 'kind'"):
+        open_dataset(path, labels="kind")
+    assert open_dataset(write_container(tmp_path, suffix, id=np.arange(7))).labels is None
+
+
+@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+def test_several_labels_are_refused_by_name(tmp_path, suffix):
+    with pytest.raises(DataError, match="several labels for one image"):
+        open_dataset(write_container(tmp_path, suffix, labels=np.tile([1, 0, 1], (7, 1))))
+
+
+@pytest.mark.parametrize("suffix", ["npz", "parquet"])
+def test_digests_and_an_overwritten_file(tmp_path, suffix):
+    data = open_dataset(write_container(tmp_path, suffix, label=LABELS))
+    stored = [image.tobytes() if suffix == "npz" else encode(image) for image in PIXELS]
+    assert data.digests() == [hashlib.sha256(each).hexdigest() for each in stored]
+    write_container(tmp_path, suffix, other=LABELS, more=LABELS)
+    with pytest.raises(DataError, match=rf"a\.{suffix}: was changed"):
+        data.load([0], SHAPE)
+
+
+def test_a_parquet_split_is_chosen_by_its_own_name(tmp_path):
+    write_parquet(tmp_path / "seen/0.parquet", PIXELS[:2], LABELS[:2])
+    write_parquet(tmp_path / "unseen/0.parquet")
+    assert_holds_the_images(open_dataset(tmp_path, split="unseen"))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from art_vit.data import DataError, open_dataset, prepare_image
+from art_vit.data import DataError, DataWarning, open_dataset, prepare_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 
@@ -56,6 +56,36 @@ def test_one_channel_is_the_luma():
 def test_modes_look_as_in_a_viewer(tmp_path, mode, colour, suffix, expected):
     Image.new(mode, (16, 12), colour).save(tmp_path / f"a.{suffix}")
     np.testing.assert_allclose(shown(tmp_path), np.broadcast_to(expected, (6, 8, 3)), atol=1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_32_bit_files_of_0_to_255_are_not_black(tmp_path, dtype):
+    Image.fromarray(PIXELS[..., 0].astype(dtype)).save(tmp_path / "a.tiff")
+    np.testing.assert_allclose(shown(tmp_path)[..., 0], PIXELS[..., 0], atol=1e-3)
+
+
+def write_png(path, size, colour_type, depth=8, rows=b""):
+    chunks = [b"IHDR" + struct.pack(">IIBB3x", *size, depth, colour_type), b"IDAT" + zlib.compress(rows), b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+@pytest.mark.parametrize("colour_type, channels", [(0, 1), (2, 3)])
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+def test_fewer_bits_in_a_16_bit_png_are_warned_of_once(tmp_path, recwarn, bits, colour_type, channels):
+    pixels = (PIXELS[..., :channels].astype(int) << (bits - 8)).astype(">u2")
+    write_png(tmp_path / "scan.png", (8, 6), colour_type, 16, b"".join(b"\0" + row.tobytes() for row in pixels))
+    open_dataset(tmp_path).load([0, 0], (3, 6, 8))
+    messages = [str(each.message) for each in recwarn if each.category is DataWarning]
+    assert [text[:32] for text in messages] == ["scan.png is read as almost black"] * (bits < 16)
+
+
+@pytest.mark.parametrize("colour_type", [0, 2, 6])
+def test_a_png_too_large_to_decode_is_refused_from_the_header(tmp_path, colour_type):
+    write_png(tmp_path / "huge.png", (17_000, 17_000), colour_type)
+    with pytest.raises(DataError, match=r"huge\.png.*128,000,000"):
+        shown(tmp_path)
 
 
 def test_a_transparent_palette_entry_is_white(tmp_path):

@@ -1,0 +1,167 @@
+"""From a CSV, text, JSON or Parquet file to headings and rows of text."""
+
+import csv
+import io
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from .errors import DataError, reading
+from .request import FILE_HEADINGS, OR_NONE, is_label_heading
+from .spelling import bare
+from .tree import is_image
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".json", ".parquet")
+HEADER_CURE = "Start the table with the header 'file,label', and separate the columns by commas, semicolons or tabs."
+_DELIMITERS = ",;\t|"
+
+
+class Record(NamedTuple):
+    place: str  # such as "line 3"
+    cells: list[str]  # one for each heading
+
+
+class Table(NamedTuple):
+    path: Path
+    headings: list[str]  # "1", "2" and so on where there is no header
+    header_place: str | None
+    records: list[Record]
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    lines_before_rows: int
+    headings: list[str]
+    has_header: bool = True
+
+
+def read_table(path: Path, names_image: Callable[[str], bool]) -> Table:
+    """Read the table at `path`. `names_image` tells a row of data from a title or a header."""
+    suffix = path.suffix.lower()
+    if suffix not in TABLE_SUFFIXES:
+        raise DataError(f"{path}: labels are not read from this kind of file. Save it as CSV. {OR_NONE}")
+    if suffix == ".parquet":
+        from .parquet import read_rows
+
+        return _from_objects(path, [(f"row {number}", row) for number, row in enumerate(read_rows(path))])
+    with reading(
+        path, "Save it as 'CSV UTF-8'." if suffix in TEXT_SUFFIXES else "Save it as UTF-8.", UnicodeDecodeError
+    ):
+        text = path.read_text(encoding="utf-8-sig")
+    lines = list(io.StringIO(text))
+    if suffix == ".json":
+        content = _parse_json(text, path)
+        if isinstance(content, dict):
+            if not any(map(names_image, content)):
+                raise _not_a_list(path)
+            content = [
+                {"file": file, **(value if isinstance(value, dict) else {"label": value})}
+                for file, value in content.items()
+            ]
+        if not isinstance(content, list):
+            raise _not_a_list(path)
+        return _from_objects(path, [(f"entry {number}", each) for number, each in enumerate(content, 1)])
+    if suffix not in TEXT_SUFFIXES:
+        filled = [(f"line {number}", line) for number, line in enumerate(lines, 1) if line.strip()]
+        return _from_objects(path, [(place, _parse_json(line, f"{path}, {place}")) for place, line in filled])
+    layout = _find_layout(path, lines, names_image)
+    header_place = f"line {layout.lines_before_rows}" if layout.has_header else None
+    return Table(path, layout.headings, header_place, list(_read_records(path, lines, layout)))
+
+
+def _parse_json(text: str, place: object) -> object:
+    with reading(place, "Correct the JSON.", ValueError, RecursionError):
+        return json.loads(text)
+
+
+def _not_a_list(place: object) -> DataError:
+    return DataError(
+        f'{place}: is not a list of entries such as {{"file": "a.jpg", "label": 1}}. Save it so, or as CSV. {OR_NONE}'
+    )
+
+
+def _from_objects(path: Path, entries: list[tuple[str, object]]) -> Table:
+    objects = {}
+    for place, entry in entries:
+        if not isinstance(entry, dict):
+            raise _not_a_list(f"{path}, {place}")
+        objects[place] = entry
+    headings = list(dict.fromkeys(key for entry in objects.values() for key in entry))
+    records = [Record(place, [_as_cell(entry.get(key)) for key in headings]) for place, entry in objects.items()]
+    return Table(path, headings, "its keys", records)
+
+
+def _as_cell(value: object) -> str:
+    if isinstance(value, list):  # written as several labels are in a CSV cell
+        return "|".join(map(str, value))
+    return "" if value is None else str(value).strip()
+
+
+def _find_layout(path: Path, lines: list[str], names_image: Callable[[str], bool]) -> _Layout:
+    """Find the header, below any title. Its delimiter is the one that sets the file column apart."""
+    above: dict[str, list[_Layout]] = {delimiter: [] for delimiter in _DELIMITERS + " "}
+    for number, line in enumerate(lines):
+        readings = {}
+        for delimiter in above:
+            with reading(f"{path}, line {number + 1}", "Save the table as CSV.", csv.Error):
+                cells = next(csv.reader([line.rstrip(" \n")], delimiter=delimiter, skipinitialspace=True), [])
+            readings[delimiter] = [cell.strip() for cell in cells]
+        for delimiter in _DELIMITERS:
+            if _has_file_heading(readings[delimiter]) and any(map(is_label_heading, readings[delimiter])):
+                return _Layout(delimiter, number + 1, readings[delimiter])
+        for delimiter, cells in readings.items():
+            # A title has spaces too, so there the image must come first.
+            if len(cells) > 1 and any(map(names_image, cells[:1] if delimiter == " " else cells)):
+                if line.startswith("#") and not names_image(cells[0]):
+                    break
+                named = [header for header in above[delimiter] if _has_file_heading(header.headings)]
+                fitting = [header for header in above[delimiter] if len(header.headings) == len(cells)]
+                numbered = _Layout(delimiter, number, [str(column + 1) for column in range(len(cells))], False)
+                return (named or fitting or [numbered])[-1]
+        if names_image(line.strip()):  # a mere list of files
+            return _Layout("\t", number, ["1"], False)
+        for delimiter, cells in readings.items():
+            if sum(map(bool, cells)) > 1:
+                above[delimiter].append(_Layout(delimiter, number + 1, cells))
+    raise DataError(f"{path}: no line names a 'file' and a 'label' column. {HEADER_CURE}")
+
+
+def _has_file_heading(cells: list[str]) -> bool:
+    return any(bare(cell) in FILE_HEADINGS for cell in cells)
+
+
+def _read_records(path: Path, lines: list[str], layout: _Layout) -> Iterator[Record]:
+    width, header = len(layout.headings), [bare(heading) for heading in layout.headings]
+    for line, cells in _read_cells(path, lines, layout):
+        repeats_header = layout.has_header and [bare(cell) for cell in cells] == header  # as in joined tables
+        if not any(cells) or repeats_header:
+            continue
+        if (
+            cells[0].startswith("#")
+            and not os.path.isfile(path.parent / cells[0])
+            and not any(map(is_image, cells[1:]))
+        ):
+            continue
+        if any(cells[width:]):
+            raise DataError(
+                f"{path}, line {line}: has {len(cells)} cells for {width} columns. Put double quotes around a value "
+                f"that contains {layout.delimiter!r}. Several labels for one image are not supported."
+            )
+        yield Record(f"line {line}", (cells + [""] * width)[:width])
+
+
+def _read_cells(path: Path, lines: list[str], layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    """Each record below the header, with the number of its first line."""
+    body = (line.rstrip(" \n") + "\n" for line in lines[layout.lines_before_rows :])
+    # Without strict, a quote that is never closed swallows the rows below it.
+    reader = csv.reader(body, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
+    while True:
+        line = layout.lines_before_rows + reader.line_num + 1
+        with reading(f"{path}, line {line}", "Close each double quote right at the end of its cell.", csv.Error):
+            cells = next(reader, None)
+        if cells is None:
+            return
+        yield line, [cell.strip() for cell in cells]
