@@ -10,7 +10,7 @@ from .errors import DataError, DataWarning, reading
 from .folders import ImageFiles, open_class_folders
 from .label_table import LabelTable, Row, images_of
 from .labels import Labelling, several_labels
-from .layout import images_of_classes, refuse_masks
+from .layout import images_of_classes, numbered_parts, refuse_masks
 from .request import FOLDER_LABELS, OR_NONE, Request
 from .spelling import loosely, writable
 from .splits import choose_split
@@ -57,7 +57,7 @@ def _open_named(around: Surroundings, labels: str, request: Request) -> Dataset:
     file, _, column = labels.rpartition(":")
     for name, wanted in ((labels, None), (file, column)):
         for start in (around.folder, around.split_folder or around.root, around.root):
-            if os.path.isfile(path := start.path / os.path.expanduser(name)):
+            if os.path.isfile(path := Path(os.path.normpath(start.path / os.path.expanduser(name)))):
                 table = LabelTable(path, around.index)
                 if dataset := _open_table(table, around, replace(request, labels=wanted), vouched=True):
                     return dataset
@@ -90,6 +90,7 @@ def _rows(table: LabelTable, around: Surroundings, request: Request, vouched: bo
     # A table for the whole tree may name a.png in two splits, and then it must not be taken for this one's.
     for_this_split = table.has_splits or around.split_of(table.path) or around.is_in_split(table.path)
     rows = table.rows(request, around.index if for_this_split else around.root_index, vouched=vouched)
+    rows = [row._replace(image=Path(os.path.normpath(row.image))) for row in rows]
     return [row for row in rows if not around.split_folder or around.is_in_split(row.image)]
 
 
@@ -122,6 +123,8 @@ def _open_classes(around: Surroundings, images: list[str], tables: list[Path], r
     labels = dict(zip(by_folder.names, by_folder.labels.tolist(), strict=True))
     unread = [error for path in tables if (error := _compare(path, around, labels, request))]
     if unread and not certain:
+        if numbered_parts(folder):
+            raise DataError(f"{unread[0]} If the folders are the classes, set labels to {FOLDER_LABELS!r}.")
         message = f"The labels are taken from the folders in {folder.path}, and not from this table: {unread[0]}"
         warnings.warn(DataWarning(message), stacklevel=2)
     return by_folder

@@ -1,5 +1,6 @@
 """Images that a table lists with their labels."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,14 +10,14 @@ from .dataset import Dataset
 from .errors import DataError
 from .folders import ImageFiles
 from .image_index import ImageIndex
-from .labels import WORDNET_ID, Labelling, several_labels
+from .labels import WORDNET_ID, Labelling, several_labels, whole_number
 from .request import FILE_HEADINGS, OR_NONE, Request, choose_labels, is_id_heading, may_hold_labels, usual_label_heading
 from .spelling import bare
 from .splits import choose_split
 from .tables import HEADER_CURE, Record, Table, read_table
 from .tree import Folder
 
-_MARKS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_TRUE_FALSE = {"true": 1, "false": 0}
 
 
 class Row(NamedTuple):
@@ -37,7 +38,10 @@ class LabelTable:
         self._split_column = _column_called(table, "split")
         taken = (self._file_column, self._split_column)
         self._others = {column: heading for column, heading in enumerate(table.headings) if column not in taken}
-        self._candidates = {column: heading for column, heading in self._others.items() if may_hold_labels(heading)}
+        self._filled = [column for column in self._others if any(record.cells[column] for record in table.records)]
+        self._candidates = {
+            column: self._others[column] for column in self._filled if may_hold_labels(self._others[column])
+        }
 
     @property
     def has_splits(self) -> bool:
@@ -45,7 +49,7 @@ class LabelTable:
 
     @property
     def may_hold_labels(self) -> bool:
-        return any(record.cells[column] for record in self._table.records for column in self._candidates)
+        return bool(self._candidates)
 
     def rows(self, request: Request, index: ImageIndex, *, vouched: bool = False) -> list[Row]:
         """The rows of the wanted split. `vouched` says that the user gave this table as the labels."""
@@ -71,7 +75,7 @@ class LabelTable:
         texts = [row.label for row in rows]
         if request.ignores_labels:
             return Labelling()
-        if request.labels is None and self._is_one_hot():
+        if request.labels is None and self._is_one_hot:
             # Its headings name the classes that a split lacks too. Roboflow adds one for images without a class.
             names = [name for name in self._candidates.values() if bare(name) != "unlabeled" or name in texts]
             position = {name: position for position, name in enumerate(names)}
@@ -82,7 +86,7 @@ class LabelTable:
     def _labels(self, records: list[Record], request: Request, vouched: bool) -> list[str]:
         if request.ignores_labels:
             return [""] * len(records)
-        if request.labels is None and self._is_one_hot():
+        if request.labels is None and self._is_one_hot:
             return [self._marked(record) for record in records]
         column = self._label_column(request.labels, vouched)
         return [self._cell(record, column, "label") for record in records]
@@ -91,7 +95,7 @@ class LabelTable:
         table, headings = self._table, list(self._others.values())
         if wanted is None and not usual_label_heading(headings):
             unnamed = bare(table.headings[self._file_column]) not in FILE_HEADINGS
-            filled = [column for column in self._others if any(record.cells[column] for record in table.records)]
+            filled = self._filled
             if len(filled) == 1 and (table.header_place is None or (vouched and unnamed)):
                 return filled[0]
             wordnet = [column for column in filled if WORDNET_ID.fullmatch(table.records[0].cells[column])]
@@ -104,18 +108,24 @@ class LabelTable:
             _column_called(table, bare(heading))  # refuses twins
         return table.headings.index(heading)
 
+    @cached_property
     def _is_one_hot(self) -> bool:
-        """Whether there is a column of zeros and ones for each class."""
-        return (
-            len(self._candidates) > 1
-            and self._table.header_place is not None
-            and not usual_label_heading(self._table.headings)
-            and all(each.cells[column].lower() in _MARKS for each in self._table.records for column in self._candidates)
-        )
+        """Whether there is a column of zeros and ones for each class, give or take a slip that `_marked` reports."""
+        table = self._table
+        if len(self._candidates) < 2 or table.header_place is None or usual_label_heading(table.headings):
+            return False
+        slips = [sum(_mark(each.cells[column]) is None for each in table.records) for column in self._candidates]
+        return max(slips) <= max(len(table.records) > 2, len(table.records) // 10)
 
     def _marked(self, record: Record) -> str:
-        marked = [heading for column, heading in self._candidates.items() if _MARKS[record.cells[column].lower()]]
         place = f"{self.path}, {record.place}"
+        for column, heading in self._candidates.items():
+            if _mark(record.cells[column]) is None:
+                raise DataError(
+                    f"{place}: {heading!r} is {record.cells[column]!r}, not 0 or 1. "
+                    "Correct it, or set labels to the column to read."
+                )
+        marked = [heading for column, heading in self._candidates.items() if _mark(record.cells[column])]
         if len(marked) > 1:
             raise several_labels(f"{place}, {record.cells[self._file_column]}", marked)
         if not marked:
@@ -141,6 +151,11 @@ def open_label_table(path: Path, request: Request) -> Dataset:
 def images_of(rows: list[Row], root: Path, labelling: Labelling) -> Dataset:
     paths = (row.image.relative_to(root) if row.image.is_relative_to(root) else row.image for row in rows)
     return ImageFiles(root, [path.as_posix() for path in paths], labelling)
+
+
+def _mark(cell: str) -> int | None:
+    number = _TRUE_FALSE.get(cell.lower(), whole_number(cell))
+    return number if number in (0, 1) else None
 
 
 def _column_called(table: Table, heading: str) -> int | None:

@@ -143,7 +143,7 @@ class ModelClasses:
             return None
         indices = []
         for text in texts:
-            whole = _whole_number(text)
+            whole = whole_number(text)
             if whole is None or not 0 <= whole < (self.count or 2**62):
                 raise _not_an_index(locate(text), text, self.count)
             indices.append(whole)
@@ -205,7 +205,7 @@ def from_one_hot(rows: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:
     return rows.argmax(axis=1)
 
 
-def _whole_number(text: str) -> int | None:
+def whole_number(text: str) -> int | None:
     if whole := _WHOLE_NUMBER.fullmatch(text):
         return int(whole[1])
     if _EXPONENT_NUMBER.fullmatch(text):

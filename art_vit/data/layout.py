@@ -65,18 +65,32 @@ def holds_splits(folder: Folder, request: Request) -> bool:
     below = {name: list(_unwrapped(each, model).folders) for name, each in folder.folders.items()}
     if any(map(model.knows, below.values())) or _named_as_splits(below):
         return True
-    if request.labels == FOLDER_LABELS or class_splits(folder, model) or not _could_be_splits(below):
+    if request.labels == FOLDER_LABELS or class_splits(folder, model):
         return False
-    inner = {loosely(name) for each in below.values() for name in each}
-    if len(names) != len(inner) and model.count in (len(names), len(inner)):
-        return model.count == len(inner)
-    if asked and sum(not split_hinted(name) for name in names) <= 1:
-        message = f"{folder.path}: only {asked!r} is read, as a split. If it is a class, set labels to 'folders'."
-        warnings.warn(DataWarning(message), stacklevel=2)
+    return (_could_be_splits(below) or _one_is_deeper(below)) and _settle(folder, below, request)
+
+
+def _settle(folder: Folder, below: dict[str, list[str]], request: Request) -> bool:
+    """Whether to read a tree as splits, where its shape allows both."""
+    count, inner = request.model.count, sorted({name for each in below.values() for name in each})
+    if len(below) != len(inner) and count in (len(below), len(inner)):
+        return count == len(inner)
+    if count and all(name.isdecimal() and int(name) < count for name in below):
+        return False
+    asked = entry_named(below, request.split or "test")
+    if asked and sum(not split_hinted(name) for name in below) <= 1:
+        _warn(f"{folder.path}: only {asked!r} is read, as a split. If it is a class, set labels to {FOLDER_LABELS!r}.")
         return True
     if request.ignores_labels:
         return False
-    raise _unclear(folder, sorted({name for each in below.values() for name in each}))
+    if _could_be_splits(below):
+        raise _unclear(folder, inner)
+    _warn(f"{folder.path}: {', '.join(below)} are read as classes. If they are splits, set the split to one of them.")
+    return False
+
+
+def _warn(message: str) -> None:
+    warnings.warn(DataWarning(message), stacklevel=2)
 
 
 def _named_as_splits(below: dict[str, list[str]]) -> bool:
@@ -90,8 +104,12 @@ def _could_be_splits(below: dict[str, list[str]]) -> bool:
     """Whether the same folders recur one level down, as classes do in splits, or the names leave a doubt."""
     seen = Counter(loosely(name) for inner in below.values() for name in inner)
     recur = len(seen) > 1 and max(seen.values()) > 1
-    one_of_few = len(below) <= 3 and len(seen) > 1 and any(map(split_hinted, below))
-    return recur or one_of_few or _count_spelt(below) > 1
+    return recur or _count_spelt(below) > 1 or (_one_is_deeper(below) and any(map(split_hinted, below)))
+
+
+def _one_is_deeper(below: dict[str, list[str]]) -> bool:
+    """Whether the tree has the shape of a labelled split beside unlabelled ones."""
+    return len(below) <= 3 and sum(map(bool, below.values())) == 1 and max(map(len, below.values())) > 1
 
 
 def _count_spelt(names: Iterable[str]) -> int:
@@ -120,6 +138,12 @@ def images_of_classes(folder: Folder, request: Request) -> list[str]:
     own = {name: chosen in each.folders for name, each in folder.folders.items()}
     parts = ((image, *image.split("/")[:2]) for image in folder.images if "/" in image)
     return [image for image, name, split in parts if (split == chosen if own[name] else split_hinted(split) == kind)]
+
+
+def numbered_parts(folder: Folder) -> bool:
+    """Whether the folders differ only by a number, as those of a download in parts do."""
+    names = {tuple(words(name)) for name in folder.folders}
+    return len(names) == 1 and names != {()}
 
 
 def refuse_masks(folder: Folder) -> None:

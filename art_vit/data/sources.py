@@ -59,7 +59,9 @@ def open_dataset(
 
 def _absolute(path: str | Path) -> Path:
     # Workers may have another working folder. Links stay, as Hugging Face's cache links to files with no suffix.
-    return Path(os.path.expanduser(path)).absolute()
+    absolute = Path(os.path.expanduser(path)).absolute()
+    # Without "..", one can see from two paths whether one lies below the other.
+    return absolute.resolve() if ".." in absolute.parts and absolute.is_dir() else absolute
 
 
 def _open_file(path: Path, request: Request) -> Dataset:

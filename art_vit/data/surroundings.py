@@ -17,7 +17,8 @@ from .tree import Folder, is_image
 SHEET_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 _SIDECAR_SUFFIXES = (".txt", ".cls", ".xml", ".json")
 _SAYS_LABELS = re.compile(r"(label|annot|ground.?truth|target|^y[._]).*(txt|csv|tsv|jsonl?|npy|npz|mat|xml|pkl|pt)$")
-_SAMPLE_ANSWERS = re.compile("sample.?sub")  # competitions ship a table of made-up labels for their test images
+# Prose, and the table of made-up labels that a competition ships for its test images.
+_NOT_LABELS = re.compile("readme|licen[cs]e|credits|sample.?sub")
 
 
 class Surroundings:
@@ -35,7 +36,7 @@ class Surroundings:
         for above in self._trail[:-1]:
             files += [above.path / file for file in above.files_below(into_image_folders=False) if not is_image(file)]
         own = split_hinted(self.split_folder.name) if self.split_folder else None
-        files = [file for file in files if not _SAMPLE_ANSWERS.match(file.name.lower())]
+        files = [file for file in files if not _NOT_LABELS.match(file.name.lower())]
         return [file for file in files if not own or self.is_in_split(file) or self.split_of(file) in (None, own)]
 
     def name(self, file: Path) -> str:

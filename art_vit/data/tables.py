@@ -101,32 +101,46 @@ def _as_cell(value: object) -> str:
 
 
 def _find_layout(path: Path, lines: list[str], names_image: Callable[[str], bool]) -> _Layout:
-    """Find the header, below any title. Its delimiter is the one that sets the file column apart."""
+    """Find the header, below any title. Its delimiter is the one that sets a file and a label column apart."""
+    for number, readings in enumerate(_readings(path, lines, _DELIMITERS)):
+        for delimiter, cells in readings.items():
+            if _has_file_heading(cells) and any(map(is_label_heading, cells)):
+                return _Layout(delimiter, number + 1, cells)
+        if any(is_image(cell) for cells in readings.values() if len(cells) > 1 for cell in cells):
+            break  # a row of data must not pass for a title
+    return _layout_of_first_row(path, lines, names_image)
+
+
+def _layout_of_first_row(path: Path, lines: list[str], names_image: Callable[[str], bool]) -> _Layout:
+    """Where the headings are unusual or absent, the first row that names an image shows the layout."""
     above: dict[str, list[_Layout]] = {delimiter: [] for delimiter in _DELIMITERS + " "}
-    for number, line in enumerate(lines):
-        readings = {}
-        for delimiter in above:
-            with reading(f"{path}, line {number + 1}", "Save the table as CSV.", csv.Error):
-                cells = next(csv.reader([line.rstrip(" \n")], delimiter=delimiter, skipinitialspace=True), [])
-            readings[delimiter] = [cell.strip() for cell in cells]
-        for delimiter in _DELIMITERS:
-            if _has_file_heading(readings[delimiter]) and any(map(is_label_heading, readings[delimiter])):
-                return _Layout(delimiter, number + 1, readings[delimiter])
+    for number, readings in enumerate(_readings(path, lines, _DELIMITERS + " ")):
         for delimiter, cells in readings.items():
             # A title has spaces too, so there the image must come first.
             if len(cells) > 1 and any(map(names_image, cells[:1] if delimiter == " " else cells)):
-                if line.startswith("#") and not names_image(cells[0]):
-                    break
                 named = [header for header in above[delimiter] if _has_file_heading(header.headings)]
                 fitting = [header for header in above[delimiter] if len(header.headings) == len(cells)]
                 numbered = _Layout(delimiter, number, [str(column + 1) for column in range(len(cells))], False)
                 return (named or fitting or [numbered])[-1]
-        if names_image(line.strip()):  # a mere list of files
+        if is_image(line := lines[number].strip()) and not line.startswith("#"):  # a mere list of files
             return _Layout("\t", number, ["1"], False)
         for delimiter, cells in readings.items():
             if sum(map(bool, cells)) > 1:
                 above[delimiter].append(_Layout(delimiter, number + 1, cells))
+    if any(names_image(line.strip()) for line in lines[:2]):  # a list of files without their extensions
+        return _Layout("\t", 0, ["file"], False)
     raise DataError(f"{path}: no line names a 'file' and a 'label' column. {HEADER_CURE}")
+
+
+def _readings(path: Path, lines: list[str], delimiters: str) -> Iterator[dict[str, list[str]]]:
+    """The cells of each line, as each delimiter would cut it."""
+    for number, line in enumerate(lines, 1):
+        with reading(f"{path}, line {number}", "Save the table as CSV.", csv.Error):
+            readers = {
+                each: csv.reader([line.rstrip(" \n")], delimiter=each, skipinitialspace=True) for each in delimiters
+            }
+            readings = {each: [cell.strip() for cell in next(reader, [])] for each, reader in readers.items()}
+        yield readings
 
 
 def _has_file_heading(cells: list[str]) -> bool:

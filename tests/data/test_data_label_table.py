@@ -27,6 +27,8 @@ def read(tmp_path):
         "file\tlabel\re\u0301.png\t2.81E+02\rsub/b.png\t1.000000000000000000e+00\r",
         'file,note,label\né.png,"two,\nlines",281\nsub/b.png,,1,,\n',
         "é.png,281\nsub/b.png,1\n",
+        "c and two others\nfile,label\né.png,281\nsub/b.png,1\n",
+        "picture,kind\né,281\nb.png,1\n",
         "file,label\né.png,n02123045\nsub/b.png,n01443537\n",
         "file,label,split\né.png,281,test\nc.png,5,train\nsub/b.png,1,Test\n",
     ],

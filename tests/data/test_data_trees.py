@@ -92,7 +92,7 @@ def test_an_unlabelled_test_folder_beside_a_labelled_one(tree, test, model):
         ("{cats,dogs}/images/1.png", {}),
         ("PetImages/{cats,dogs}/1.png", {}),
         ("cats/{siamese,tabby}/1.png dogs/{pug,collie}/1.png", {}),
-        ("cats/{indoor,outdoor}/1.png dogs/1.png", {}),
+        ("cats/{indoor,outdoor}/1.png dogs/1.png", PETS),
         ("{cats,dogs}/{indoor,outdoor}/1.png", PETS),
         ("{cats,dogs}/{indoor,outdoor,studio}/1.png", {"nb_classes": 2}),
         ("cats/{indoor,outdoor}/1.png", PETS),
@@ -131,6 +131,29 @@ def test_one_folder_called_train_is_a_split_only_with_a_warning(tree):
     with pytest.warns(DataWarning, match="only 'train' is read"):
         assert read(split="train") == pets("train/{cats,dogs}/1.png")
     assert read(split="train", **PETS) == pets("train/{cats,dogs}/1.png")
+
+
+def test_one_deeper_folder_is_a_class_only_with_a_warning(tree):
+    read = tree("learn/{cats,dogs}/1.png check/1.png")
+    with pytest.warns(DataWarning, match="check, learn are read as classes"):
+        assert set(read().values()) == {"check", "learn"}
+    assert read(split="learn") == pets("learn/{cats,dogs}/1.png")
+    with pytest.raises(DataError, match="one of: check, learn"):
+        read(**PETS)
+
+
+def test_class_indices_may_hold_the_same_folders(tree):
+    assert list(tree("{0,7}/{day,night}/1.png")(nb_classes=10).values()) == [0, 0, 7, 7]
+
+
+def test_an_unclear_table_beside_folders_is_not_passed_over(tree, tmp_path):
+    read = tree("part1/{a,b}.png part2/c.png", {"meta.csv": "image_id,dx\na,y\nb,x\nc,x\n"})
+    with pytest.raises(DataError, match=r"one of: 'dx'.*'folders'"):
+        read()
+    assert list(read(labels="dx").values()) == ["y", "x", "x"]
+    (tmp_path / "part1").rename(tmp_path / "cats")
+    with pytest.warns(DataWarning, match=r"taken from the folders.*'dx'"):
+        assert list(read().values()) == ["cats", "cats", "part2"]
 
 
 def test_tiny_imagenet(tree, tmp_path):
@@ -207,6 +230,7 @@ def test_an_unusual_column_is_refused_until_it_is_named(tree, tmp_path):
     [
         ({"_classes.csv": "filename,cats,dogs\na.png,1,0\nb.png,1,1\n"}, r"line 3, b\.png: has several labels"),
         ({"_classes.csv": "filename,cats,dogs\na.png,1,0\nb.png,0,0\n"}, "line 3: no class is marked"),
+        ({"_classes.csv": "filename,cats,dogs,\na.png,1e+00,0,\nb.png,0,x,\nc.png,0,1,\n"}, "line 3: 'dogs' is 'x'"),
         ({"m.jsonl": '{"file": "a.png", "labels": [1]}\n{"file": "b.png", "labels": [1, 2]}'}, "line 2: has several"),
         ({"m.csv": "file,label\na.png,cats;dogs\nb.png,dogs\n"}, "line 2: has several labels"),
         ({"m.csv": 'file,label\na.png,"[1, 2]"\nb.png,[1]\n'}, "line 2: has several labels"),
@@ -230,8 +254,9 @@ def test_labels_that_cannot_be_read_are_not_dropped(tree, texts, message):
 
 def test_files_without_labels_leave_photographs_unlabelled(tree):
     texts = {
-        "README.txt": "Three photographs.\nThe first is\na.png and it shows\na cat.",
+        "notes.txt": "Three photographs.\nThe first is\na.png and it shows\na cat.",
         "list.txt": "a.png\nb.png\nc.png\n",
+        "ids.txt": "a\nb\nc\n",
         "sizes.csv": "file,width,height\na.png,2,2\n",
         "sample_submission.csv": "id,label\na,0\nb,0\nc,0\n",
     }
@@ -253,6 +278,7 @@ def test_a_table_of_one_split_does_not_label_the_namesakes_in_another(tree, tmp_
         {"metadata.csv": "file,label\ntrain/a.png,1\ntest/b.png,2\n"},
         {"metadata.csv": "file,label,split\na.png,1,train\nb.png,2,test\n"},
         {"train/metadata.csv": "file,label\na.png,1\n", "test/metadata.csv": "file,label\nb.png,2\n"},
+        {"meta/all.csv": "file,label\n../train/a.png,1\n../test/b.png,2\n"},
         {"Train.csv": "ClassId,Path\n1,train/a.png\n", "Test.csv": "ClassId,Path\n2,test/b.png\n"},
     ],
 )
