@@ -1,5 +1,6 @@
 """What all our estimators share: ART's interface on top of one tensor path."""
 
+import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,25 +13,45 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
 from art_vit.checks import check_count
-from art_vit.estimators.inputs import check_pixels, check_shape, class_indices, clip_bounds, to_tensor
+from art_vit.estimators.gradients import (
+    GradientError,
+    MissingGradientError,
+    NonFiniteGradientError,
+    differentiating,
+    input_gradient,
+    leaving_weights_out,
+    ordinary,
+)
+from art_vit.estimators.inputs import (
+    art_callers,
+    check_one_label_each,
+    check_pixels,
+    check_shape,
+    class_indices,
+    clip_bounds,
+    real_classes,
+    to_tensor,
+)
+from art_vit.estimators.interface import Classifier
 from art_vit.estimators.preprocessing import preprocess
 from art_vit.estimators.repeatability import nb_probes, probe_images, repeats_itself
 from art_vit.estimators.scores import check_scores
+from art_vit.estimators.single_score import BINARY_LOSSES, CLASS_LOSSES
+from art_vit.models import Pretrained
+from art_vit.models.shapes import check_input_shape
 
-# Some stock attacks probe a little outside the pixel range. Normalised or 0…255 images lie far beyond this.
+__all__ = [
+    "Classifier",
+    "GradientError",
+    "MissingGradientError",
+    "NonFiniteGradientError",
+    "TensorClassifier",
+    "has_own_predict",
+    "input_gradient",
+]
+
+# Some attacks probe a little outside the pixel range. Normalised or 0…255 images lie far beyond this.
 _PROBE_TOLERANCE = 0.1
-
-
-class GradientError(Exception):
-    """The gradient with respect to the images cannot be used."""
-
-
-class MissingGradientError(GradientError, ValueError):
-    """No gradient reaches the images."""
-
-
-class NonFiniteGradientError(GradientError, FloatingPointError):
-    """The gradient holds NaN or infinity."""
 
 
 class _ArtWrapper(nn.Module):
@@ -44,6 +65,12 @@ class _ArtWrapper(nn.Module):
     def forward(self, x: Tensor) -> list[Tensor]:
         return [self._model(x)]
 
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        return self._model.parameters(recurse)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """ART does this before each gradient of the images, which here leaves the weights' `.grad` alone."""
+
 
 class TensorClassifier(PyTorchClassifier):
     """A `PyTorchClassifier` that copies each batch to the device once, and computes no gradients of weights."""
@@ -55,6 +82,7 @@ class TensorClassifier(PyTorchClassifier):
 
     def __init__(self, model: nn.Module, *args: Any, device: torch.device, **kwargs: Any) -> None:
         super().__init__(model, *args, **kwargs)
+        check_input_shape(self.input_shape)
         self._device = device
         self._model.eval()
 
@@ -79,54 +107,60 @@ class TensorClassifier(PyTorchClassifier):
         raise ValueError(f"Attention cannot be read through {type(self).__name__}. Pass attention=None.")
 
     def logits(self, x: Tensor) -> Tensor:
-        """Preprocessors and model, differentiably. As in ART's gradients, postprocessors are left out."""
-        return self.model(self._prepared(x))
+        """A differentiable score for each class. As in ART's gradients, postprocessors are left out."""
+        return self._paired(self._outputs(self._prepared(x)))
 
     @torch.no_grad()
     def scores(self, x: Tensor) -> Tensor:
-        """`predict` for one batch that is already a tensor."""
-        scores = check_scores(self.logits(x))
+        """`predict` for one batch that is already a tensor, with a score for each class."""
+        with self.in_mode(False, then=self.model.training):
+            scores = check_scores(self._outputs(self._prepared(x)))
         if self.postprocessing_defences:
-            return to_tensor(self._apply_postprocessing(scores.numpy(force=True), fit=False), scores.device)
-        return scores
+            scores = to_tensor(self._apply_postprocessing(scores.numpy(force=True), fit=False), scores.device)
+        return self._paired(scores)
 
     def predict(self, x: np.ndarray, batch_size: int = 128, training_mode: bool = False, **kwargs: Any) -> np.ndarray:
-        with self.in_mode(training_mode):
-            logits = self._batched_logits(x, batch_size).numpy(force=True)
-        return self._apply_postprocessing(logits, fit=False) if len(x) else logits
+        with self.in_mode(training_mode), torch.no_grad():
+            parts = [self._outputs(self._prepared(batch)) for batch in self._batches(x, batch_size)]
+        if not parts:
+            return np.zeros((0, self.nb_classes), np.float32)
+        return self._apply_postprocessing(check_scores(torch.cat(parts)).numpy(force=True), fit=False)
 
     def loss_gradient(self, x: Any, y: Any, training_mode: bool = False, **kwargs: Any) -> Any:
-        images = self._on_device(x).detach().requires_grad_()
-        gradient = torch.zeros(images.shape)
-        if len(x):
-            with self.in_mode(training_mode), torch.enable_grad():
-                prepared, labels = preprocess(self.preprocessing_operations, images, self._one_hot(y, len(x)), False)
-                gradient = input_gradient(self._loss(self.model(prepared), self.reduce_labels(labels)), images)
+        with self.in_mode(training_mode), differentiating():
+            images = self._tracked(x)
+            gradient = torch.zeros(images.shape)
+            if len(x):
+                outputs, labels = self._outputs_and_labels(images, self._one_hot(y, len(x)))
+                gradient = input_gradient(self._loss_of(outputs, labels, self._loss), images)
         return gradient.to(x.device) if isinstance(x, Tensor) else gradient.numpy(force=True)
 
     def class_gradient(self, x: np.ndarray, label: Any = None, training_mode: bool = False, **kwargs: Any) -> Any:
-        images = self._on_device(x).detach().requires_grad_()
-        if label is not None:
-            label = class_indices(np.full(len(x), label) if np.ndim(label) == 0 else label, self.nb_classes, len(x))
-        if not len(x):
-            return np.zeros((0, self.nb_classes if label is None else 1, *x.shape[1:]), np.float32)
-        with self.in_mode(training_mode), torch.enable_grad():
-            logits = self.logits(images)
+        with self.in_mode(training_mode), differentiating():
+            images = self._tracked(x)
             if label is not None:
-                logits = logits.gather(1, torch.from_numpy(label).to(logits.device)[:, None])
-            gradients = [input_gradient(column.sum(), images, retain_graph=True).cpu() for column in logits.unbind(1)]
+                label = class_indices(np.full(len(x), label) if np.ndim(label) == 0 else label, self.nb_classes, len(x))
+            if not len(x):
+                return np.zeros((0, self.nb_classes if label is None else 1, *x.shape[1:]), np.float32)
+            outputs = self._outputs(self._prepared(images))
+            if label is not None and outputs.shape[1] > 1:
+                # An EoT preprocessor makes several rows of each image.
+                rows = torch.from_numpy(label.repeat(len(outputs) // len(x))).to(outputs.device)
+                outputs = outputs.gather(1, rows[:, None])
+            gradients = [input_gradient(column.sum(), images, retain_graph=True).cpu() for column in outputs.unbind(1)]
         return torch.stack(gradients, dim=1).numpy()
 
     def compute_loss(self, x: Any, y: Any, reduction: str = "none", **kwargs: Any) -> Any:
         is_tensor = isinstance(x, Tensor)
-        logits = (
-            self.logits(self._on_device(x)) if is_tensor else self._batched_logits(x, kwargs.get("batch_size", 128))
-        )
-        usual, self._loss.reduction = self._loss.reduction, reduction
-        try:
-            loss = self._loss(logits, self.reduce_labels(self._one_hot(y, len(x))))
-        finally:
-            self._loss.reduction = usual
+        batch_size = max(1, len(x)) if is_tensor else kwargs.get("batch_size", 128)
+        batches, labels = self._batches(x, batch_size), self._one_hot(y, len(x))
+        with self.in_mode(False), torch.set_grad_enabled(is_tensor and torch.is_grad_enabled()):
+            parts = list(map(self._outputs_and_labels, batches, labels.split(batch_size))) or [(labels, labels)]
+        outputs, labels = map(torch.cat, zip(*parts, strict=True))
+        # A copy, since another thread may be using the loss.
+        loss_function = copy.copy(self._loss)
+        loss_function.reduction = reduction
+        loss = self._loss_of(outputs if is_tensor else check_scores(outputs), labels, loss_function)
         return loss if is_tensor else loss.numpy(force=True)
 
     def set_params(self, **kwargs: Any) -> None:
@@ -136,14 +170,14 @@ class TensorClassifier(PyTorchClassifier):
         super().set_params(**kwargs)
 
     @contextmanager
-    def in_mode(self, training: bool) -> Iterator[None]:
+    def in_mode(self, training: bool, then: bool = False) -> Iterator[None]:
         self._model.train(training)
         try:
             yield
         finally:
-            self._model.eval()
+            self._model.train(then)
 
-    def _describe_like(self, source: Any) -> None:
+    def _describe_like(self, source: "TensorClassifier | Pretrained") -> None:
         self.class_names, self.crop_pct, self.interpolation = source.class_names, source.crop_pct, source.interpolation
 
     def _prepared(self, x: Tensor) -> Tensor:
@@ -160,20 +194,44 @@ class TensorClassifier(PyTorchClassifier):
         check_shape(self, tuple(x.shape))
         return (self._on_device(x[start : start + batch_size]) for start in range(0, len(x), batch_size))
 
-    @torch.no_grad()
-    def _batched_logits(self, x: np.ndarray, batch_size: int) -> Tensor:
-        parts = [self.logits(batch) for batch in self._batches(x, batch_size)]
-        return check_scores(torch.cat(parts)) if parts else torch.zeros(0, self.nb_classes, device=self._device)
+    def _tracked(self, x: np.ndarray | Tensor) -> Tensor:
+        return ordinary(self._on_device(x)).detach().requires_grad_()
+
+    def _outputs(self, prepared: Tensor) -> Tensor:
+        with leaving_weights_out():
+            return self.model(prepared)
+
+    def _paired(self, outputs: Tensor) -> Tensor:
+        return self.model.single_score.paired(outputs) if outputs.shape[1] == 1 else outputs
+
+    def _outputs_and_labels(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Any]:
+        prepared, prepared_labels = preprocess(self.preprocessing_operations, images, labels, fit=False)
+        return self._outputs(prepared), prepared_labels
+
+    def _loss_of(self, outputs: Tensor, labels: Tensor, loss: nn.Module) -> Tensor:
+        if isinstance(loss, CLASS_LOSSES):
+            return loss(self._paired(outputs), self.reduce_labels(labels))
+        if outputs.shape[1] == 1:
+            return loss(outputs, labels[:, 1:])
+        return loss(outputs, labels if isinstance(loss, BINARY_LOSSES) else self.reduce_labels(labels))
 
     def _one_hot(self, y: Any, nb_images: int) -> Tensor:
-        y = y if isinstance(y, Tensor) else torch.tensor(np.ascontiguousarray(y))
-        binary_loss = self._reduce_labels and not self._int_labels
-        if len(y) == nb_images and y.dim() == 2 and (y.shape[1] == self.nb_classes or binary_loss):
-            return y.to(self._device, torch.float32)
-        indices = torch.from_numpy(class_indices(y, self.nb_classes - (self.reject_class is not None), nb_images))
-        return (indices[:, None] if binary_loss else F.one_hot(indices, self.nb_classes)).to(
-            self._device, torch.float32
-        )
+        """Labels in any form, as one row of class weights for each image."""
+        if not isinstance(y, list | tuple) or len({np.shape(label) for label in y}) < 2:
+            y = ordinary(y) if isinstance(y, Tensor) else torch.tensor(np.ascontiguousarray(y))
+            if y.shape == (nb_images, self.nb_classes):
+                self._check_one_label_each(y)
+                return y.to(self._device, torch.float32)
+            if y.shape == (nb_images, 1) and self.nb_classes == 2 and not isinstance(self._loss, CLASS_LOSSES):
+                second = y.to(self._device, torch.float32)
+                return torch.cat([1 - second, second], dim=1)
+        indices = torch.from_numpy(class_indices(y, real_classes(self), nb_images))
+        return F.one_hot(indices, self.nb_classes).to(self._device, torch.float32)
+
+    def _check_one_label_each(self, rows: np.ndarray | Tensor) -> None:
+        # A loss of the user's own may take such rows, and ART makes them itself where a model's scores tie.
+        if self._reduce_labels and not art_callers():
+            check_one_label_each(rows)
 
     def _apply_preprocessing(self, x: Any, y: Any, fit: bool = False, no_grad: bool = True) -> tuple[Any, Any]:
         labels = None if y is None else torch.as_tensor(y, device=self._device)
@@ -199,16 +257,3 @@ def has_own_predict(estimator: object) -> bool:
     return (
         not isinstance(estimator, stock) or type(estimator).predict is not stock.predict or "predict" in vars(estimator)
     )
-
-
-def input_gradient(objective: Tensor, x: Tensor, retain_graph: bool = False) -> Tensor:
-    gradient = None
-    if objective.requires_grad:
-        gradient = torch.autograd.grad(objective, x, retain_graph=retain_graph, allow_unused=True)[0]
-    if gradient is None:
-        raise MissingGradientError(
-            "No gradient reaches the input: the model or a preprocessor detaches it. Wrap it in `BPDA`."
-        )
-    if not gradient.sum().isfinite():
-        raise NonFiniteGradientError('The gradient holds NaN or infinity. In half precision, try precision="float32".')
-    return gradient

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,12 +17,16 @@ from art_vit.checks import check_seed, suggestion
 from art_vit.defences import AAA, Defence, InputDefence, ModelDefence, PatchShuffle, RandomResizePad
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.defended_model import DefendedModel
-from art_vit.estimators.inputs import checked_images, clip_bounds
-from art_vit.estimators.precision import current_dtype, full_precision, resolve_precision
+from art_vit.estimators.gradients import differentiating, ordinary
+from art_vit.estimators.inputs import checked_images
+from art_vit.estimators.precision import current_dtype, resolve_precision
 from art_vit.estimators.preprocessing import placed_on
+from art_vit.estimators.single_score import BINARY_LOSSES, CLASS_LOSSES
+from art_vit.estimators.trial import any_images, try_out
 from art_vit.models import ModelLoadError, Pretrained, load_pretrained
 from art_vit.models.attention import AttentionRecorder
 from art_vit.models.backbone import known_models
+from art_vit.models.shapes import check_input_shape
 from art_vit.randomness import seeded
 
 
@@ -64,6 +69,7 @@ class VisionClassifier(TensorClassifier):
             raise TypeError(f"`model` must be a torch module, not {model!r}. For a name, use `from_pretrained`.")
         if input_shape is None or nb_classes is None:
             raise ValueError("Give `input_shape`, such as (3, 224, 224), and `nb_classes`, or use `from_pretrained`.")
+        check_input_shape(input_shape)
         check_seed(seed)
         device = _usable_device(device, device_type)
         if cuda_graphs and device.type != "cuda":
@@ -114,10 +120,13 @@ class VisionClassifier(TensorClassifier):
             device=device,
         )
         self.seed = seed
+        defended.pairs_single_score = isinstance(self.loss, CLASS_LOSSES)
+        if isinstance(self.loss, BINARY_LOSSES):
+            defended.single_score.is_probability = isinstance(self.loss, nn.BCELoss)
         self._added = list(itertools.compress(before + after, is_added))
         self._layer_names = list(getattr(model, "_orig_mod", model)._modules)
         if added or self.precision != "float32":
-            self._try_out(may_fall_back=precision == "auto")
+            try_out(self, may_fall_back=precision == "auto")
 
     @classmethod
     def from_pretrained(
@@ -160,7 +169,7 @@ class VisionClassifier(TensorClassifier):
         if known:
             return any(family.attention for _, family in known)
         with torch.no_grad(), seeded(0, "try out"), AttentionRecorder() as recorder:
-            self.logits(self._any_image())
+            self.logits(any_images(self, 1))
         return bool(recorder.maps) or any(isinstance(m, nn.MultiheadAttention) for m in self.model.plain.modules())
 
     def with_defences(self, defences: Defence | Sequence[Defence] | None, **changes: Any) -> "VisionClassifier":
@@ -190,8 +199,8 @@ class VisionClassifier(TensorClassifier):
         """`logits(x)`, and the attention rollout of the same pass in 0…1, with one channel."""
         axis = 1 if self.channels_first else 3
         moves_pixels = any(isinstance(step, RandomResizePad | PatchShuffle) for step in self.preprocessing_operations)
-        tracked = x if x.requires_grad or not moves_pixels else x.detach().requires_grad_()
-        with torch.set_grad_enabled(torch.is_grad_enabled() or moves_pixels):
+        with differentiating() if moves_pixels else nullcontext():
+            tracked = x if x.requires_grad or not moves_pixels else ordinary(x).detach().requires_grad_()
             prepared = self._prepared(tracked)
         logits, rollout = self.model.with_rollout(prepared, tuple(x.movedim(axis, 1).shape[2:]))
         rollout = rollout.movedim(1, axis)
@@ -228,11 +237,13 @@ class VisionClassifier(TensorClassifier):
         return torch.cat(parts).numpy()
 
     def fit(self, x: np.ndarray, y: np.ndarray, *args: Any, **kwargs: Any) -> None:
-        with self.in_mode(True):
+        if np.ndim(y) == 2:
+            self._check_one_label_each(y)
+        with self.in_mode(True), differentiating():
             super().fit(checked_images(self, x), y, *args, **kwargs)
 
     def fit_generator(self, *args: Any, **kwargs: Any) -> None:
-        with self.in_mode(True):
+        with self.in_mode(True), differentiating():
             super().fit_generator(*args, **kwargs)
 
     def reset(self) -> None:
@@ -248,28 +259,12 @@ class VisionClassifier(TensorClassifier):
         clone.reset()
         return clone
 
-    def _any_image(self) -> Tensor:
-        low, high = (bound.nan_to_num(posinf=1, neginf=0) for bound in clip_bounds(self, self.device))
-        return low + (high - low) * torch.rand(1, *self.input_shape).to(self.device)
-
-    @torch.no_grad()
-    def _try_out(self, may_fall_back: bool) -> None:
-        """Fail now, not in the middle of an attack, if a defence does not fit or is never reached."""
-        options, self.model.compile_options = self.model.compile_options, None
-        graphs, self.model.cuda_graphs = self.model.cuda_graphs, False
-        with seeded(0, "try out"):
-            images = self._any_image()
-            if self.defences:
-                with full_precision():
-                    self.scores(images)
-            try:
-                if self.precision != "float32":
-                    self.scores(images)
-            except (RuntimeError, FloatingPointError, ValueError) as error:
-                if not may_fall_back:
-                    raise ValueError(f'The model fails in {self.precision}; try "float32". {error}') from error
-                self.model.precision = "float32"
-        self.model.compile_options, self.model.cuda_graphs = options, graphs
+    def _set_layer(self, train: bool, layerinfo: list[type[nn.Module]]) -> None:
+        """Behind ART's `set_batchnorm`, `set_dropout` and `set_multihead_attention`."""
+        self.model.set_layers(tuple(layerinfo), train)
+        for layer in self.model.plain.modules():
+            if isinstance(layer, tuple(layerinfo)):
+                layer.train(train)
 
 
 def _listed(items: Any) -> list[Any]:

@@ -1,6 +1,8 @@
 """The module behind `VisionClassifier.model`."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,11 +10,21 @@ import torch
 from torch import Tensor, nn
 
 from art_vit.defences import ModelDefence, PatchDrop
+from art_vit.estimators.gradients import wants_weight_gradients
 from art_vit.estimators.precision import current_dtype, with_scaled_gradients
 from art_vit.estimators.runner import Runner, weight_dtype
+from art_vit.estimators.single_score import SingleScore
 from art_vit.models.attention import AttentionRecorder
 from art_vit.models.rollout import attention_rollout
+from art_vit.models.switches import without_compiling
+from art_vit.models.twin import Mode, lock_of
 from art_vit.randomness import RandomStream
+
+
+class _ThreadsMode(threading.local):
+    """Each thread has its own, so that one thread's `fit` does not put another's `predict` in train mode."""
+
+    mode = Mode()
 
 
 class DefendedModel(nn.Module):
@@ -23,6 +35,8 @@ class DefendedModel(nn.Module):
     """
 
     plain: nn.Module
+    # Whether a single score for two classes leaves the module as two logits.
+    pairs_single_score = False
 
     def __init__(
         self,
@@ -36,10 +50,12 @@ class DefendedModel(nn.Module):
         compile_options: Mapping[str, Any] | None,
         cuda_graphs: bool,
     ) -> None:
+        vars(self)["_thread"] = _ThreadsMode()
         super().__init__()
         if sum(isinstance(defence, PatchDrop) for defence in defences) > 1:
             raise ValueError("A model takes one PatchDrop. Give a single one with the combined rate.")
-        vars(self)["plain"] = plain.to(device)
+        with torch.inference_mode(False):
+            vars(self)["plain"] = plain.to(device)
         self.defences = tuple(defences)
         self.nb_classes = nb_classes
         self.device = device
@@ -47,46 +63,77 @@ class DefendedModel(nn.Module):
         self.compile_options = compile_options
         self.cuda_graphs = cuda_graphs
         self.training = False
+        self.single_score = SingleScore()
         self._streams = [RandomStream(seed, "defence", type(d).__name__, i) for i, d in enumerate(defences)]
         self._runners: dict[tuple[torch.dtype, bool], Runner] = {}
         self._built_from: list[object] = []
 
+    @property
+    def training(self) -> bool:
+        return self._thread.mode.training
+
+    @training.setter
+    def training(self, training: bool) -> None:
+        self._thread.mode = Mode(training)
+
+    def set_layers(self, kinds: tuple[type, ...], training: bool) -> None:
+        """Hold these kinds of layer in a mode of their own, until the next `train` or `eval`."""
+        mode = self._thread.mode
+        self._thread.mode = mode._replace(layers=(*mode.layers, (kinds, training)))
+
+    def use_float32(self) -> None:
+        """Leave half precision for good, and free its weights."""
+        self.precision, self._runners = "float32", {}
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.training:
-            return self._checked(self._runner(weight_dtype(self.plain))(x.to(self.device), training=True)).to(x.device)
-        options = self.compile_options
-        if self.cuda_graphs and not (torch.is_grad_enabled() and x.requires_grad):
-            options = {**(options or {}), "mode": "reduce-overhead"}
-        return self._run(self._runner(current_dtype(self.precision)), x, options)
+        mode = self._thread.mode._replace(weight_gradients=self.training or wants_weight_gradients(x))
+        with self._one_pass():
+            if mode.weight_gradients or mode.layers:
+                return self._run(self._runner(weight_dtype(self.plain)), x, mode, None)
+            options = self.compile_options
+            if self.cuda_graphs and not (torch.is_grad_enabled() and x.requires_grad):
+                options = {**(options or {}), "mode": "reduce-overhead"}
+            return self._run(self._runner(current_dtype(self.precision)), x, mode, options)
 
     def with_rollout(self, x: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """The logits, and the attention rollout (B, 1, *size) of the same pass."""
-        runner = self._runner(current_dtype(self.precision), opened=True)
-        assert runner.backbone is not None
-        runner.backbone.require("attention")
-        with AttentionRecorder() as recorder:
-            logits = self._run(runner, x, None)
-        return logits, attention_rollout(runner.backbone, recorder.maps, size).to(x.device)
+        with self._one_pass():
+            runner = self._runner(current_dtype(self.precision), opened=True)
+            assert runner.backbone is not None
+            runner.backbone.require("attention")
+            with AttentionRecorder() as recorder:
+                logits = self._run(runner, x, Mode(), None)
+            return self.single_score.paired(logits), attention_rollout(runner.backbone, recorder.maps, size).to(
+                x.device
+            )
 
     def activations(self, x: Tensor, layer: str) -> Tensor:
-        runner = self._runner(torch.float32)
-        root = getattr(runner.module, "_orig_mod", runner.module)
         outputs: list[Any] = []
-        hook = root.get_submodule(layer).register_forward_hook(lambda _, __, output: outputs.append(output))
-        try:
-            with torch.compiler.set_stance("force_eager"):
-                self._run(runner, x, None)
-        finally:
-            hook.remove()
+        with self._one_pass(), without_compiling():
+            runner = self._runner(torch.float32)
+            root = getattr(runner.module, "_orig_mod", runner.module)
+            with root.get_submodule(layer).register_forward_hook(lambda _, __, output: outputs.append(output)):
+                self._run(runner, x, Mode(), None)
         if not outputs:
             raise ValueError(f"The model never calls its layer {layer!r}. Name one of that layer's children.")
         return outputs[-1] if isinstance(outputs[-1], Tensor) else outputs[-1][0]
 
-    def _run(self, runner: Runner, x: Tensor, compile_options: Mapping[str, Any] | None) -> Tensor:
-        run = partial(runner, compile_options=compile_options)
-        scaled = runner.dtype == torch.float16 and torch.is_grad_enabled() and x.requires_grad
-        logits = with_scaled_gradients(run, x.to(self.device)) if scaled else run(x.to(self.device))
-        return self._checked(logits).to(x.device)
+    @contextmanager
+    def _one_pass(self) -> Iterator[None]:
+        # What a pass builds or caches in `inference_mode` could never enter a later gradient.
+        records = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        with lock_of(self.plain), torch.inference_mode(False), torch.set_grad_enabled(records):
+            yield
+
+    def _run(self, runner: Runner, x: Tensor, mode: Mode, compile_options: Mapping[str, Any] | None) -> Tensor:
+        unseen = self.nb_classes == 2 and self.single_score.is_probability is None and len(x) > 0
+        run = partial(runner, mode=mode, compile_options=None if unseen else compile_options)
+        tracked = torch.is_grad_enabled() and x.requires_grad
+        scaled = runner.dtype == torch.float16 and tracked and not mode.weight_gradients
+        with self.single_score.observing(len(x)) if unseen else nullcontext():
+            logits = with_scaled_gradients(run, x.to(self.device)) if scaled else run(x.to(self.device))
+        logits = self._checked(logits).to(x.device)
+        return self.single_score.paired(logits) if self.pairs_single_score else logits
 
     def _checked(self, logits: Tensor) -> Tensor:
         one_logit_for_two = self.nb_classes == 2 and logits.shape[1] == 1
@@ -112,6 +159,12 @@ class DefendedModel(nn.Module):
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return self.plain.named_parameters(*args, **kwargs)
 
+    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
+        yield prefix, self
+        # A parent passes a `memo`, and must not reach the user's layers.
+        if memo is None:
+            yield from list(self.plain.named_modules(None, prefix, remove_duplicate))[1:]
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.plain.state_dict(*args, **kwargs)
 
@@ -125,4 +178,7 @@ class DefendedModel(nn.Module):
         return super().__getattr__(name) if name.startswith("_") or name == "plain" else getattr(self.plain, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_runners": {}, "_built_from": []}
+        return {**super().__getstate__(), "_runners": {}, "_built_from": [], "_thread": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"single_score": SingleScore(), **state, "_thread": _ThreadsMode()})

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +28,7 @@ def resized(x: Tensor, shape: Sequence[int], channels_first: bool) -> Tensor:
     return F.interpolate(x.movedim(axis, 1), tuple(size), mode="bilinear", antialias=True).movedim(1, axis)
 
 
-def check_compatible(members: Sequence[Any]) -> None:
+def check_compatible(members: Sequence[PyTorchClassifier]) -> None:
     """Require that one array of images and labels means the same to all, apart from its size."""
     traits = {
         "numbers of classes": [member.nb_classes for member in members],

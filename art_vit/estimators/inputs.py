@@ -1,12 +1,17 @@
 """Checks of the images and labels that users pass."""
 
+import inspect
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from art_vit.estimators.interface import Classifier
+
 REJECTED = -1
+_ONE_LABEL = "Give one class for each image: multi-label data is not supported."
 
 
 def to_tensor(x: np.ndarray | Tensor, device: torch.device) -> Tensor:
@@ -16,13 +21,13 @@ def to_tensor(x: np.ndarray | Tensor, device: torch.device) -> Tensor:
     return x.to(device, torch.float32)
 
 
-def clip_bounds(estimator: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def clip_bounds(estimator: Classifier, device: torch.device) -> tuple[Tensor, Tensor]:
     bounds = (-np.inf, np.inf) if estimator.clip_values is None else estimator.clip_values
     low, high = (torch.tensor(bound, dtype=torch.float32, device=device) for bound in bounds)
     return low, high
 
 
-def check_shape(estimator: Any, shape: tuple[int, ...]) -> None:
+def check_shape(estimator: Classifier, shape: tuple[int, ...]) -> None:
     expected = tuple(estimator.input_shape)
     if tuple(shape[1:]) in getattr(estimator, "input_shapes", [expected]):
         return
@@ -35,7 +40,7 @@ def check_shape(estimator: Any, shape: tuple[int, ...]) -> None:
     raise ValueError(f"The estimator takes images of shape (N, {', '.join(map(str, expected))}), not {shape}. {cure}")
 
 
-def check_pixels(estimator: Any, x: np.ndarray | Tensor, tolerance: float = 1e-5) -> None:
+def check_pixels(estimator: Classifier, x: np.ndarray | Tensor, tolerance: float = 1e-5) -> None:
     """Require finite values inside `clip_values`, give or take `tolerance` of their span."""
     if not len(x):
         return
@@ -46,7 +51,7 @@ def check_pixels(estimator: Any, x: np.ndarray | Tensor, tolerance: float = 1e-5
         return
     low, high = float(np.min(estimator.clip_values[0])), float(np.max(estimator.clip_values[1]))
     slack = tolerance * (high - low)
-    if least < low - slack or most > high + slack:
+    if (least < low - slack or most > high + slack) and not _art_was_given_pixels(low - slack, high + slack):
         if least >= 0 and most > 20 * high:
             cure = "They look like 0…255: divide them by 255."
         elif least < 0 <= low:
@@ -59,20 +64,55 @@ def check_pixels(estimator: Any, x: np.ndarray | Tensor, tolerance: float = 1e-5
         )
 
 
-def checked_images(estimator: Any, x: Any) -> np.ndarray:
+def art_callers() -> list[FrameType]:
+    """ART's own functions among the callers, outermost first."""
+    frame, found = inspect.currentframe(), []
+    while frame is not None:
+        # ART puts a wrapper around our methods too.
+        if frame.f_globals.get("__name__", "").startswith("art.") and frame.f_code.co_name != "replacement_function":
+            found.append(frame)
+        frame = frame.f_back
+    return found[::-1]
+
+
+def _art_was_given_pixels(low: float, high: float) -> bool:
+    """Some of ART's tools ask about points far outside the range. What counts is what the user handed to them."""
+    for frame in art_callers():
+        for images in map(frame.f_locals.get, ("x", "x_train", "x_batch")):
+            if isinstance(images, np.ndarray | Tensor) and len(images):
+                return bool(low <= images[:256].min() and images[:256].max() <= high)
+    return False
+
+
+def checked_images(estimator: Classifier, x: Any) -> np.ndarray:
     x = x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x)
     check_shape(estimator, x.shape)
     check_pixels(estimator, x)
     return x.astype(np.float32, copy=False)
 
 
-def real_classes(estimator: Any) -> int:
-    """The number of classes, not counting a column for rejections."""
-    return estimator.nb_classes - (getattr(estimator, "reject_class", None) is not None)
+def real_classes(estimator: Classifier) -> int:
+    """The number of classes, not counting a column for rejections or for answers that name no known class."""
+    extra = [getattr(estimator, name, None) for name in ("reject_class", "other_class")]
+    return estimator.nb_classes - sum(column is not None for column in extra)
+
+
+def one_hot(labels: np.ndarray, nb_classes: int) -> np.ndarray:
+    """Class indices (N,) as float32 rows (N, nb_classes)."""
+    return (np.asarray(labels)[:, None] == np.arange(nb_classes)).astype(np.float32)
+
+
+def check_one_label_each(rows: np.ndarray | Tensor) -> None:
+    """Refuse rows of zeros and ones that mark several classes. Soft labels and scores pass."""
+    several = ((rows == 0) | (rows == 1)).all(1) & (rows.sum(1) > 1)
+    if several.any():
+        raise ValueError(f"Row {int((several * 1).argmax())} of the labels marks several classes. {_ONE_LABEL}")
 
 
 def class_indices(y: Any, nb_classes: int, nb_images: int) -> np.ndarray:
     """Labels given as (N,), (N, 1) or one row of scores an image, as int64 (N,)."""
+    if isinstance(y, list | tuple) and len({np.shape(label) for label in y}) > 1:
+        raise ValueError(f"Some images have more labels than others. {_ONE_LABEL}")
     y = y.numpy(force=True) if isinstance(y, Tensor) else np.asarray(y)
     if y.ndim not in (1, 2) or len(y) != nb_images:
         raise ValueError(f"There are {nb_images} images, but the labels have shape {y.shape}. Give one label an image.")
@@ -81,7 +121,10 @@ def class_indices(y: Any, nb_classes: int, nb_images: int) -> np.ndarray:
     if y.ndim == 2 and y.shape[1] > 1:
         # One more column is a consensus ensemble's, for rejections.
         if y.shape[1] not in (nb_classes, nb_classes + 1):
-            raise ValueError(f"The one-hot labels have {y.shape[1]} columns, but the model has {nb_classes} classes.")
+            raise ValueError(
+                f"The one-hot labels have {y.shape[1]} columns, but the model has {nb_classes} classes. {_ONE_LABEL}"
+            )
+        check_one_label_each(y)
         if not y.any(1).all():
             raise ValueError(f"Row {int(y.any(1).argmin())} of the one-hot labels marks no class.")
         y = y.argmax(1)

@@ -1,13 +1,15 @@
 """Which floating-point type a model runs in."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from art_vit.checks import check_choice
+from art_vit.models.switches import SharedSwitch
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -25,12 +27,34 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     return "float32"
 
 
+@SharedSwitch
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds the operands of float32 convolutions to TF32, which is as coarse as float16."""
+    backends: Any = torch.backends
+    with ExitStack() as undo:
+        operations = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+        for operation in operations:
+            undo.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+        # torch's older switches must agree with these, and cannot be read once a user has set only the newer ones.
+        with suppress(RuntimeError):
+            undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for operation in operations:
+            operation.fp32_precision = "ieee"
+        yield
+
+
 @contextmanager
 def full_precision(enabled: bool = True) -> Iterator[None]:
-    """Inside the block, every estimator of this package runs in float32."""
+    """Inside the block, every estimator of this package runs in true float32, with TF32 off."""
     token = _full_precision.set(enabled or _full_precision.get())
     try:
-        yield
+        with _without_tf32() if enabled else nullcontext():
+            yield
     finally:
         _full_precision.reset(token)
 

@@ -4,6 +4,7 @@ import os
 import random
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import FrameType
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from art_vit.estimators.precision import full_precision
+from art_vit.models.switches import without_compiling
 from art_vit.randomness import GeneratorStates, apart_from_the_streams
 
 # Small images are cheap, so more of them are asked about. The count is prime, so that no cycle of answers fits it.
@@ -22,7 +24,7 @@ _MOST_PROBES = 127
 _SEARCH_DEPTH = 3
 _LARGEST_CONTAINER = 256
 
-# The global generators and the compiler's stance belong to the whole process.
+# The global generators belong to the whole process.
 _one_watch = threading.RLock()
 
 
@@ -50,7 +52,7 @@ class DrawWatch:
 
     def _search(self, value: object, depth: int) -> None:
         kind = type(value)
-        if kind in (type(None), bool, int, float, str) or issubclass(kind, Tensor | np.ndarray):
+        if kind in (type(None), bool, int, float, str, *weakref.ProxyTypes) or issubclass(kind, Tensor | np.ndarray):
             return
         if self._searched.get(id(value), (None, -1))[1] >= depth:
             return
@@ -69,7 +71,7 @@ class DrawWatch:
 def watching_draws(undo: bool = True) -> Iterator[DrawWatch]:
     """Watch the block for random draws. With `undo`, the generators are afterwards as if it had not run."""
     with _one_watch, apart_from_the_streams() if undo else nullcontext(), ExitStack() as stack:
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(without_compiling())
         watch = DrawWatch()
         # A profiler that is already running could not be put back. Repeated answers then stand alone.
         if sys.getprofile() is None:

@@ -1,7 +1,8 @@
 """One way of running a user's module: with given defences, in one dtype, eager or compiled."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 
 from art_vit.defences.base import GeneratorSource, ModelDefence
 from art_vit.models.backbone import Backbone
+from art_vit.models.recomputation import Conditions, recomputing_faithfully
 from art_vit.models.sites import Draws, Sampler
-from art_vit.models.twin import CastWeights, held_in_mode, make_twin
+from art_vit.models.twin import CastWeights, Mode, held_in_mode, lock_of, make_twin
 
 
 def weight_dtype(module: nn.Module) -> torch.dtype:
@@ -52,7 +54,9 @@ class Runner:
         nb_classes: int,
         opened: bool,
     ) -> None:
-        casts = dtype != weight_dtype(plain)
+        # Weights that were made in `inference_mode` cannot enter a graph, but their copies can.
+        casts = dtype != weight_dtype(plain) or any(weight.is_inference() for weight in plain.parameters())
+        self._plain = plain
         self.dtype = dtype
         self.module = make_twin(plain) if defences or opened or casts else plain
         self.backbone = Backbone(self.module) if defences or opened else None
@@ -69,13 +73,23 @@ class Runner:
         self._samplers: dict[torch.Size, list[tuple[Sampler, tuple[int, ...]]]] = {}
         self._compiled: dict[str, Callable[..., Tensor]] = {}
 
-    def __call__(self, x: Tensor, training: bool = False, compile_options: Mapping[str, Any] | None = None) -> Tensor:
+    def __call__(self, x: Tensor, mode: Mode, compile_options: Mapping[str, Any] | None = None) -> Tensor:
         if self._cast is not None:
             self._cast.refresh()
         # Always a copy: some models normalise their input in place.
         x = x.to(self.dtype, copy=True)
-        with held_in_mode(self._modules, training):
+        with held_in_mode(self._modules, mode), recomputing_faithfully(partial(self._present_conditions, mode)):
             return self._eager(x) if compile_options is None else self._run_compiled(x, compile_options)
+
+    def _present_conditions(self, mode: Mode) -> Conditions:
+        same_draws = self._draws.bookmark()
+
+        @contextmanager
+        def conditions() -> Iterator[None]:
+            with lock_of(self._plain), held_in_mode(self._modules, mode), same_draws():
+                yield
+
+        return conditions
 
     def _eager(self, x: Tensor) -> Tensor:
         self._draws.begin(len(x))

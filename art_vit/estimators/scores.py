@@ -17,13 +17,16 @@ def check_one_score_per_class(scores: Tensor) -> Tensor:
     if scores.dim() != 2 or scores.shape[1] < 2:
         raise ValueError(
             f"The model returns shape {tuple(scores.shape)}, but this needs one score for each class. "
-            "For a single logit z, return the pair (0, z)."
+            "A single score is enough only where `nb_classes` is 2."
         )
     return scores
 
 
 def are_probabilities(scores: Tensor) -> bool:
-    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.01).all())
+    """Whether each row is a distribution, or the top few entries of one with zeros elsewhere."""
+    total = scores.sum(1)
+    cut_short = (scores == 0).any(1) & (total > 0) & (total < 1) & (scores.shape[1] > 2)
+    return bool((scores >= 0).all() & (((total - 1).abs() < 0.01) | cut_short).all())
 
 
 class AsLogits:

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from art.defences.preprocessor import Preprocessor
 from art.estimators.classification import PyTorchClassifier
-from torch import Tensor
+from torch import Tensor, nn
 
 from art_vit.checks import check_count
 from art_vit.defences import InputDefence
-from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.base import Classifier, TensorClassifier
 from art_vit.estimators.composed import ComposedClassifier, ComposedModule
 from art_vit.estimators.ensemble import check_compatible, resized
 from art_vit.estimators.preprocessing import preprocess
 from art_vit.estimators.scores import AsLogits
+from art_vit.estimators.single_score import BINARY_LOSSES
 from art_vit.estimators.views import as_tensor_classifier
 
 
@@ -31,7 +32,9 @@ class _SurrogateModule(ComposedModule):
 class _Surrogate(ComposedClassifier):
     def __init__(self, module: _SurrogateModule) -> None:
         self._true = module.estimators[0]
-        super().__init__(module, self._true.loss, self._true.input_shape, self._true.nb_classes)
+        # Our module gives two logits, where a binary loss takes one score.
+        loss = nn.CrossEntropyLoss() if isinstance(self._true.loss, BINARY_LOSSES) else self._true.loss
+        super().__init__(module, loss, self._true.input_shape, self._true.nb_classes)
         self.reject_class = self._true.reject_class
 
     @property
@@ -40,7 +43,7 @@ class _Surrogate(ComposedClassifier):
         return all(part.is_deterministic for part in self.model.estimators)
 
 
-def wrapped(estimator: Any) -> Iterator[TensorClassifier]:
+def wrapped(estimator: Classifier) -> Iterator[TensorClassifier]:
     """The estimators inside nested surrogates, outermost first."""
     while isinstance(estimator, _Surrogate):
         estimator = estimator._true
@@ -65,7 +68,7 @@ class _IdentityBackward(_SurrogateModule):
         for step in estimator.preprocessing_operations:
             result = preprocess([step], x.detach() if step in self._skipped else x, None, fit=False)[0]
             x = _with_gradient_of(result, x) if step in self._skipped else result
-        return estimator.model(x)
+        return estimator._paired(estimator._outputs(x))
 
 
 class _SubstituteBackward(_SurrogateModule):

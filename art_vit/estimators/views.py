@@ -1,23 +1,24 @@
 """Any ART classifier, seen as a function on tensors."""
 
-from typing import Any
+import copy
 
 import numpy as np
 import torch
 from art.estimators.classification import PyTorchClassifier
-from torch import Tensor
+from torch import Tensor, nn
 
 from art_vit.checks import check_count
-from art_vit.estimators.base import TensorClassifier, has_own_predict
+from art_vit.estimators.base import Classifier, TensorClassifier, has_own_predict
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.inputs import REJECTED, to_tensor
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import nb_probes, watching_draws
 from art_vit.estimators.scores import check_one_score_per_class, check_scores
+from art_vit.estimators.single_score import BINARY_LOSSES, SingleScore
 
 
-def as_tensor_classifier(estimator: Any) -> TensorClassifier:
+def as_tensor_classifier(estimator: Classifier) -> TensorClassifier:
     """One of our estimators, or a view of a stock `PyTorchClassifier` that shares its weights and processors."""
     if has_own_predict(estimator):
         raise TypeError(
@@ -27,6 +28,18 @@ def as_tensor_classifier(estimator: Any) -> TensorClassifier:
     if isinstance(estimator, TensorClassifier):
         return estimator
     return _StockView(estimator)
+
+
+def with_two_logits(estimator: Classifier) -> Classifier:
+    """For ART's attacks: where a binary loss keeps an estimator at one score, a view that gives two logits."""
+    if has_own_predict(estimator) or not isinstance(getattr(estimator, "loss", None), BINARY_LOSSES):
+        return estimator
+    view = _StockView(estimator)
+    view._model._model = copy.copy(view.model)
+    view.model.pairs_single_score = True
+    view._loss = nn.CrossEntropyLoss()
+    view._int_labels = view._probability_labels = True
+    return view
 
 
 class _StockView(VisionClassifier):
@@ -42,6 +55,7 @@ class _StockView(VisionClassifier):
             preprocessing=stock.preprocessing,
             device=stock.device,
         )
+        self.model.pairs_single_score = False  # The stock estimator's postprocessors see the single score.
         # The very same objects, so that their random streams and counters run on.
         if defended:
             self._model._model = stock.model.eval()
@@ -53,12 +67,14 @@ class _StockView(VisionClassifier):
 class Answers:
     """What an estimator tells whoever queries it, postprocessors included."""
 
-    def __init__(self, estimator: Any) -> None:
+    def __init__(self, estimator: Classifier) -> None:
         self._estimator = estimator
         self._view = None if has_own_predict(estimator) else as_tensor_classifier(estimator)
         self.device = torch.device("cpu") if self._view is None else self._view.device
         self.nb_classes: int = estimator.nb_classes
         self.reject_class: int | None = getattr(estimator, "reject_class", None)
+        self._single_score = SingleScore(is_probability=True)
+        self._columns_differed = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,13 +87,11 @@ class Answers:
 
     @property
     def is_deterministic(self) -> bool:
-        return self._view is not None and self._view.is_deterministic
+        """False for a black box, unless it says otherwise itself: its calls may be counted or paid for."""
+        return bool(getattr(self._view or self._estimator, "is_deterministic", False))
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._view is not None:
-            return check_one_score_per_class(self._view.scores(x))
-        scores = self._estimator.predict(x.numpy().copy(), batch_size=len(x))
-        return check_one_score_per_class(check_scores(to_tensor(np.array(scores), self.device)))
+        return self._with_a_score_per_class(self._ask(x))
 
     def labels(self, x: np.ndarray, batch_size: int) -> np.ndarray:
         """One verdict for each image, taken in float32. A rejection is `REJECTED`."""
@@ -107,8 +121,30 @@ class Answers:
     def _exact_scores(self, x: np.ndarray, batch_size: int) -> np.ndarray:
         with full_precision():
             batches = (to_tensor(x[start : start + batch_size], self.device) for start in range(0, len(x), batch_size))
-            parts = [self(batch).numpy(force=True) for batch in batches]
-        return np.concatenate(parts) if parts else np.zeros((0, self.nb_classes), np.float32)
+            parts = [self._ask(batch).cpu() for batch in batches]
+        return self._with_a_score_per_class(torch.cat(parts) if parts else torch.zeros(0, self.nb_classes)).numpy()
+
+    def _ask(self, x: Tensor) -> Tensor:
+        if self._view is not None:
+            scores = self._view.scores(x)
+        else:
+            answered = np.array(self._estimator.predict(x.numpy().copy(), batch_size=len(x)))
+            scores = check_scores(to_tensor(answered[:, None] if answered.ndim == 1 else answered, self.device))
+        if len(scores) != len(x):
+            raise ValueError(
+                f"The estimator gives {len(scores)} answers for {len(x)} images, as an EoT preprocessor makes it do. "
+                "Attack with it, but judge on an estimator with `nb_samples=1`."
+            )
+        return scores
+
+    def _with_a_score_per_class(self, scores: Tensor) -> Tensor:
+        if self._view is None and self.nb_classes == 2 and not self._columns_differed:
+            # ART's `BlackBoxClassifier` copies a single score into both columns.
+            self._columns_differed = not torch.equal(scores[:, 0], scores[:, -1])
+            if not self._columns_differed:
+                scores = self._single_score.paired(scores[:, :1])
+                scores = scores.softmax(1) if self._single_score.is_probability else scores
+        return check_one_score_per_class(scores)
 
     def _verdicts(self, scores: np.ndarray) -> np.ndarray:
         labels = scores.argmax(1)

@@ -1,6 +1,7 @@
 """The wrapper modules that put a defence inside a twin, and the draws that they share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,12 +29,35 @@ class Draws:
         self.log: list[tuple[Sampler, tuple[int, ...]]] = []
         self.kept: Tensor | None = None  # (B, P), where patches are masked
         self.routes: list[tuple[Tensor, int]] = []  # for each gather of patches: its index, and how many there were
+        self._taken: list[Tensor] | None = None  # kept only where a part of the pass will be repeated
 
     def take(self, sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
         if self.prepared is not None:
             return self.prepared.pop(0)
         self.log.append((sampler, shape))
-        return sampler(shape)
+        drawn = sampler(shape)
+        if self._taken is not None:
+            self._taken.append(drawn)
+        return drawn
+
+    def bookmark(self) -> Callable[[], AbstractContextManager[None]]:
+        """A context for later, in which the pass draws again, from here on, what it is about to draw now."""
+        if self._taken is None:
+            self._taken = []
+        source, start = (self._taken, len(self._taken)) if self.prepared is None else (list(self.prepared), 0)
+        nb_images, kept = self.nb_images, self.kept
+
+        @contextmanager
+        def again() -> Iterator[None]:
+            present = vars(self).copy()
+            self.begin(nb_images, source[start:])
+            self.kept = kept
+            try:
+                yield
+            finally:
+                vars(self).update(present)
+
+        return again
 
 
 class Site(nn.Module):

@@ -1,0 +1,58 @@
+"""A first run of a new estimator, so that it fails at once and not in the middle of an attack."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.inputs import clip_bounds
+from art_vit.estimators.precision import DTYPES, full_precision
+from art_vit.estimators.repeatability import probe_images
+from art_vit.randomness import seeded
+
+# Half precision may move a score by this share of the largest one.
+_ROUNDING_LIMIT = 0.1
+
+
+def any_images(classifier: TensorClassifier, count: int) -> Tensor:
+    return probe_images(classifier.input_shape, *clip_bounds(classifier, classifier.device), count)
+
+
+@torch.no_grad()
+def try_out(classifier: TensorClassifier, may_fall_back: bool) -> None:
+    """Raise if a defence does not fit or is never reached, or if the model fails in its precision.
+
+    With `may_fall_back`, a model that fails in half precision, or answers differently in it, gets float32.
+    """
+    model = classifier.model
+    options, model.compile_options = model.compile_options, None
+    graphs, model.cuda_graphs = model.cuda_graphs, False
+    images = any_images(classifier, 2)
+    if classifier.defences:
+        with seeded(0, "try out"), full_precision():
+            classifier.scores(images)
+    try:
+        if may_fall_back and model.precision != "float32" and not _agrees_with_float32(classifier, images):
+            model.use_float32()
+        elif not may_fall_back and model.precision != "float32":
+            with seeded(0, "try out"):
+                classifier.scores(images)
+    except (RuntimeError, FloatingPointError, ValueError) as error:
+        if not may_fall_back:
+            raise ValueError(f'The model fails in {model.precision}; try "float32". {error}') from error
+        model.use_float32()
+    model.compile_options, model.cuda_graphs = options, graphs
+
+
+def _agrees_with_float32(classifier: TensorClassifier, images: Tensor) -> bool:
+    plain, dtype = classifier.model.plain, DTYPES[classifier.precision]
+    # An overflow may silence a channel that these two images happen not to need. Masks are meant to be very negative.
+    stored = [t for t in itertools.chain(plain.parameters(), plain.buffers()) if t.is_floating_point() and t.numel()]
+    if any(torch.finfo(dtype).max < tensor.max() < torch.inf for tensor in stored):
+        return False
+    with seeded(0, "try out"), full_precision():
+        exact = classifier.logits(images)
+    with seeded(0, "try out"):
+        half = classifier.logits(images)
+    return bool((half - exact).abs().max() <= _ROUNDING_LIMIT * exact.abs().max())
