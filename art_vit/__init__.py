@@ -9,6 +9,7 @@ from art_vit.moved_modules import MovedModules
 
 if TYPE_CHECKING:
     from art_vit.estimators import Ensemble as Ensemble
+    from art_vit.estimators import RemoteClassifier as RemoteClassifier
     from art_vit.estimators import VisionClassifier as VisionClassifier
     from art_vit.evaluation import audit as audit
     from art_vit.evaluation import evaluate as evaluate
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # Imported on first use: torch and ART take seconds, and `art-vit --help` needs neither.
 _PACKAGE_OF = {
     "Ensemble": "estimators",
+    "RemoteClassifier": "estimators",
     "VisionClassifier": "estimators",
     "audit": "evaluation",
     "evaluate": "evaluation",

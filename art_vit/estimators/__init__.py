@@ -2,6 +2,8 @@
 
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import Ensemble
+from art_vit.estimators.onnx import OnnxClassifier, open_onnx
+from art_vit.estimators.remote import RemoteClassifier
 from art_vit.estimators.surrogates import BPDA, GradientAveraging
 
-__all__ = ["BPDA", "Ensemble", "GradientAveraging", "VisionClassifier"]
+__all__ = ["BPDA", "Ensemble", "GradientAveraging", "OnnxClassifier", "RemoteClassifier", "VisionClassifier", "open_onnx"]

@@ -1,0 +1,55 @@
+"""The base of the classifiers that answer queries and have no gradients."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+from art.estimators.classification import ClassifierMixin
+from art.estimators.estimator import BaseEstimator, NeuralNetworkMixin
+
+from art_vit.checks import check_count
+from art_vit.estimators.inputs import check_pixels, check_shape
+
+# Some stock attacks probe a little outside the pixel range. Normalised or 0…255 images lie far beyond this.
+_PROBE_TOLERANCE = 0.1
+
+
+def to_8_bits(x: np.ndarray) -> np.ndarray:
+    return np.rint(x.clip(0, 1) * 255).astype(np.uint8)
+
+
+class QueryOnlyClassifier(ClassifierMixin, NeuralNetworkMixin, BaseEstimator):
+    """Takes images (N, C, H, W) in 0…1. ART's Square and SimBA ask for the `NeuralNetworkMixin`."""
+
+    estimator_params = ["preprocessing_defences", "postprocessing_defences"]
+    class_names: list[str] | None = None
+    crop_pct = 1.0
+    interpolation = "bicubic"
+
+    def __init__(self, input_shape: tuple[int, ...], nb_classes: int) -> None:
+        super().__init__(model=None, clip_values=(0.0, 1.0), preprocessing=None, channels_first=True)
+        self._input_shape = input_shape
+        self.nb_classes = nb_classes
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self._input_shape
+
+    def predict(self, x: np.ndarray, batch_size: int = 128, **kwargs: Any) -> np.ndarray:
+        check_count("batch_size", batch_size)
+        check_shape(self, x.shape)
+        check_pixels(self, x, _PROBE_TOLERANCE)
+        if not len(x):
+            return np.zeros((0, self.nb_classes), np.float32)
+        x, _ = self._apply_preprocessing(x.astype(np.float32, copy=False), None, fit=False)
+        return self._apply_postprocessing(self._scores(x, batch_size), fit=False)
+
+    @abstractmethod
+    def _scores(self, x: np.ndarray, batch_size: int) -> np.ndarray:
+        """One float32 row for each image."""
+
+    def fit(self, x: np.ndarray, y: Any, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f"{type(self).__name__} only answers queries, and cannot be trained.")
+
+    def get_activations(self, x: np.ndarray, layer: int | str, batch_size: int, framework: bool = False) -> np.ndarray:
+        raise NotImplementedError(f"{type(self).__name__} only answers queries, and shows no layers.")

@@ -1,0 +1,94 @@
+"""An endpoint's URL and token, and keeping their secrets out of sight."""
+
+import base64
+import json
+import os
+import re
+from typing import Any, Self
+from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
+
+_FROM_ENVIRONMENT = "env:"
+_SHORTEST_SECRET = 4  # the 5 of `?top_k=5` is not worth hiding wherever it occurs
+
+
+def public_url(url: str) -> str:
+    """The URL without its credentials, query and fragment."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+class Address:
+    """A URL, or `env:NAME` for one in the environment. Variables are read at each use, and never kept."""
+
+    def __init__(self, url: str, token_env: str | None, token_header: str | None) -> None:
+        if token_header is not None and (token_env is None or not re.fullmatch(r"[\w-]+", token_header, re.ASCII)):
+            raise ValueError('`token_header` is the name of a header, such as "X-API-Key", and needs `token_env`.')
+        self._source = url
+        self._token_env = token_env
+        self._token_header = token_header
+        if "Authorization" in self.headers() and "@" in self.parts.netloc:
+            raise ValueError("Give either credentials in the URL or `token_env`. Both use the Authorization header.")
+
+    @property
+    def parts(self) -> SplitResult:
+        url = self._source
+        if url.startswith(_FROM_ENVIRONMENT):
+            url = _variable(url.removeprefix(_FROM_ENVIRONMENT), "the URL")
+        try:
+            parts = urlsplit(url.strip())
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise ValueError("The endpoint must be a function, or a URL such as https://host:8080/path.")
+        return parts
+
+    def headers(self) -> dict[str, str]:
+        if self._token_env is None:
+            return {}
+        token = _variable(self._token_env, "the token")
+        return {self._token_header: token} if self._token_header else {"Authorization": f"Bearer {token}"}
+
+    def redacted(self, text: str) -> str:
+        """`text` from a server or a library, which may quote the request."""
+        parts = self.parts
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        secrets = [parts.query, user, password, *(value for _, value in parse_qsl(parts.query))]
+        if user or password:
+            secrets.append(base64.b64encode(f"{user}:{password}".encode()).decode())
+        if self._token_env is not None:
+            secrets.append(_variable(self._token_env, "the token"))
+        spellings = {
+            spelling
+            for secret in secrets
+            if len(secret) >= _SHORTEST_SECRET
+            for spelling in (secret, quote(secret, safe=""), json.dumps(secret)[1:-1])
+        }
+        for spelling in sorted(spellings, key=len, reverse=True):
+            text = text.replace(spelling, "***")
+        return text
+
+    def __repr__(self) -> str:
+        return public_url(self.parts.geturl())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        if not self._source.startswith(_FROM_ENVIRONMENT) and (self.parts.query or "@" in self.parts.netloc):
+            raise ValueError(
+                f"The URL of {self} has credentials or a query string, which are never stored. Put the URL in an "
+                'environment variable, and give the endpoint as "env:NAME".'
+            )
+        return vars(self)
+
+
+def _variable(name: str, meaning: str) -> str:
+    value = os.environ.get(name, "").strip()
+    if not value:
+        # What was given in place of a name may be the secret itself.
+        shown = f" {name}" if re.fullmatch(r"[A-Z]+(_[A-Z0-9]+)*", name) else ""
+        raise ValueError(f"The environment variable{shown} for {meaning} is not set. Give its name, not its value.")
+    if not (value.isascii() and value.isprintable()):
+        raise ValueError(f"The environment variable {name} must hold {meaning} as one line of ASCII.")
+    return value

@@ -1,0 +1,127 @@
+"""What an ONNX file or an inference server declares of its tensors, and how our images become its input."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from art_vit.checks import check_choice, check_count
+from art_vit.estimators.black_box import to_8_bits
+
+MeanAndStd = tuple[ArrayLike, ArrayLike]
+_MOST_PIXELS = 4096**2
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | None, ...]  # None is a free size
+
+
+def checked_input_shape(shape: Sequence[int] | None) -> tuple[int, int, int]:
+    if shape is None or len(shape) != 3 or shape[0] not in (1, 3):
+        raise ValueError(f"Give `input_shape` as (1 or 3 channels, height, width), such as (3, 224, 224), not {shape}.")
+    for size in shape:
+        check_count("input_shape", size)
+    channels, height, width = map(int, shape)
+    if height * width > _MOST_PIXELS:
+        raise ValueError(f"Images of {height}×{width} are past the limit of {_MOST_PIXELS:,} pixels.")
+    return channels, height, width
+
+
+def only_input(inputs: Sequence[TensorSpec]) -> TensorSpec:
+    if len(inputs) != 1:
+        raise ValueError(f"The model must declare one input, the image, but it has {[spec.name for spec in inputs]}.")
+    return inputs[0]
+
+
+def chosen_output(outputs: Sequence[TensorSpec], name: str | None) -> TensorSpec:
+    """The named output, or the only one, or the scores where each of the others is one value, such as the label."""
+    if name is not None:
+        check_choice("output", name, [spec.name for spec in outputs])
+        return next(spec for spec in outputs if spec.name == name)
+    wide = [spec for spec in outputs if spec.shape[1:] not in ((), (1,))]
+    if len(outputs) == 1:
+        return outputs[0]
+    if len(wide) == 1 and wide[0].dtype.kind == "f":
+        return wide[0]
+    raise ValueError(f"The model declares the outputs {[spec.name for spec in outputs]}. Name one as `output`.")
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """A model's image tensor. `batch` is its fixed batch size, if it has one."""
+
+    spec: TensorSpec
+    image_shape: tuple[int, int, int]
+    channels_last: bool
+    batch: int | None
+    mean: np.ndarray
+    std: np.ndarray
+
+    @classmethod
+    def read(
+        cls, spec: TensorSpec, input_shape: Sequence[int] | None, layout: str | None, preprocessing: MeanAndStd | None
+    ) -> Self:
+        check_choice("layout", layout, (None, "NCHW", "NHWC"))
+        if len(spec.shape) not in (3, 4) or not (spec.dtype.kind == "f" or spec.dtype == np.uint8):
+            raise ValueError(
+                f"The input {spec.name!r} is {spec.dtype} of shape {spec.shape}, but images need floats or uint8, "
+                "with axes for the channels, the height and the width."
+            )
+        if spec.dtype == np.uint8 and preprocessing is not None:
+            raise ValueError(f"The input {spec.name!r} takes 8-bit pixels as they are. Leave out `preprocessing`.")
+        given = None if input_shape is None else checked_input_shape(input_shape)
+        channels_last, declared = _layout(spec, given, layout)
+        if given is None and None in declared:
+            raise ValueError(f"The input {spec.name!r} has the free shape {spec.shape}. Give `input_shape`.")
+        shape = given or checked_input_shape([size or 0 for size in declared])
+        batch = spec.shape[0] if len(spec.shape) == 4 else 1
+        return cls(spec, shape, channels_last, batch, *_mean_and_std(preprocessing, shape[0]))
+
+    def tensor(self, x: np.ndarray) -> np.ndarray:
+        """Images (N, C, H, W) in 0…1 as the model takes them. A fixed batch is filled up with repeats."""
+        x = to_8_bits(x) if self.spec.dtype == np.uint8 else (x - self.mean) / self.std
+        x = np.resize(x, (self.batch, *x.shape[1:])) if self.batch else x
+        x = np.moveaxis(x, 1, 3) if self.channels_last else x
+        return np.ascontiguousarray(x if len(self.spec.shape) == 4 else x[0], self.spec.dtype)
+
+
+def _layout(
+    spec: TensorSpec, given: tuple[int, int, int] | None, layout: str | None
+) -> tuple[bool, tuple[int | None, ...]]:
+    """Whether the channels come last, and the declared (C, H, W)."""
+    first, second, third = spec.shape[-3:]
+    readings = {"NCHW": (first, second, third), "NHWC": (third, first, second)}
+    fitting = [
+        name
+        for name, sizes in readings.items()
+        if layout in (None, name)
+        and sizes[0] in (None, 1, 3)
+        and all(size in (None, wanted) for size, wanted in zip(sizes, given or sizes, strict=True))
+    ]
+    if not fitting:
+        wanted = f"images of (channels, height, width) = {given}" if given else "images with 1 or 3 channels"
+        raise ValueError(f"The input {spec.name!r} has shape {spec.shape}, which does not fit {wanted}.")
+    if len(fitting) > 1:
+        fitting = [name for name in fitting if readings[name][0] is not None]
+    if len(fitting) != 1:
+        raise ValueError(f'The shape {spec.shape} does not tell where the channels are. Give layout="NCHW" or "NHWC".')
+    return fitting[0] == "NHWC", readings[fitting[0]]
+
+
+def _mean_and_std(preprocessing: MeanAndStd | None, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    problem = f"`preprocessing` must be (mean, std), each one number or {channels}, and std above 0: {preprocessing}."
+    try:
+        mean, std = (
+            np.broadcast_to(np.ravel(part).astype(np.float32), channels).reshape(1, -1, 1, 1).copy()
+            for part in ((0, 1) if preprocessing is None else preprocessing)
+        )
+    except (TypeError, ValueError):
+        raise ValueError(problem) from None
+    if not (math.isfinite(mean.sum() + std.sum()) and (std > 0).all()):
+        raise ValueError(problem)
+    return mean, std
