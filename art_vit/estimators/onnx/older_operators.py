@@ -27,7 +27,10 @@ def with_older_operators(model: "ModelProto", output: str) -> "ModelProto":
         if needed & set(node.output):
             needed.update(node.input)
             nodes.append(node)
-    nodes = [older for node in reversed(nodes) for older in _older(model, node)]
+    computing = [node for node in reversed(nodes) if not _store_as_weight(model, node)]
+    nodes = [older for node in computing for older in _older(model, node)]
+    for index, node in enumerate(nodes):
+        node.name = f"{node.op_type}_{index}"  # onnx2torch confuses names that differ only in punctuation
     outputs = [value for value in model.graph.output if value.name == output]
     for field, values in ((model.graph.node, nodes), (model.graph.output, outputs)):
         del field[:]
@@ -36,6 +39,18 @@ def with_older_operators(model: "ModelProto", output: str) -> "ModelProto":
         if operator_set.domain == "":
             operator_set.version = min(operator_set.version, _OPERATOR_SET)
     return model
+
+
+def _store_as_weight(model: "ModelProto", node: "NodeProto") -> bool:
+    """Replace a node that only hands on a constant. onnx2torch looks for a layer's weights among the stored ones."""
+    from onnx import numpy_helper
+
+    if node.op_type not in ("Constant", "Identity"):
+        return False
+    value = constant(model, (node.input or node.output)[0])
+    if value is not None:
+        model.graph.initializer.append(numpy_helper.from_array(value, node.output[0]))
+    return value is not None
 
 
 def _older(model: "ModelProto", node: "NodeProto") -> list["NodeProto"]:
