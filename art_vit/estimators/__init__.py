@@ -6,4 +6,12 @@ from art_vit.estimators.onnx import OnnxClassifier, open_onnx
 from art_vit.estimators.remote import RemoteClassifier
 from art_vit.estimators.surrogates import BPDA, GradientAveraging
 
-__all__ = ["BPDA", "Ensemble", "GradientAveraging", "OnnxClassifier", "RemoteClassifier", "VisionClassifier", "open_onnx"]
+__all__ = [
+    "BPDA",
+    "Ensemble",
+    "GradientAveraging",
+    "OnnxClassifier",
+    "RemoteClassifier",
+    "VisionClassifier",
+    "open_onnx",
+]

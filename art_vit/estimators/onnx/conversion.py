@@ -99,6 +99,8 @@ def _faithful_module(runtime: OnnxClassifier) -> ConvertedGraph:
     expected = torch.from_numpy(runtime.predict(probes.numpy()))
     normalised = (probes - torch.from_numpy(runtime._input.mean)) / torch.from_numpy(runtime._input.std)
     onnx2torch = import_extra("onnx2torch", "onnx")
+    # Its slicing draws warnings from torch on which no user can act.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"onnx2torch\.")
     try:
         with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
             graph = onnx2torch.convert(with_older_operators(runtime._model_proto, runtime._output.name))

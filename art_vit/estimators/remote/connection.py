@@ -1,13 +1,14 @@
 """HTTP: one request at a time, with its failures sorted into those to retry and those to report."""
 
 import logging
+import ssl
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from art_vit.checks import check_number, import_extra
@@ -32,6 +33,11 @@ _sending: ContextVar[bool] = ContextVar("art_vit_sending", default=False)
 
 def _is_not_our_request(record: logging.LogRecord) -> bool:
     return not _sending.get()
+
+
+@cache
+def _trusted_certificates() -> ssl.SSLContext:
+    return import_extra("httpx", "remote").create_ssl_context()
 
 
 class Connection:
@@ -81,7 +87,9 @@ class Connection:
         for name in ("httpx", "httpcore.http11"):
             logging.getLogger(name).addFilter(_is_not_our_request)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=self._caller.concurrency)
-        return httpx.Client(timeout=self._timeout, limits=limits, follow_redirects=False)
+        return httpx.Client(
+            timeout=self._timeout, limits=limits, verify=_trusted_certificates(), follow_redirects=False
+        )
 
     def _send(self, request: "httpx.Request", most_bytes: int) -> tuple["httpx.Response", bytes]:
         import httpx
