@@ -141,12 +141,14 @@ class VisionClassifier(TensorClassifier):
             raise ModelLoadError(f"{name} has no classification head. Train one with `art-vit finetune`.")
         found = {
             "input_shape": loaded.input_shape,
-            "nb_classes": loaded.nb_classes,
+            "nb_classes": max(2, loaded.nb_classes),  # A single score tells two classes apart.
             "preprocessing": (loaded.mean, loaded.std),
             "precision": "auto",
         }
         classifier = cls(loaded.module, **{**found, **kwargs})
         classifier._describe_like(loaded)
+        if loaded.nb_classes == 1 and loaded.class_names:
+            classifier.class_names = [f"not {loaded.class_names[0]}", *loaded.class_names]
         return classifier
 
     @property

@@ -1,6 +1,7 @@
 """Loading and saving a classifier together with the size, normalisation and class names that belong to it."""
 
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,21 @@ import safetensors
 import safetensors.torch
 import timm
 import timm.data
+import torch
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-from PIL import Image
 from torch import nn
 
 from art_vit.checks import import_extra, suggestion
 from art_vit.models import transformers_vit
+from art_vit.models.shapes import check_input_shape
+from art_vit.models.transformers_processor import (
+    ImageSettings,
+    pair,
+    per_channel,
+    processor_config,
+    read_processor,
+    taking_rgb,
+)
 
 
 class ModelLoadError(ValueError):
@@ -56,19 +66,29 @@ class Pretrained:
                 self.module.config.id2label = dict(enumerate(self.class_names))
                 self.module.config.label2id = {name: index for index, name in enumerate(self.class_names)}
             self.module.save_pretrained(folder)
-            name, config = "preprocessor_config.json", _processor_config(self)
+            order = tuple(range(self.input_shape[0]))
+            settings = ImageSettings(
+                self.input_shape[1:], self.mean, self.std, order, self.crop_pct, self.interpolation
+            )
+            name, config = "preprocessor_config.json", processor_config(settings)
         else:
             safetensors.torch.save_model(self.module, str(folder / "model.safetensors"))
             name, config = "config.json", {**self.config, **_timm_description(self)}
         (folder / name).write_text(json.dumps(config, indent=2), encoding="utf-8")
+        # safetensors makes its files readable by their owner alone, whatever the umask.
+        for weights in folder.glob("model*.safetensors"):
+            shutil.copymode(folder / name, weights)
 
 
+@torch.inference_mode(False)
 def load_pretrained(name: str | Path, *, pretrained: bool = True, **model_args: Any) -> Pretrained:
     """Load a timm name, a Hugging Face repository or a local folder in either's format.
 
     `model_args` go to `timm.create_model`. `pretrained=False` gives the architecture with random weights.
     """
     name = str(name)
+    if model_args.get("img_size") is not None:
+        check_input_shape((model_args.get("in_chans", 3), *pair(model_args["img_size"])))
     try:
         if Path(name).expanduser().is_dir():
             return _from_repository(str(Path(name).expanduser()), pretrained, model_args)
@@ -104,36 +124,58 @@ def _from_timm_name(name: str, pretrained: bool, model_args: dict[str, Any]) -> 
 def _from_repository(repository: str, pretrained: bool, model_args: dict[str, Any]) -> Pretrained:
     config = _read_json(repository, "config.json")
     if "architecture" in config:
-        source = "local-dir" if Path(repository).is_dir() else "hf-hub"
-        module = timm.create_model(f"{source}:{repository}", pretrained=pretrained, **model_args)
-        return _describe_timm(module, config, model_args)
+        return _from_timm_repository(repository, config, pretrained, model_args)
     if "model_type" not in config:
         raise ModelLoadError(f"The config.json of {repository} is in neither timm's nor transformers' format.")
     if model_args or not pretrained:
         raise ModelLoadError(f"{repository} is in transformers' format; only timm's models take other settings.")
     processor = _read_json(repository, "preprocessor_config.json")
-    if transformers_vit.is_convertible(config) and _has_safetensors(repository):
-        weights = transformers_vit.timm_weights(safetensors.torch.load_file(_fetch(repository, "model.safetensors")))
-        arguments = transformers_vit.timm_arguments(config)
-        module = timm.create_model("vit_base_patch16_224", num_classes=len(weights["head.weight"]), **arguments)
+    try:
+        return _from_transformers(repository, config, read_processor(repository, config, processor))
+    except (ModelLoadError, HFValidationError):
+        raise
+    except (ValueError, KeyError) as error:
+        reason = f"its configuration has no {error}" if isinstance(error, KeyError) else error
+        raise ModelLoadError(f"{repository} could not be loaded: {reason}") from error
+
+
+def _from_timm_repository(
+    repository: str, config: dict[str, Any], pretrained: bool, model_args: dict[str, Any]
+) -> Pretrained:
+    source, overlay = "local-dir" if Path(repository).is_dir() else "hf-hub", None
+    if pretrained and config.get("model_type") == "timm_wrapper" and _has_safetensors(repository):
+        # transformers' `TimmWrapper` may have put its own name before that of each weight.
+        weights = {name.removeprefix("timm_model."): value for name, value in _weights(repository).items()}
+        overlay = {"source": "", "state_dict": weights}
+    module = timm.create_model(f"{source}:{repository}", pretrained, pretrained_cfg_overlay=overlay, **model_args)
+    module.pretrained_cfg.pop("state_dict", None)
+    return _describe_timm(module, config, model_args)
+
+
+def _from_transformers(repository: str, config: dict[str, Any], settings: ImageSettings) -> Pretrained:
+    takes_rgb = list(settings.order) == sorted(settings.order)
+    if takes_rgb and transformers_vit.is_convertible(config) and _has_safetensors(repository):
+        weights = transformers_vit.timm_weights(_weights(repository))
+        arguments, eps = transformers_vit.timm_arguments(config), config.get("layer_norm_eps", 1e-12)
+        module = timm.create_model("vit_base_patch16_224", num_classes=len(weights.get("head.weight", ())), **arguments)
         module.load_state_dict(weights)
-        _set_layer_norm_eps(module, config["layer_norm_eps"])
-        loaded = _describe_transformers(module, module.num_classes, config, processor)
-        loaded.config = {
-            "architecture": "vit_base_patch16_224",
-            "model_args": arguments,
-            "layer_norm_eps": config["layer_norm_eps"],
-        }
+        _set_layer_norm_eps(module, eps)
+        loaded = _describe_transformers(module, module.num_classes, config, settings)
+        loaded.config = {"architecture": "vit_base_patch16_224", "model_args": arguments, "layer_norm_eps": eps}
         return loaded
     transformers = import_extra("transformers", "transformers")
     module, info = transformers.AutoModelForImageClassification.from_pretrained(repository, output_loading_info=True)
-    loaded = _describe_transformers(module, module.config.num_labels, config, processor)
     missing = sorted(info["missing_keys"])
     if any("classifier" not in key for key in missing):
         raise ModelLoadError(f"The checkpoint of {repository} lacks weights that the model needs: {missing[:3]}.")
+    loaded = _describe_transformers(module, module.config.num_labels, config, taking_rgb(module, settings))
     if missing:
         loaded.nb_classes = 0
     return loaded
+
+
+def _weights(repository: str) -> dict[str, torch.Tensor]:
+    return safetensors.torch.load_file(_fetch(repository, "model.safetensors"))
 
 
 def _has_safetensors(repository: str) -> bool:
@@ -160,7 +202,7 @@ def _set_layer_norm_eps(module: nn.Module, eps: float) -> None:
 
 
 def _describe_timm(module: Any, config: dict[str, Any], model_args: dict[str, Any]) -> Pretrained:
-    model_args = {**config.get("model_args", {}), **model_args}
+    model_args = {**(config.get("model_args") or {}), **model_args}
     model_args.pop("num_classes", None)
     kept = {"architecture": config["architecture"], "model_args": model_args}
     if "layer_norm_eps" in config:
@@ -168,8 +210,8 @@ def _describe_timm(module: Any, config: dict[str, Any], model_args: dict[str, An
         _set_layer_norm_eps(module, config["layer_norm_eps"])
     data = timm.data.resolve_model_data_config(module)
     channels = model_args.get("in_chans", data["input_size"][0])
-    size = _pair(model_args.get("img_size", data["input_size"][1:]))
-    mean, std = (_per_channel(data[key], channels) for key in ("mean", "std"))
+    size = pair(model_args.get("img_size", data["input_size"][1:]))
+    mean, std = (per_channel(data[key], channels) for key in ("mean", "std"))
     names = _timm_class_names(module)
     shape = (channels, *size)
     return Pretrained(
@@ -189,20 +231,12 @@ def _timm_class_names(module: Any) -> list[str] | None:
 
 
 def _describe_transformers(
-    module: nn.Module, nb_classes: int, config: dict[str, Any], processor: dict[str, Any]
+    module: nn.Module, nb_classes: int, config: dict[str, Any], settings: ImageSettings
 ) -> Pretrained:
-    channels = config.get("num_channels", 3)
-    size = resized = _pair(processor["size"])
-    if processor.get("do_center_crop", "crop_size" in processor):
-        size = _pair(processor["crop_size"])
-    normalises = processor.get("do_normalize", True)
-    mean = _per_channel(processor["image_mean"] if normalises else 0.0, channels)
-    std = _per_channel(processor["image_std"] if normalises else 1.0, channels)
-    labels = config.get("id2label", {})
+    labels = config.get("id2label") or {}
     names = [labels[str(index)] for index in range(nb_classes)] if len(labels) == nb_classes else None
-    crop_pct = processor.get("crop_pct") or min(1.0, size[0] / resized[0])
-    interpolation = Image.Resampling(processor.get("resample", Image.Resampling.BILINEAR)).name.lower()
-    return Pretrained(module.eval(), (channels, *size), nb_classes, mean, std, crop_pct, interpolation, names)
+    shape, geometry = (len(settings.mean), *settings.size), (settings.crop_pct, settings.interpolation)
+    return Pretrained(module.eval(), shape, nb_classes, settings.mean, settings.std, *geometry, names)
 
 
 def _timm_description(model: Pretrained) -> dict[str, Any]:
@@ -217,24 +251,3 @@ def _timm_description(model: Pretrained) -> dict[str, Any]:
     }
     names = {"label_names": model.class_names} if model.class_names else {}
     return {"num_classes": model.nb_classes, "pretrained_cfg": data, **names}
-
-
-def _processor_config(model: Pretrained) -> dict[str, Any]:
-    return {
-        "size": {"height": model.input_shape[1], "width": model.input_shape[2]},
-        "crop_pct": model.crop_pct,
-        "resample": int(Image.Resampling[model.interpolation.upper()]),
-        "image_mean": model.mean,
-        "image_std": model.std,
-    }
-
-
-def _pair(size: Any) -> tuple[int, int]:
-    if isinstance(size, dict):
-        size = size.get("shortest_edge") or (size["height"], size["width"])
-    return (size, size) if isinstance(size, int) else (size[0], size[1])
-
-
-def _per_channel(values: Any, channels: int) -> tuple[float, ...]:
-    values = list(values) if isinstance(values, list | tuple) else [values]
-    return tuple(values) if len(values) == channels else (sum(values) / len(values),) * channels
