@@ -1,6 +1,8 @@
 """What all our attacks share."""
 
 import math
+from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,6 +10,7 @@ from art.attacks import EvasionAttack
 from art.estimators.estimator import BaseEstimator
 from numpy.typing import ArrayLike
 
+from art_vit.attacks.geometry import norm_order
 from art_vit.estimators.inputs import REJECTED, class_indices, real_classes
 from art_vit.estimators.views import Answers
 from art_vit.randomness import derive_seed
@@ -20,6 +23,7 @@ class OfRange(float):
 
 
 DEFAULT_EPS = OfRange(8 / 255)
+LARGEST_COUNT = 10**9
 
 
 def pixel_span(estimator: BaseEstimator) -> float:
@@ -43,11 +47,39 @@ def scale_defaults(attack: EvasionAttack) -> None:
             setattr(attack, name, in_pixels(value, attack.estimator))
 
 
+def check_limits(settings: Mapping[str, object]) -> None:
+    """Refuse a count of queries, steps or samples that no run could finish."""
+    for name, value in settings.items():
+        if name != "seed" and isinstance(value, Integral) and int(value) > LARGEST_COUNT:
+            raise ValueError(f"`{name}` must be at most {LARGEST_COUNT:,}.")
+
+
+def check_norm(attack_name: str, norm: object, norms: tuple[float, ...]) -> float:
+    """Any spelling of one of `norms`, as a number."""
+    if not norms:
+        raise ValueError(f"{attack_name} works in no L1, L2 or L∞ radius, so it takes no `norm`.")
+    order = norm_order(norm)
+    if order not in norms:
+        names = " or ".join('"inf"' if each == math.inf else f"{each:g}" for each in norms)
+        asked = "L∞" if order == math.inf else f"L{order:g}"
+        raise ValueError(f"{attack_name} has no {asked} version: `norm` must be {names}.")
+    return order
+
+
+def refuse_other_keywords(attack: EvasionAttack, keywords: Mapping[str, object]) -> None:
+    """For the keywords that no constructor took. An attack with one norm may still be told that norm."""
+    name = type(attack).__name__
+    for keyword, value in keywords.items():
+        if keyword != "norm":
+            raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}")
+        check_norm(name, value, (norm_order(attack.norm),))
+
+
 def checked_mask(mask: ArrayLike, x: np.ndarray) -> np.ndarray:
     """ART's `mask`, which is 0 where a pixel must stay, as booleans of the shape of `x`."""
     mask = np.asarray(mask)
-    if mask.dtype.kind not in "biuf" or not np.isin(mask, (0, 1)).all():
-        raise ValueError("`mask` must hold 1 where a pixel may change and 0 where it must stay, and nothing else.")
+    if mask.dtype.kind not in "biuf" or not (mask >= 0).all():
+        raise ValueError("`mask` must be 0 where a pixel must stay, and above 0 where it may change.")
     try:
         return np.broadcast_to(mask != 0, x.shape)
     except ValueError:

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +31,11 @@ def _eot_iter(attack: Any) -> int:
     return attack.settings.get("eot_iter", 1)
 
 
+def rand_revision(options: Mapping[str, Any]) -> int:
+    """AutoAttack's: only its version for random models has been corrected."""
+    return int(options.get("version") == "rand")
+
+
 _GRADIENTS = Declaration(("gradients",))
 # Only an attack with fixed steps is safe in half precision. The others stop at the boundary, where rounding decides.
 _FIXED_STEPS = replace(_GRADIENTS, half_precision=True)
@@ -43,22 +49,25 @@ STOCK: dict[str, dict[str, Declaration]] = {
         "ProjectedGradientDescent ProjectedGradientDescentNumpy ProjectedGradientDescentPyTorch": replace(
             _FIXED_STEPS, norms=_ANY, cost=_art_steps, takes_mask=True
         ),
+        # These read a mask, but their random start does not keep to it.
         "AutoProjectedGradientDescent AutoConjugateGradient RescalingAutoConjugateGradient": replace(
-            _GRADIENTS, norms=_ANY, cost=_art_steps, takes_mask=True
+            _GRADIENTS, norms=_ANY, cost=_art_steps
         ),
         "AutoAttack UniversalPerturbation TargetedUniversalPerturbation": replace(_GRADIENTS, norms=_ANY),
         "CarliniLInfMethod": replace(_GRADIENTS, has_radius=False),
         "CarliniL2Method DeepFool NewtonFool": _LEAST_L2,
+        "BrendelBethgeAttack": replace(_LEAST_L2, norms=_ANY),
         "ElasticNet": replace(_LEAST_L2, norms=(1.0,)),
         "SquareAttack": Declaration(("scores",), (math.inf, 2.0)),
         "VirtualAdversarialMethod": Declaration(("scores",), _L2),
         "SimBA ZooAttack": replace(_LEAST_L2, needs=("scores",)),
         "HopSkipJump": replace(_LABELS_L2, norms=(2.0, math.inf), takes_mask=True),
-        "GeoDA": replace(_LABELS_L2, norms=(2.0, math.inf)),
+        "GeoDA": replace(_LABELS_L2, norms=(2.0, math.inf, 1.0)),
         "BoundaryAttack SignOPTAttack": _LABELS_L2,
         "CarliniL0Method SaliencyMapMethod ShadowAttack Wasserstein CompositeAdversarialAttackPyTorch": replace(
             _LEAST_L2, norms=()
         ),
+        "AdversarialPatch AdversarialPatchNumpy AdversarialPatchPyTorch": replace(_LEAST_L2, norms=()),
         "PixelAttack ThresholdAttack SpatialTransformation": Declaration(("scores",), (), has_radius=False),
     },
     "torchattacks": {
@@ -70,12 +79,15 @@ STOCK: dict[str, dict[str, Declaration]] = {
         "PGDL2": replace(_FIXED_STEPS, norms=_L2, cost=_torchattacks_steps),
         "PGDRS Jitter": _GRADIENTS,
         "PGDRSL2": replace(_GRADIENTS, norms=_L2),
-        "APGD": replace(_GRADIENTS, norms=(math.inf, 2.0), cost=_torchattacks_steps, draws=_eot_iter),
-        "APGDT AutoAttack": replace(_GRADIENTS, norms=(math.inf, 2.0), draws=_eot_iter),
-        "FAB": replace(_GRADIENTS, norms=_ANY),
+        "APGD": replace(_GRADIENTS, norms=(math.inf, 2.0), cost=_torchattacks_steps, draws=_eot_iter, revision=1),
+        "APGDT": replace(_GRADIENTS, norms=(math.inf, 2.0), draws=_eot_iter),
+        "AutoAttack": replace(_GRADIENTS, norms=(math.inf, 2.0), draws=_eot_iter, revision=rand_revision),
+        # Its L1 search ends in a crash.
+        "FAB": replace(_GRADIENTS, norms=(math.inf, 2.0)),
         "CW DeepFool": _LEAST_L2,
         "EADEN EADL1": replace(_LEAST_L2, norms=(1.0,)),
-        "Square SPSA": Declaration(("scores",), (math.inf, 2.0)),
+        "Square": Declaration(("scores",), (math.inf, 2.0)),
+        "SPSA": Declaration(("scores",)),
         "SparseFool JSMA": replace(_LEAST_L2, norms=()),
         "OnePixel Pixle GN VANILA": Declaration(("scores",), (), has_radius=False),
     },

@@ -12,42 +12,26 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
+from art_vit.attacks.adapters.gradient_watch import GradientWatch
 from art_vit.attacks.adapters.stock import stated_declaration
-from art_vit.attacks.base import attack_seed, given_or_predicted_labels, refuse_unknown
+from art_vit.attacks.adapters.unit_range import UnitRangeModule, WatchedBatch
+from art_vit.attacks.base import (
+    attack_seed,
+    check_limits,
+    check_norm,
+    given_or_predicted_labels,
+    in_pixels,
+    refuse_unknown,
+)
 from art_vit.attacks.declaration import Declaration
-from art_vit.checks import check_choice, check_count, check_seed
-from art_vit.estimators.base import TensorClassifier
-from art_vit.estimators.composed import ComposedModule, outputs
-from art_vit.estimators.inputs import checked_images, clip_bounds, real_classes, to_tensor
+from art_vit.checks import check_choice, check_count, check_number, check_seed
+from art_vit.estimators.inputs import checked_images, real_classes, to_tensor
 from art_vit.estimators.precision import full_precision
-from art_vit.estimators.scores import AsLogits
 from art_vit.estimators.views import as_tensor_classifier
 from art_vit.progress import progress
 from art_vit.randomness import derive_seed, seeded
 
-
-class _UnitRangeModule(ComposedModule):
-    """The estimator as torchattacks expects it: channels first, pixels in 0…1, logits out."""
-
-    def __init__(self, estimator: TensorClassifier) -> None:
-        super().__init__([estimator])
-        self.low, self.high = clip_bounds(estimator, estimator.device)
-        self._as_logits = AsLogits()
-
-    def from_estimator(self, x: Tensor) -> Tensor:
-        x = ((x - self.low) / (self.high - self.low)).clamp(0, 1)
-        return x if self.estimators[0].channels_first else x.movedim(3, 1).contiguous()
-
-    def to_estimator(self, x: Tensor) -> Tensor:
-        return torch.addcmul(
-            self.low, x if self.estimators[0].channels_first else x.movedim(1, 3), self.high - self.low
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        estimator = self.estimators[0]
-        logits = self._as_logits(outputs(estimator, self.to_estimator(x)))
-        # torchattacks' CW needs logits above zero, and its Square writes into them.
-        return logits - (logits.detach().amin(1, keepdim=True) - 1).clamp(-1e4, 0)
+_NORM_NAMES = {np.inf: "Linf", 2: "L2", 1: "L1"}
 
 
 class TorchAttack(EvasionAttack):
@@ -55,7 +39,7 @@ class TorchAttack(EvasionAttack):
 
     :param attack: A class's name, such as `"PGD"`, or anything that makes the attack from a module and `options`.
     :param options: The attack's own arguments. `eps` and `alpha` are in the units of the images. The default
-        `alpha` grows and shrinks with `eps`.
+        `alpha` grows and shrinks with `eps`. `set_params` changes them by name.
     """
 
     # That of the class in torchattacks takes its place, where the table of stock classes has one.
@@ -83,28 +67,47 @@ class TorchAttack(EvasionAttack):
         self.verbose = verbose
         self._check_params()
 
+    def set_params(self, **kwargs: Any) -> None:
+        own = {name: kwargs.pop(name) for name in list(kwargs) if name in self.attack_params}
+        if kwargs:
+            own["options"] = {**own.get("options", self.options), **kwargs}
+        before = vars(self).copy()
+        try:
+            super().set_params(**own)
+        except ValueError:
+            vars(self).update(before)
+            raise
+
+    @torch.inference_mode(False)
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
         refuse_unknown(self, kwargs)
         x = checked_images(self.estimator, x)
         labels = given_or_predicted_labels(self, x, y)
-        module, seed = _UnitRangeModule(as_tensor_classifier(self.estimator)), attack_seed(self)
+        module, seed = UnitRangeModule(as_tensor_classifier(self.estimator)), attack_seed(self)
         device, x_adv = self.estimator.device, np.empty_like(x)
-        exact = not self.declaration.half_precision
+        exact, watch = not self.declaration.half_precision, GradientWatch()
         for start in progress(range(0, len(x), self.batch_size), self._name, verbose=self.verbose):
             batch = slice(start, start + self.batch_size)
             images, batch_labels = module.from_estimator(to_tensor(x[batch], device)), torch.tensor(labels[batch])
             with seeded(seed, start, private=False), torch.enable_grad(), full_precision(exact):
                 attack, batch_labels = self._build(module, derive_seed(seed, start) % 2**31), batch_labels.to(device)
+                module.watched = WatchedBatch(watch, images, batch_labels, self.targeted)
                 if self.targeted:
                     # Beside the targets, torchattacks wants the classes to get away from.
                     self._aim(attack, batch_labels)
                     batch_labels = module(images).argmax(1)
                 result = attack(images, batch_labels)
+                module.watched.end_pass()
             x_adv[batch] = module.to_estimator(result.detach()).clamp(module.low, module.high).numpy(force=True)
+        watch.warn(self._name, len(x))
+        if not np.isfinite(x_adv).all():
+            raise FloatingPointError(f"{self._name} returned NaN, as it may when it divides by a gradient of zero.")
         return x_adv
 
-    def _build(self, module: _UnitRangeModule, seed: int) -> Any:
+    def _build(self, module: UnitRangeModule, seed: int) -> Any:
         import torchattacks
+
+        from art_vit.attacks.adapters.mended_torchattacks import MENDED
 
         make = self.attack
         if isinstance(make, str):
@@ -114,13 +117,23 @@ class TorchAttack(EvasionAttack):
         # The reference's AutoAttack tries at most 9 other classes.
         known = {"seed": seed, "n_classes": min(10, real_classes(self.estimator))}
         options = {**{name: value for name, value in known.items() if name in accepted}, **self.options}
-        span = self._span(module)
-        options.update({name: float(options[name]) / span for name in ("eps", "alpha") if name in options})
+        span = module.span
+        for name in ("eps", "alpha"):
+            if options.get(name) is not None:
+                check_number(name, options[name])
+                options[name] = float(in_pixels(options[name], self.estimator)) / span
+        if "norm" in options:
+            stock = stated_declaration(make)
+            options["norm"] = _NORM_NAMES[
+                check_norm(self._name, options["norm"], (stock or type(self).declaration).norms)
+            ]
+            if stock and "norm" not in accepted:
+                del options["norm"]
         if "eps" in options and "alpha" in accepted and isinstance(accepted["alpha"].default, float):
             # Upstream's step is absolute, and would not reach a radius much larger than its default.
             options.setdefault("alpha", accepted["alpha"].default * options["eps"] / accepted["eps"].default)
         try:
-            return make(module, **options)
+            return MENDED.get(make, make)(module, **options)
         except TypeError as error:
             raise ValueError(f"{self._name} does not take these options: {error}") from error
 
@@ -128,26 +141,36 @@ class TorchAttack(EvasionAttack):
         with contextlib.redirect_stdout(io.StringIO()):
             attack.set_mode_targeted_by_function(lambda images, labels: targets)
 
-    def _span(self, module: _UnitRangeModule) -> float:
-        span = module.high - module.low
-        if not span.isfinite().all() or span.min() != span.max():
-            raise ValueError("torchattacks needs one pixel range for all channels. Give the estimator `clip_values`.")
-        return float(span.max())
+    def _check_classes(self, built: Any) -> None:
+        name, nb_classes = type(built).__name__, self.estimator.nb_classes
+        aims = name == "APGDT" or (name == "AutoAttack" and built.version != "rand")
+        uses_dlr = aims or getattr(built, "loss", None) == "dlr"
+        needed = 4 if aims or self.targeted else 3
+        if uses_dlr and nb_classes < needed:
+            raise ValueError(
+                f"{self._name}'s DLR loss needs at least {needed} classes, and the model has {nb_classes}. "
+                "Use APGD with its default loss, or art_vit's `AutoAttack`."
+            )
+        if self.options.get("n_classes", 0) > nb_classes:
+            raise ValueError(f"`n_classes` is {self.options['n_classes']}, but the model has {nb_classes} classes.")
 
     def _check_params(self) -> None:
         check_count("batch_size", self.batch_size)
         for name in ("targeted", "verbose"):
             check_choice(name, getattr(self, name), (False, True))
         check_seed(self.seed)
+        check_limits(self.options)
         self._name = self.attack if isinstance(self.attack, str) else getattr(self.attack, "__name__", "torchattacks")
-        module = _UnitRangeModule(as_tensor_classifier(self.estimator))
+        module = UnitRangeModule(as_tensor_classifier(self.estimator))
         built = self._build(module, 0)
+        self._check_classes(built)
+        if type(built).__name__ == "APGD":
+            check_choice("loss", built.loss, ("ce", "dlr"))
         if self.targeted and "targeted" not in built.supported_mode:
             raise ValueError(f"torchattacks' {self._name} has no targeted mode.")
         if self.targeted and type(built).__name__ in ("CW", "FAB"):
             raise ValueError(f"torchattacks' targeted {self._name} may settle for any wrong class. Use PGD or PGDL2.")
-        self.eps = built.eps * self._span(module) if getattr(built, "eps", None) is not None else None
+        self.eps = built.eps * module.span if getattr(built, "eps", None) is not None else None
         self.settings = {name: value for name, value in vars(built).items() if isinstance(value, int | float | str)}
-        if stock := stated_declaration(built):
-            self.declaration = stock
+        self.declaration = stated_declaration(built) or type(self).declaration
         self.norm = getattr(built, "norm", next(iter(self.declaration.norms), None))

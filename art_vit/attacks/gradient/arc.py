@@ -73,7 +73,8 @@ class ARC(EnsembleAttack):
         nb_rivals = 1 if self.targeted else min(self.nb_rivals, logits.shape[1] - 1)
         rivals = logits.scatter(1, labels[:, None], -torch.inf).topk(nb_rivals, dim=1).values
         gaps = (logits.gather(1, labels[:, None]) - rivals) * (-1 if self.targeted else 1)
-        normals = torch.stack([input_gradient(gap.sum(), x, retain_graph=True) for gap in gaps.unbind(1)], dim=1)
+        gradients = (input_gradient(gap.sum(), x, retain_graph=True) for gap in gaps.unbind(1))
+        normals = torch.stack([member.on_free_pixels(gradient) for gradient in gradients], dim=1)
         member.gradients_taken += nb_rivals * member.nb_draws * len(x)
         distances = gaps.detach() / lengths(normals.flatten(0, 1), 1).view_as(gaps).clamp_min(1e-30)
         distance, nearest = distances.min(1)
@@ -82,3 +83,5 @@ class ARC(EnsembleAttack):
     def _check_params(self) -> None:
         super()._check_params()
         check_count("nb_rivals", self.nb_rivals)
+        if self.targeted and self.nb_rivals > 2:
+            raise ValueError("A targeted ARC follows one boundary, the target's. Leave `nb_rivals` out.")

@@ -8,7 +8,7 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import DEFAULT_EPS
+from art_vit.attacks.base import DEFAULT_EPS, pixel_span
 from art_vit.attacks.declaration import Cost, register_attack
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.checks import check_number
@@ -52,11 +52,12 @@ class AutoSAGA(EnsembleAttack):
 
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         step = float(self.eps_step or self.eps * max(0.005 / 0.031, 1 / self.max_iter))
-        margin = self._margin(labels)
+        margin, span = self._margin(labels), pixel_span(self.estimator)
         weights = clean.new_ones(len(members), *clean.shape)
         x, momentum = clean, torch.zeros_like(clean)
         for _ in range(self.max_iter):
             gradients = torch.stack([member.gradient(x, self._cross_entropy(labels))[1] for member in members])
+            gradients *= span  # `sharpness` and `learning_rate` are the authors', for pixels in 0…1
             blend = (weights * gradients).sum(0) + momentum
             trial = self._projected(x + step * blend.sign(), clean)
             unfooled = sum(member.gradient(trial, lambda z: margin(z).relu(), masked=False)[1] for member in members)

@@ -11,7 +11,16 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import DEFAULT_EPS, given_or_predicted_labels, refuse_unknown, scale_defaults
+from art_vit.attacks.base import (
+    DEFAULT_EPS,
+    check_limits,
+    checked_mask,
+    given_or_predicted_labels,
+    pixel_span,
+    refuse_other_keywords,
+    refuse_unknown,
+    scale_defaults,
+)
 from art_vit.attacks.declaration import Cost, Declaration
 from art_vit.attacks.geometry import project
 from art_vit.checks import check_choice, check_count, check_number
@@ -26,8 +35,15 @@ from art_vit.progress import progress
 Objective = Callable[[Tensor], Tensor]
 
 
+class WhereItApplies(str):
+    """A default `attention`, which an ensemble with no ViT does without. It prints as the plain word."""
+
+
 class AttackedModel:
-    """One model under attack, seen from the ensemble's image size."""
+    """One model under attack, seen from the ensemble's image size.
+
+    :ivar free: For the batch in hand, 1 where a pixel may change and 0 where it must stay; or None for all.
+    """
 
     def __init__(self, estimator: Any, attention: str | None, nb_draws: int) -> None:
         self._estimator: Any = as_tensor_classifier(estimator)
@@ -35,6 +51,7 @@ class AttackedModel:
         self._as_logits = AsLogits()
         self.nb_draws = 1 if self._estimator.is_deterministic else nb_draws
         self.gradients_taken = 0
+        self.free: Tensor | None = None
 
     def logits(self, x: Tensor) -> Tensor:
         return self._as_logits(check_scores(self._estimator.logits(self._resized(x)))).to(x.device)
@@ -54,14 +71,22 @@ class AttackedModel:
                 logits, mask = self._estimator.logits_and_rollout(self._resized(x))
                 logits = self._as_logits(check_scores(logits)).to(x.device)
                 mask = resized(mask.detach().to(x.device), x.shape[1:], self._estimator.channels_first)
-                mask = mask * x.detach() if self._attention == "rollout_times_image" else mask
+                mask = mask * self._brightness(x.detach()) if self._attention == "rollout_times_image" else mask
                 total.addcmul_(input_gradient(objective(logits).sum(), x), mask)
             else:
                 logits = self.logits(x)
                 total += input_gradient(objective(logits).sum(), x)
             all_logits.append(logits.detach())
         self.gradients_taken += self.nb_draws * len(x)
-        return torch.stack(all_logits).mean(0), total / self.nb_draws
+        return torch.stack(all_logits).mean(0), self.on_free_pixels(total / self.nb_draws)
+
+    def on_free_pixels(self, gradient: Tensor) -> Tensor:
+        return gradient if self.free is None else gradient * self.free
+
+    def _brightness(self, x: Tensor) -> Tensor:
+        """The images in 0…1, as equation 6 has them. A negative pixel would turn its gradient round."""
+        low = clip_bounds(self._estimator, x.device)[0].nan_to_num(neginf=0)
+        return (x - low) / pixel_span(self._estimator)
 
     def _resized(self, x: Tensor) -> Tensor:
         return resized(x, self._estimator.input_shape, self._estimator.channels_first)
@@ -81,6 +106,7 @@ class EnsembleAttack(EvasionAttack):
         ("gradients",),
         half_precision=True,
         cost=lambda attack: Cost(gradients=attack.max_iter),
+        takes_mask=True,
         sees_members=True,
         draws=lambda attack: attack.nb_draws,
     )
@@ -99,7 +125,9 @@ class EnsembleAttack(EvasionAttack):
         nb_draws: int = 1,
         batch_size: int = 32,
         verbose: bool = True,
+        **kwargs: Any,
     ) -> None:
+        refuse_other_keywords(self, kwargs)
         super().__init__(estimator=estimator)
         self.eps = eps
         self.max_iter = max_iter
@@ -110,9 +138,11 @@ class EnsembleAttack(EvasionAttack):
         self.gradients: list[float] = []
         self._check_params()
 
+    @torch.inference_mode(False)
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
-        refuse_unknown(self, kwargs)
+        refuse_unknown(self, kwargs, ("mask",) if self.declaration.takes_mask else ())
         x = checked_images(self.estimator, x)
+        mask = None if kwargs.get("mask") is None else checked_mask(kwargs["mask"], x)
         labels = given_or_predicted_labels(self, x, y)
         members = [AttackedModel(estimator, self.attention, self.nb_draws) for estimator in self.member_estimators()]
         device, x_adv = self.estimator.device, np.empty_like(x)
@@ -121,9 +151,11 @@ class EnsembleAttack(EvasionAttack):
         with progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose) as bar:
             for batch in (slice(start, start + self.batch_size) for start in starts):
                 clean, batch_labels = to_tensor(x[batch], device), torch.from_numpy(labels[batch]).to(device)
+                for member in members:
+                    member.free = None if mask is None else to_tensor(mask[batch], device)
                 x_adv[batch] = self._perturb(members, clean, batch_labels, bar.update).numpy(force=True)
         self.gradients = [member.gradients_taken / max(1, len(x)) for member in members]
-        return x_adv
+        return x_adv if mask is None else np.where(mask, x_adv, x)
 
     @abstractmethod
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
@@ -153,10 +185,14 @@ class EnsembleAttack(EvasionAttack):
 
     def _check_params(self) -> None:
         scale_defaults(self)
+        check_limits({name: getattr(self, name) for name in self.attack_params})
         check_number("eps", self.eps)
         for name in ("max_iter", "nb_draws", "batch_size"):
             check_count(name, getattr(self, name))
         for name in ("targeted", "verbose"):
             check_choice(name, getattr(self, name), (False, True))
         check_choice("attention", self.attention, ("rollout", "rollout_times_image", None))
-        self.member_estimators()
+        members = self.member_estimators()
+        asked_for_attention = self.attention and not isinstance(self.attention, WhereItApplies)
+        if asked_for_attention and not any(as_tensor_classifier(member).has_attention for member in members):
+            raise ValueError(f"`attention` is {self.attention!r}, but no member has attention. Pass attention=None.")

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
+from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack, WhereItApplies
 from art_vit.checks import check_number
+
+_ROLLOUT = WhereItApplies("rollout")
 
 
 @register_attack("Basic", attention=None)
@@ -36,7 +38,7 @@ class SAGA(EnsembleAttack):
         *,
         weights: Sequence[float] | None = None,
         eps_step: float | None = None,
-        attention: str | None = "rollout",
+        attention: str | None = _ROLLOUT,
         **kwargs: Any,
     ) -> None:
         self.weights = weights

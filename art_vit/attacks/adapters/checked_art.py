@@ -1,0 +1,164 @@
+"""ART's white-box attacks as `white_box` returns them: upstream's loops, with checks around them."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from art.attacks import EvasionAttack, evasion
+from torch import Tensor
+
+from art_vit.attacks.adapters.gradient_watch import GradientWatch
+from art_vit.attacks.adapters.stock import declaration_of
+from art_vit.attacks.base import checked_mask, pixel_span, refuse_unknown
+from art_vit.attacks.declaration import Cost
+from art_vit.attacks.geometry import norm_order
+from art_vit.checks import check_number
+from art_vit.estimators.base import NonFiniteGradientError
+from art_vit.estimators.precision import full_precision
+
+
+class _Watched:
+    """Stands in for an estimator during one `generate`. ART itself would turn a NaN gradient into zero."""
+
+    def __init__(self, estimator: Any, watch: GradientWatch, targeted: bool) -> None:
+        self._estimator, self._watch, self._targeted = estimator, watch, targeted
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._estimator, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # ART chooses its code by `isinstance`.
+        return type(self._estimator)
+
+    def loss_gradient(self, x: Any, y: Any, **kwargs: Any) -> Any:
+        gradient = self._estimator.loss_gradient(x, y, **kwargs)
+        flat = _flat_rows(gradient)
+        if flat.any():
+            points, goals = (_as_array(values)[flat] for values in (x, y))
+            agrees = self._estimator.predict(points).argmax(1) == goals.argmax(1)
+            self._watch.note(int((agrees != self._targeted).sum()))
+        return gradient
+
+
+class _WatchedInUnitRange(_Watched):
+    """For ART's L∞ C&W, whose thresholds are written for pixels in 0…1. It asks for two classes' gradients a step."""
+
+    def __init__(self, estimator: Any, watch: GradientWatch, targeted: bool) -> None:
+        super().__init__(estimator, watch, targeted)
+        self.span = pixel_span(estimator)
+        self.clip_values = None if estimator.clip_values is None else np.asarray(estimator.clip_values) / self.span
+        self._first_was_flat: np.ndarray | None = None
+
+    def predict(self, x: np.ndarray, **kwargs: Any) -> np.ndarray:
+        return self._estimator.predict(x * self.span, **kwargs)
+
+    def class_gradient(self, x: np.ndarray, **kwargs: Any) -> np.ndarray:
+        gradient = self._estimator.class_gradient(x * self.span, **kwargs) * self.span
+        flat, first = _flat_rows(gradient), self._first_was_flat
+        if first is not None:
+            self._watch.note(int((flat & first).sum()))
+        self._first_was_flat = flat if first is None else None
+        return gradient
+
+
+def _as_array(values: np.ndarray | Tensor) -> np.ndarray:
+    return values.numpy(force=True) if isinstance(values, Tensor) else values
+
+
+def _flat_rows(gradient: np.ndarray | Tensor) -> np.ndarray:
+    largest = _as_array(torch.as_tensor(gradient).flatten(1).abs().amax(1))
+    if not np.isfinite(largest).all():
+        raise NonFiniteGradientError('The gradient holds NaN or infinity. In half precision, try precision="float32".')
+    return largest == 0
+
+
+def art_norm(norm: Any) -> Any:
+    """ART takes any number, but no spelling such as `"L2"`."""
+    return norm_order(norm) if isinstance(norm, str) and norm != "inf" else norm
+
+
+class CheckedAttack(EvasionAttack):
+    """Comes before an ART class among the bases.
+
+    :ivar steps_for: From the attack's `eps` and `max_iter` to the settings that follow them.
+    """
+
+    steps_for: Callable[[float, int], dict[str, float]] | None = None
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
+        declaration, watch = declaration_of(self), GradientWatch()
+        refuse_unknown(self, kwargs, ("mask",) if declaration.takes_mask else ())
+        mask = {} if kwargs.get("mask") is None else {"mask": checked_mask(kwargs["mask"], x).astype(np.float32)}
+        with full_precision(not declaration.half_precision):
+            x_adv = self._generate_watched(watch, x, y, **mask)
+        watch.warn(type(self).__name__, len(x))
+        return x_adv
+
+    def set_params(self, **kwargs: Any) -> None:
+        if "norm" in kwargs:
+            kwargs["norm"] = art_norm(kwargs["norm"])
+        eps, steps = (kwargs.get(name, getattr(self, name, 1)) for name in ("eps", "max_iter"))
+        if self.steps_for is not None and kwargs.keys() & {"eps", "max_iter"} and np.isscalar(eps):
+            check_number("eps", eps)
+            kwargs = {**self.steps_for(float(eps), max(1, steps)), **kwargs}  # type: ignore[arg-type]
+        elif kwargs.keys() & {"eps_step", "learning_rate"}:
+            self.steps_for = None
+        super().set_params(**kwargs)
+
+    def _generate_watched(self, watch: GradientWatch, x: np.ndarray, y: Any, **kwargs: Any) -> np.ndarray:
+        attack = copy.copy(self)
+        attack._estimator = _Watched(self.estimator, watch, self.targeted)
+        return super(CheckedAttack, attack).generate(x, y, **kwargs)
+
+
+class FastGradientMethod(CheckedAttack, evasion.FastGradientMethod):
+    pass
+
+
+class _Projected(CheckedAttack):
+    def _generate_watched(self, watch: GradientWatch, x: np.ndarray, y: Any, **kwargs: Any) -> np.ndarray:
+        loop = copy.copy(self._attack)
+        loop._estimator = _Watched(self.estimator, watch, self.targeted)
+        if isinstance(loop, evasion.ProjectedGradientDescentPyTorch):
+            # Upstream would send the radius to the device as float64, which Apple's GPUs lack.
+            loop._projection = lambda values, eps, norm: self._attack._projection(values, np.float32(eps), norm)
+        return loop.generate(x=x, y=y, **kwargs)
+
+
+class ProjectedGradientDescent(_Projected, evasion.ProjectedGradientDescent):
+    pass
+
+
+class MomentumIterativeMethod(_Projected, evasion.MomentumIterativeMethod):
+    pass
+
+
+class AutoProjectedGradientDescent(CheckedAttack, evasion.AutoProjectedGradientDescent):
+    pass
+
+
+class CarliniLInfMethod(CheckedAttack, evasion.CarliniLInfMethod):
+    """Upstream's has no radius. `eps` is the one at which it is judged."""
+
+    declaration = replace(
+        declaration_of(evasion.CarliniLInfMethod), has_radius=True, cost=lambda attack: Cost(gradients=attack.max_iter)
+    )
+    attack_params = [*evasion.CarliniLInfMethod.attack_params, "eps"]
+
+    def _generate_watched(self, watch: GradientWatch, x: np.ndarray, y: Any, **kwargs: Any) -> np.ndarray:
+        attack = copy.copy(self)
+        attack._estimator = view = _WatchedInUnitRange(self.estimator, watch, self.targeted)
+        scaled = (x / view.span).astype(np.float32)
+        found = evasion.CarliniLInfMethod.generate(attack, scaled, y)
+        return np.where(found == scaled, x, found * view.span).astype(np.float32)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        if self.targeted:
+            raise ValueError("ART's L∞ C&W discards the examples that reach a target. Use PGD or APGD.")
