@@ -120,7 +120,7 @@ def test_a_query_attack_keeps_to_radius_range_and_budget(name, case, data):
         "eps": SHARES_OF_THE_RANGE.map(lambda share: share * case.span),
         "norm": st.sampled_from([np.inf, 2]),
         "targeted": st.just(False) if name == "GeoDA" else st.booleans(),
-        "reread": st.booleans(),
+        "reread": st.just(True) if name == "NES" else st.booleans(),
         "margin": st.sampled_from([0.0, 5.0]),
         "nb_restarts": st.sampled_from([1, 3]),
     }

@@ -38,13 +38,22 @@ class Oracle:
         """The number of points that each image can still ask about."""
         return (self.limit - self.spent).clamp_min(0) // self._budget.repeats
 
-    def logits(self, ids: Tensor, points: Tensor, *, exact: bool = False) -> tuple[Tensor, Tensor]:
-        """Which queries the budget allowed, and for those the answers (queries, repeats, K). `exact` means float32."""
+    def logits(
+        self, ids: Tensor, points: Tensor, *, exact: bool = False, within_budget: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Which queries the budget allowed, and for those the answers (queries, repeats, K).
+
+        :param exact: Answer in float32.
+        :param within_budget: The caller has made sure of that from `left`, which spares the host a wait for a GPU.
+        """
         repeats, batch_size = self._budget.repeats, self._budget.batch_size
-        turn = torch.arange(len(ids), device=ids.device) - torch.searchsorted(ids, ids)
-        allowed = turn < self.left()[ids]
-        if not allowed.all():
-            ids, points = ids[allowed], points[allowed]
+        if within_budget or not len(ids):
+            allowed = torch.ones_like(ids, dtype=torch.bool)
+        else:
+            turn = torch.arange(len(ids), device=ids.device) - torch.searchsorted(ids, ids)
+            allowed = turn < self.left()[ids]
+            if len(rows := allowed.nonzero()[:, 0]) < len(ids):
+                ids, points = ids[rows], points[rows]
         if not len(ids):
             return allowed, points.new_zeros(0, repeats, self._answers.nb_classes)
         self.spent.index_add_(0, ids, torch.full_like(ids, repeats))

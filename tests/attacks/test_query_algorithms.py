@@ -176,3 +176,15 @@ def test_simba_asks_about_every_image_in_every_batch(reread):
     target = BlackBoxClassifier(lambda x: sizes.append(len(x)) or model.predict(x), SHAPE, 2, clip_values=(0, 1))
     SimBA(target, epsilon=0.001, max_queries=300, reread=reread, **QUIET).generate(X, Y)
     assert sizes == [len(X)] * 300
+
+
+@pytest.mark.parametrize("kind", [Square, NES, RayS])
+def test_a_model_that_rounds_its_images_is_attacked_on_its_grid(kind):
+    """A radius of 7.65 grey levels would reach the model as 8."""
+    x = np.full_like(X, 128 / 255)
+    for levels, expected in (7.5, False), (5, True):
+        model = wrap(Linear(W, (W.sum() / 2 + levels * np.abs(W).sum()) / 255), SHAPE, 2)
+        rounding = BlackBoxClassifier(lambda x, m=model: m.predict(np.round(x * 255) / 255), SHAPE, 2, (0, 1))
+        rounding.quantised = True
+        attack = kind(rounding, eps=0.03, max_queries=600, **QUIET)
+        assert np.abs(attack.generate(x, Y) - x).max() <= 7 / 255 + 1e-6 and (attack.succeeded == expected).all()

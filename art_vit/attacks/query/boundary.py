@@ -12,6 +12,7 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.geometry import lengths, per_image, unit
 from art_vit.attacks.query.query_attack import BoundaryWalk
 from art_vit.attacks.query.search import LabelSearch
+from art_vit.attacks.query.selection import indices_of, put, reads_are_free
 from art_vit.checks import check_number
 
 _HALVINGS = 6
@@ -29,7 +30,7 @@ class Boundary(BoundaryWalk, BoundaryAttack):
     :param min_epsilon: The walk also ends once `epsilon` is smaller than this.
     """
 
-    declaration = replace(BoundaryWalk.declaration, norms=(2.0,))
+    declaration = replace(BoundaryWalk.declaration, norms=(2.0,), takes_mask=True)
     attack_params = [
         *BoundaryWalk.attack_params,
         *("delta", "epsilon", "step_adapt", "num_trial", "sample_size", "init_size", "min_epsilon"),
@@ -77,35 +78,44 @@ class Boundary(BoundaryWalk, BoundaryAttack):
         while True:
             search.done |= (failures >= self.num_trial) | (epsilon < self.min_epsilon)
             search.done |= steps >= (math.inf if self.max_iter is None else self.max_iter)
-            ids = search.active()
+            left = search.left()
+            active = ~search.done & (left > 0)
+            inward = active & survived.any(1)
+            sideways = active & ~inward
+            asked = (survived & inward[:, None]) | sideways[:, None]
+            ids, drawing, places, moving, short = indices_of(
+                active, sideways, asked.flatten(), (asked & inward[:, None]).flatten(), asked.sum(1) > left
+            )
             if not len(ids):
                 break
-            inward = survived[ids].any(1)
-            sideways = ids[~inward]
-            samples[sideways] = self._on_sphere(search, sideways, current[sideways], delta[sideways])
-            asked = survived[ids] | ~inward[:, None]
-            rows, columns = asked.nonzero(as_tuple=True)
-            points = samples[ids[rows], columns]
-            moving = inward[rows].nonzero()[:, 0]
-            owners = ids[rows[moving]]
-            points[moving] = points[moving].lerp_(search.clean[owners], per_image(epsilon[owners], points))
-            hits = asked.masked_scatter(asked, search.is_adversarial(ids[rows], points))
+            samples[drawing] = self._on_sphere(search, drawing, current[drawing], delta[drawing])
+            # `places` and `moving` count through all samples of all images. `position` finds them among `points`.
+            points, position = samples.flatten(0, 1)[places], asked.flatten().cumsum(0) - 1
+            owners = moving // self.sample_size
+            nearer = points[position[moving]].lerp_(search.clean[owners], per_image(epsilon[owners], points))
+            points[position[moving]] = nearer
+            hits = torch.zeros_like(asked)
+            hits.view(-1)[places] = search.is_adversarial(
+                places // self.sample_size, points, within_budget=not len(short)
+            )
             ratio, any_hit = hits.sum(1) / asked.sum(1), hits.any(1)
             factor = torch.where(ratio < 0.2, self.step_adapt, torch.where(ratio > 0.5, 1 / self.step_adapt, 1.0))
             # Without the caps, a coin flip would grow the steps to infinity.
-            delta[sideways] = (delta[sideways] * factor[~inward]).clamp_max(100)
-            epsilon[ids[inward]] = (epsilon[ids[inward]] * factor[inward]).clamp_max(0.99)
-            failures[ids] = torch.where(any_hit, 0, failures[ids] + 1)
-            survived[sideways] = hits[~inward]
+            delta = torch.where(sideways, (delta * factor).clamp_max(100), delta)
+            epsilon = torch.where(inward, (epsilon * factor).clamp_max(0.99), epsilon)
+            failures = torch.where(any_hit, 0, failures + active)
             arrived = inward & any_hit
+            survived = torch.where(sideways[:, None], hits, survived & ~arrived[:, None])
+            steps += arrived
             distance = torch.full(asked.shape, torch.inf, device=search.device)
-            distance[rows[moving], columns[moving]] = lengths(points[moving] - search.clean[owners])
+            distance.view(-1)[moving] = lengths(nearer - search.clean[owners])
             closest = distance.masked_fill_(~hits, torch.inf).argmin(1, keepdim=True)
-            position = (asked.flatten().cumsum(0) - 1).view_as(asked).gather(1, closest)[arrived, 0]
-            ids = ids[arrived]
-            current[ids], survived[ids] = points[position], False
-            steps[ids] += 1
-            search.record(ids, current[ids])
+            chosen = position.view_as(asked).gather(1, closest)[:, 0]
+            # Where reading is free, only the images that arrived are copied.
+            ids = arrived.nonzero()[:, 0] if reads_are_free(arrived) else ids
+            closer = points[chosen[ids]]
+            put(current, ids, arrived[ids], closer)
+            search.record(ids, closer, arrived[ids])
 
     def _on_sphere(self, search: LabelSearch, ids: Tensor, points: Tensor, delta: Tensor) -> Tensor:
         """Samples (n, sample_size, C, H, W) at the points' distance from the clean images."""
@@ -113,6 +123,8 @@ class Boundary(BoundaryWalk, BoundaryAttack):
         offset = points.flatten(1) - clean
         outward, shrink = unit(offset), (1 + delta**2).rsqrt()
         noise = search.normal(len(ids), self.sample_size, clean.shape[1])
+        if search.mask is not None:
+            noise *= search.mask[ids].flatten(1)[:, None]
         scale = (delta * shrink * lengths(offset))[:, None, None] / noise.norm(dim=2, keepdim=True)
         noise.baddbmm_(noise @ outward[:, :, None], outward[:, None], alpha=-1)
         samples = torch.addcmul((clean + offset * shrink[:, None])[:, None], noise, scale)

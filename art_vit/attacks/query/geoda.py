@@ -1,5 +1,7 @@
 """GeoDA, the geometric decision-based attack (Rahmati et al. 2020)."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,13 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.geometry import lengths, norm_order, per_image, steepest
 from art_vit.attacks.query.dct import cosine_waves
 from art_vit.attacks.query.query_attack import BoundaryWalk
-from art_vit.attacks.query.search import LabelSearch, add_rows, probe_batches
+from art_vit.attacks.query.search import LabelSearch
+from art_vit.attacks.query.selection import add_rows, probe_batches
 from art_vit.checks import check_number
 
 _LINE_SEARCH_QUERIES = 20
 _LEAST_PROBES = 50
+_MOST_ROUNDS = 10_000
 _NOISY_STARTS = 25
 
 
@@ -30,6 +34,7 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
     :param sigma: The probes' standard deviation, as a share of the pixel range.
     """
 
+    declaration = replace(BoundaryWalk.declaration, norms=(2.0, math.inf, 1.0), takes_mask=True)
     attack_params = [*BoundaryWalk.attack_params, "norm", "sub_dim", "bin_search_tol", "lambda_param", "sigma"]
     presets = {"gu2023": {"sub_dim": 20, "max_iter": 4000, "bin_search_tol": 1e-4, "lambda_param": 0.6, "sigma": 2e-4}}
     _upstream = evasion.GeoDA
@@ -56,6 +61,8 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
         n, C, H, W = search.clean.shape
         rows, columns = (cosine_waves(size, search.device)[: self.sub_dim] for size in (H, W))
         sigma = search.span * max(self.sigma * self.probe_scale, 8 * search.rounding)
+        # A probe is spread over all pixels, and must move them by about a grey level to be seen at all.
+        sigma = max(sigma, search.grain * math.sqrt(H * W / (len(rows) * len(columns))))
 
         def ever_noisier(ids: Tensor, attempt: int) -> Tensor:
             if attempt >= _NOISY_STARTS:
@@ -70,12 +77,14 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
         normal = current.new_zeros(n, C, len(rows), len(columns))
         for wanted in self._schedule():
             counts = (search.left() - _LINE_SEARCH_QUERIES).clamp_max(wanted)
-            ids = (~search.done & (counts > 0)).nonzero()[:, 0]
+            ids = search.active(counts > 0)
             for batch in probe_batches(counts[ids], self.batch_size):
                 owners, noise = ids[batch], search.normal(len(batch), *normal.shape[1:])
-                probes = search.clip(current[owners].add_(rows.T @ noise @ columns, alpha=sigma))
-                add_rows(normal, owners, (search.is_adversarial(owners, probes) * 2.0 - 1) / counts[owners], noise)
-            direction = steepest(rows.T @ normal[ids] @ columns, norm_order(self.norm))
+                offsets = search.on_free_pixels(owners, rows.T @ noise @ columns)
+                probes = search.clip(current[owners].add_(offsets, alpha=sigma))
+                sides = search.is_adversarial(owners, probes, within_budget=True) * 2.0 - 1
+                add_rows(normal, owners, sides / counts[owners], noise)
+            direction = steepest(search.on_free_pixels(ids, rows.T @ normal[ids] @ columns), norm_order(self.norm))
             ids, crossed = self._cross(search, ids, direction)
             current[ids] = self._to_boundary(search, ids, crossed)
 
@@ -84,7 +93,7 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
         budget = self.max_queries // self.repeats
         budget = budget if self.max_iter is None else min(budget, self.max_iter)
         plan = np.array([max(0, budget - _LINE_SEARCH_QUERIES)])
-        for nb_rounds in range(2, budget // _LEAST_PROBES):
+        for nb_rounds in range(2, min(budget // _LEAST_PROBES, _MOST_ROUNDS)):
             growth = self.lambda_param ** (-2 / 3 * np.arange(nb_rounds))
             counts = (budget - (nb_rounds + 1) * _LINE_SEARCH_QUERIES) * growth / growth.sum()
             if counts.min() < _LEAST_PROBES:
@@ -96,11 +105,14 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
         """Go further and further from the clean images, and return those that cross the boundary, and where."""
         points, crossed = search.clean[ids], torch.zeros_like(ids, dtype=torch.bool)
         for doubling in range(1, 8):
-            rows = (~crossed).nonzero()[:, 0]
+            rows = search.rows_with_budget(ids, ~crossed)
+            if not len(rows):
+                break
             length = per_image(search.distance[ids[rows]] * 2 ** (doubling - 0.5), points)
             points[rows] = search.clip(search.clean[ids[rows]].addcmul_(direction[rows], length))
-            crossed[rows] = search.attempt(ids[rows], points[rows])
-        return ids[crossed], points[crossed]
+            crossed[rows] = search.attempt(ids[rows], points[rows], within_budget=True)
+        rows = crossed.nonzero()[:, 0]
+        return ids[rows], points[rows]
 
     def _to_boundary(self, search: LabelSearch, ids: Tensor, far: Tensor) -> Tensor:
         tolerance = search.span * max(self.bin_search_tol, search.rounding)

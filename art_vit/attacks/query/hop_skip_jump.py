@@ -11,7 +11,8 @@ from torch import Tensor
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.geometry import lengths, norm_order, per_image, steepest
 from art_vit.attacks.query.query_attack import BoundaryWalk
-from art_vit.attacks.query.search import LabelSearch, add_rows, probe_batches
+from art_vit.attacks.query.search import LabelSearch
+from art_vit.attacks.query.selection import add_rows, probe_batches, put
 
 _MOST_HALVINGS = 15
 
@@ -31,7 +32,6 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
     attack_params = [*BoundaryWalk.attack_params, "norm", "max_eval", "init_eval", "init_size"]
     presets = {"gu2023": {"max_iter": 20, "max_eval": 10_000, "init_eval": 100, "init_size": 100}}
     _upstream = evasion.HopSkipJump
-    _per_image_options = ("x_adv_init", "mask")
 
     def __init__(
         self,
@@ -60,10 +60,10 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
             wanted = min(int(self.init_eval * math.sqrt(step + 1)), self.max_eval)
             # Leave enough for the step and the way back, or the probes would be wasted.
             counts = (search.left() - halvings - 3).clamp_max(wanted)
-            ids = (~search.done & (counts > 1)).nonzero()[:, 0]
+            ids = search.active(counts > 1)
             if not len(ids):
                 break
-            floor = 2 * search.rounding * search.span * math.sqrt(size)
+            floor = max(2 * search.rounding * search.span, search.grain) * math.sqrt(size)
             probes = (self.probe_scale * radius[ids]).clamp_min(floor)
             direction = steepest(self._normal(search, ids, current[ids], probes, counts[ids]), order)
             length = search.distances(ids, current[ids]) / math.sqrt(step + 1)
@@ -88,13 +88,12 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
         for rows in probe_batches(counts, self.batch_size):
             shape = (len(rows), *points.shape[1:])
             noise = search.normal(*shape) if self.norm == 2 else search.uniform(*shape).sub_(0.5)
-            if search.mask is not None:
-                noise *= search.mask[ids[rows]]
+            search.on_free_pixels(ids[rows], noise)
             centres = points[rows]
             probes = search.clip(
                 centres.addcmul(noise, per_image(radius[rows] / lengths(noise).clamp_min(1e-30), noise))
             )
-            sides = search.is_adversarial(ids[rows], probes) * 2.0 - 1
+            sides = search.is_adversarial(ids[rows], probes, within_budget=True) * 2.0 - 1
             offsets = torch.sub(probes, centres, out=noise)
             add_rows(signed, rows, sides, offsets)
             add_rows(plain, rows, torch.ones_like(sides), offsets)
@@ -104,12 +103,13 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
 
     def _step(self, search: LabelSearch, ids: Tensor, points: Tensor, step: Tensor) -> Tensor:
         """Halve the step until it stays adversarial. On a random model it may never, and then the point stays."""
-        rows = torch.arange(len(ids), device=search.device)
+        pending = torch.ones_like(ids, dtype=torch.bool)
         for halving in range(_MOST_HALVINGS):
-            candidates = search.clip(points[rows].add_(step[rows], alpha=0.5**halving))
-            hit = search.attempt(ids[rows], candidates)
-            points[rows[hit]] = candidates[hit]
-            rows = rows[~hit]
+            rows = search.rows_with_budget(ids, pending)
             if not len(rows):
                 break
+            candidates = search.clip(points[rows].add_(step[rows], alpha=0.5**halving))
+            hit = search.attempt(ids[rows], candidates, within_budget=True)
+            put(points, rows, hit, candidates)
+            pending[rows] = ~hit
         return points

@@ -14,8 +14,9 @@ from art_vit.attacks.base import DEFAULT_EPS, OfRange
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.geometry import norm_order, per_image, project, steepest, unit
 from art_vit.attacks.query.query_attack import ScoreAttack
-from art_vit.attacks.query.search import ScoreSearch, add_rows, probe_batches
-from art_vit.checks import check_choice, check_count, check_number
+from art_vit.attacks.query.search import ScoreSearch
+from art_vit.attacks.query.selection import add_rows, probe_batches, put
+from art_vit.checks import check_count, check_number
 from art_vit.estimators.repeatability import watching_draws
 from art_vit.estimators.views import Answers
 
@@ -31,11 +32,13 @@ class NES(ScoreAttack):
     :param tile: Probes are constant on squares of this many pixels, so there are fewer unknowns.
     :param eps_step: By default a quarter of `eps`.
     :param decay: The momentum.
+    :param reread: Always true.
     """
 
     declaration = replace(
         ScoreAttack.declaration,
         norms=(math.inf, 2.0),
+        takes_mask=True,
         probes_leave_radius=True,
         withstands_noise=lambda attack: attack.sigma >= attack.eps / 2 and attack.margin > 0,
     )
@@ -61,6 +64,7 @@ class NES(ScoreAttack):
         tile: int = 1,
         eps_step: float | None = None,
         decay: float = 0.9,
+        reread: bool = True,
         **kwargs: Any,
     ) -> None:
         self.eps = eps
@@ -70,47 +74,53 @@ class NES(ScoreAttack):
         self.tile = tile
         self.eps_step = eps_step
         self.decay = decay
-        super().__init__(estimator, **kwargs)
+        super().__init__(estimator, reread=reread, **kwargs)
 
     def _search(self, search: ScoreSearch) -> Tensor:
         (n, C, H, W), order = search.clean.shape, norm_order(self.norm)
-        sigma = max(self.sigma, 4 * search.rounding * search.span)
+        sigma = max(self.sigma, 4 * search.rounding * search.span, search.grain)
         current, best, lowest = search.clean.clone(), search.clean.clone(), search.clean_loss.clone()
         momentum = current.new_zeros(n, C, math.ceil(H / self.tile), math.ceil(W / self.tile))
         watch = None
         for _ in self._iterations():
             # One query for the new point, and in half precision one to confirm it.
             pairs = ((search.left() - (2 if search.rounding else 1)) // 2).clamp_max(self.nb_samples // 2)
-            ids = (~search.done & (pairs > 0)).nonzero()[:, 0]
+            ids = search.active(pairs > 0)
             if not len(ids):
                 break
             gradient = torch.zeros_like(momentum[ids])
             for rows in probe_batches(pairs[ids], max(1, self.batch_size // 2)):
                 noise = search.normal(len(rows), *momentum.shape[1:])
-                points, offset = current[ids[rows]], self._enlarged(noise, H, W)
+                points, offset = current[ids[rows]], self._enlarged(search, ids[rows], noise)
                 probes = torch.stack([points.add(offset, alpha=sigma), points.sub(offset, alpha=sigma)], dim=1)
-                losses = search.probe(ids[rows].repeat_interleave(2), search.clip(probes.flatten(0, 1)))
+                losses = search.probe(
+                    ids[rows].repeat_interleave(2), search.clip(probes.flatten(0, 1)), within_budget=True
+                )
                 add_rows(gradient, rows, (losses[::2] - losses[1::2]).nan_to_num(0, 0, 0), noise)
             momentum[ids] = self.decay * momentum[ids] + unit(gradient)
-            step = (self.eps_step or self.eps / 4) * steepest(self._enlarged(momentum[ids], H, W), order)
-            current[ids] = search.clip(project(current[ids] - step, search.clean[ids], self.eps, order))
+            step = (self.eps_step or search.eps / 4) * steepest(self._enlarged(search, ids, momentum[ids]), order)
+            current[ids] = stepped = search.clip(project(current[ids] - step, search.clean[ids], search.eps, order))
             # Asking `is_deterministic` would spend queries, so the first attempt is watched instead.
             with watching_draws(undo=False) if watch is None else nullcontext(watch) as watch:
-                loss = search.attempt(ids, current[ids])
-            improved = ids[loss < lowest[ids]]
-            best[improved], lowest[ids] = current[improved], torch.minimum(loss, lowest[ids])
+                loss = search.attempt(ids, stepped, within_budget=True)
+            put(best, ids, loss < lowest[ids], stepped)
+            lowest[ids] = torch.minimum(loss, lowest[ids])
         # On a random model the lowest loss may be a lucky draw.
         repeats = watch is not None and not watch.drew and Answers(self.estimator).can_be_watched
         use_best = (search.first_success >= 0) & repeats
         return torch.where(per_image(use_best, current), best, current)
 
-    def _enlarged(self, tiles: Tensor, H: int, W: int) -> Tensor:
-        return tiles if self.tile == 1 else F.interpolate(tiles, scale_factor=self.tile)[..., :H, :W]
+    def _enlarged(self, search: ScoreSearch, ids: Tensor, tiles: Tensor) -> Tensor:
+        """Values on tiles as a change of the free pixels."""
+        H, W = search.clean.shape[2:]
+        pixels = tiles if self.tile == 1 else F.interpolate(tiles, scale_factor=self.tile)[..., :H, :W]
+        return search.on_free_pixels(ids, pixels)
 
     def _check_params(self) -> None:
         super()._check_params()
         check_number("eps", self.eps, above=True)
-        check_choice("norm", norm_order(self.norm), (math.inf, 2))
+        if not self.reread:
+            raise ValueError("NES keeps no answer from one step to the next, so `reread` can only be True.")
         check_count("nb_samples", self.nb_samples, 2)
         check_number("sigma", self.sigma, above=True)
         check_count("tile", self.tile)

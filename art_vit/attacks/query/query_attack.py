@@ -16,9 +16,19 @@ from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
-from art_vit.attacks.base import attack_seed, given_labels, refuse_unknown, scale_defaults
+from art_vit.attacks.base import (
+    attack_seed,
+    check_limits,
+    check_norm,
+    checked_mask,
+    given_labels,
+    pixel_span,
+    refuse_other_keywords,
+    refuse_unknown,
+    scale_defaults,
+)
 from art_vit.attacks.declaration import Cost, Declaration
-from art_vit.attacks.geometry import norm_order
+from art_vit.attacks.geometry import norm_order, per_image
 from art_vit.attacks.query.search import CLEARANCES, LabelSearch, ScoreSearch, Search, SearchProblem
 from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.defences.aaa import mirror_margin
@@ -81,7 +91,9 @@ class QueryAttack(EvasionAttack):
         channels_first: bool | None = None,
         seed: int | None = None,
         verbose: bool = True,
+        **kwargs: Any,
     ) -> None:
+        refuse_other_keywords(self, kwargs)
         # Not upstream's constructor, which has no `max_iter=None` and in places computes from it.
         EvasionAttack.__init__(self, estimator=estimator)
         self.max_queries = max_queries
@@ -110,9 +122,10 @@ class QueryAttack(EvasionAttack):
         """The share of images with an adversarial point within `eps`, after each of `checkpoints` queries."""
         return (self.distances <= eps * (1 + 1e-5) + 1e-6).mean(0)
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
-        refuse_unknown(self, kwargs, self._per_image_options)
+        refuse_unknown(self, kwargs, self._per_image_options + ("mask",) * self.declaration.takes_mask)
         x = checked_images(self.estimator, x)
         if x.ndim != 4:
             raise ValueError(f"{type(self).__name__} attacks batches of images with 4 axes, not shape {x.shape}.")
@@ -145,10 +158,11 @@ class QueryAttack(EvasionAttack):
                     low=low,
                     high=high,
                     order=norm_order(self.norm),
-                    eps=getattr(self, "eps", None),
+                    eps=self._radius(),
                     rounding=0.0 if exact else torch.finfo(torch.float16).eps,
                     checkpoints=torch.from_numpy(self.checkpoints).to(answers.device),
                     generator=generator,
+                    grain=self._grain(),
                 )
                 own = {name: self._inward(value[group], answers.device) for name, value in options.items()}
                 search = self._run(oracle, problem, **own)
@@ -168,6 +182,16 @@ class QueryAttack(EvasionAttack):
 
     def _warn(self) -> None:
         pass
+
+    def _grain(self) -> float:
+        return pixel_span(self.estimator) / 255 if getattr(self.estimator, "quantised", False) else 0.0
+
+    def _radius(self) -> float | None:
+        """A model that rounds its images would see an L∞ radius rounded too, perhaps upwards."""
+        eps, grain = getattr(self, "eps", None), self._grain()
+        if eps is None or not 0 < grain <= eps or norm_order(self.norm) != math.inf:
+            return eps
+        return min(eps, math.floor(eps / grain + 1e-4) * grain)
 
     def _group_size(self) -> int:
         return _BATCHES_IN_A_GROUP * self.batch_size
@@ -189,6 +213,8 @@ class QueryAttack(EvasionAttack):
         return x.min(), x.max()
 
     def _option(self, name: str, value: np.ndarray, x: np.ndarray) -> np.ndarray:
+        if name == "mask":
+            return checked_mask(value, x)
         try:
             value = np.broadcast_to(value, x.shape)
         except ValueError:
@@ -209,6 +235,11 @@ class QueryAttack(EvasionAttack):
         for name in self.attack_params:
             if isinstance(getattr(self, name), np.generic):
                 setattr(self, name, getattr(self, name).item())
+        check_limits({name: getattr(self, name) for name in self.attack_params})
+        if "norm" in self.attack_params:
+            order = check_norm(type(self).__name__, self.norm, self.declaration.norms)
+            # As ART spells it.
+            self.norm = self.norm if self.norm in ("inf", order) else order
         for name in ("max_queries", "repeats", "batch_size"):
             check_count(name, getattr(self, name))
         if self.max_iter is not None:
@@ -218,6 +249,8 @@ class QueryAttack(EvasionAttack):
         for name in ("targeted", "verbose"):
             check_choice(name, getattr(self, name), (False, True))
         check_choice("channels_first", self.channels_first, (None, False, True))
+        if self.channels_first is not None and self.channels_first != self._is_channels_first():
+            raise ValueError(f"`channels_first` is {self.channels_first}, but the estimator states the opposite.")
         check_seed(self.seed)
         if self._upstream is not None:
             settings = {name: getattr(self, name) for name in self.attack_params}
@@ -252,8 +285,9 @@ class ScoreAttack(QueryAttack):
 
     def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
         search = ScoreSearch(oracle, problem, self.margin, self._true_margins, self._reads_odds and not self.aaa_period)
+        search.mask = options.get("mask")
         last = self._search(search)
-        search.best[~search.done] = last[~search.done]
+        search.best = torch.where(per_image(search.done, last), search.best, last)
         return search
 
     @abstractmethod

@@ -13,6 +13,7 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.geometry import per_image
 from art_vit.attacks.query.query_attack import QueryAttack
 from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
+from art_vit.attacks.query.selection import put
 from art_vit.checks import check_number
 from art_vit.estimators.oracle import Oracle
 
@@ -47,11 +48,11 @@ class RayS(QueryAttack):
         position = torch.arange(size, dtype=torch.int32, device=search.device)
         signs = torch.ones(n, size, dtype=torch.int8, device=search.device)
         # An image bisects while there is a gap between `low` and `radius`; otherwise it tries its next flip.
-        radius = search.clean.new_full((n,), max(search.span, self.eps))
+        radius = search.clean.new_full((n,), max(search.span, search.eps))
         low = radius.clone()
         flips, last_kept = torch.zeros_like(search.first_success), torch.zeros_like(search.first_success)
         while True:
-            bisecting = (radius - low > self.tolerance * search.span) | (low < self.eps)
+            bisecting = (radius - low > self.tolerance * search.span) | (low < search.eps)
             # After a whole round with no gain, the next would ask the same questions.
             spent = (flips - last_kept >= len(blocks)) | (
                 flips >= (math.inf if self.max_iter is None else self.max_iter)
@@ -65,23 +66,25 @@ class RayS(QueryAttack):
             flipped = (position >= start[:, None]) & (position < end[:, None])
             trial = signs[ids] * (1 - 2 * flipped.to(torch.int8))
             # Trying `eps` first may end the search at once, and else shortens it.
-            middle = torch.where(low[ids] < self.eps, self.eps, (low[ids] + radius[ids]) / 2)
+            middle = torch.where(low[ids] < search.eps, search.eps, (low[ids] + radius[ids]) / 2)
             length = torch.where(bisecting, middle, radius[ids])
             points = self._along(search, ids, trial, length)
-            hit = search.is_adversarial(ids, points)
+            hit = search.is_adversarial(ids, points, within_budget=True)
             if search.rounding:
-                rows = (hit & (search.distances(ids, points) <= self.eps * 1.001)).nonzero()[:, 0]
-                hit[rows] = search.is_adversarial(ids[rows], points[rows], exact=True)
-            search.record(ids[hit], points[hit])
+                unconfirmed = hit & (search.distances(ids, points) <= search.eps * 1.001)
+                hit &= ~unconfirmed
+                rows = search.rows_with_budget(ids, unconfirmed)
+                hit[rows] = search.is_adversarial(ids[rows], points[rows], exact=True, within_budget=True)
+            search.record(ids, points, hit)
             kept = hit & ~bisecting
-            signs[ids[kept]] = trial[kept]
+            put(signs, ids, kept, trial)
             flips[ids] += ~bisecting
             last_kept[ids] = torch.where(hit & bisecting, flips[ids], last_kept[ids])
             low[ids] = torch.where(kept, 0, torch.where(bisecting & ~hit, length, low[ids]))
-            radius[ids[hit]] = length[hit]
+            radius[ids] = torch.where(hit, length, radius[ids])
             search.done |= search.first_success >= 0
         failed = (search.first_success < 0).nonzero()[:, 0]
-        search.best[failed] = self._along(search, failed, signs[failed], radius.new_full(failed.shape, self.eps))
+        search.best[failed] = self._along(search, failed, signs[failed], radius.new_full(failed.shape, search.eps))
         return search
 
     def _along(self, search: LabelSearch, ids: Tensor, signs: Tensor, length: Tensor) -> Tensor:

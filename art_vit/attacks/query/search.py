@@ -1,12 +1,16 @@
 """The state of a query attack on one group of images: what it may ask, and the best that it has found."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from art_vit.attacks.geometry import lengths, per_image
+from art_vit.attacks.query.selection import add_rows as add_rows
+from art_vit.attacks.query.selection import probe_batches as probe_batches
+from art_vit.attacks.query.selection import put, reads_are_free
 from art_vit.estimators.oracle import Oracle
 from art_vit.estimators.scores import goal_reached, margins
 
@@ -29,26 +33,33 @@ class SearchProblem:
     rounding: float  # the model's relative rounding error; 0 in float32
     checkpoints: Tensor
     generator: torch.Generator
+    grain: float = 0.0  # the grey level to which the model rounds its images, if it does
 
 
 Task = SearchProblem  # the released name
 
 
 class Search:
-    """Opens with one query of each clean image, which gives its label if there is none, and may finish it at once."""
+    """Opens with one query of each clean image, which gives its label if there is none, and may finish it at once.
+
+    `ids` are sorted indices of images. Pass `within_budget=True` where they are sure to have enough queries `left`, as
+    those from `active` have for one point each: the host then need not wait for a GPU to tell.
+    """
 
     def __init__(self, oracle: Oracle, problem: SearchProblem) -> None:
         self._oracle = oracle
         self._problem = problem
         self.clean, self.device, self.rounding = problem.clean, problem.clean.device, problem.rounding
         self.span = float((problem.high - problem.low).max())
+        self.eps, self.grain = problem.eps or 0.0, problem.grain
+        self.mask: Tensor | None = None
         self.best = problem.clean.clone()
         self.distance = problem.clean.new_full((len(problem.clean),), torch.inf)
         self.curve = self.distance[:, None].repeat(1, len(problem.checkpoints))
         self.first_success = torch.full_like(oracle.spent, -1)
         self.done = torch.zeros_like(oracle.spent, dtype=torch.bool)
         self._everyone = torch.arange(len(problem.clean), device=self.device)
-        self._clean_logits = oracle.logits(self._everyone, problem.clean, exact=True)[1]
+        self._clean_logits = oracle.logits(self._everyone, problem.clean, exact=True, within_budget=True)[1]
         self._labels = self._clean_logits.mean(1).argmax(1) if problem.labels is None else problem.labels
         if problem.reject_class is not None and (self._labels == problem.reject_class).any():
             raise ValueError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
@@ -56,8 +67,13 @@ class Search:
     def left(self) -> Tensor:
         return self._oracle.left()
 
-    def active(self) -> Tensor:
-        return (~self.done & (self.left() > 0)).nonzero()[:, 0]
+    def active(self, among: Tensor | bool = True) -> Tensor:
+        """The images that are not done, and have a query left."""
+        return (~self.done & (self.left() > 0) & among).nonzero()[:, 0]
+
+    def on_free_pixels(self, ids: Tensor, change: Tensor) -> Tensor:
+        """In place: zero where the mask holds a pixel fixed."""
+        return change if self.mask is None else change.mul_(self.mask[ids])
 
     def clip(self, points: Tensor) -> Tensor:
         """In place."""
@@ -78,20 +94,22 @@ class Search:
     def signs(self, *shape: int) -> Tensor:
         return self.integers(2, *shape) * 2.0 - 1
 
-    def record(self, ids: Tensor, points: Tensor) -> None:
-        """Note adversarial points, at most one for each image."""
+    def record(self, ids: Tensor, points: Tensor, hit: Tensor | None = None) -> None:
+        """Note adversarial points, at most one for each image: all, or those that `hit` marks."""
+        if hit is not None and reads_are_free(hit):
+            rows = hit.nonzero()[:, 0]
+            ids, points, hit = ids[rows], points[rows], None
         if not len(ids):
             return
         distance, spent, eps = self.distances(ids, points), self._oracle.spent[ids], self._problem.eps
-        closer = distance < self.distance[ids]
-        self.best[ids[closer]] = points[closer]
+        if hit is not None:
+            distance = distance.masked_fill(~hit, torch.inf)
+        put(self.best, ids, distance < self.distance[ids], points)
         self.distance[ids] = torch.minimum(distance, self.distance[ids])
         from_now = self._problem.checkpoints >= spent[:, None]
         self.curve[ids] = torch.where(from_now, self.distance[ids, None], self.curve[ids])
-        first = self.first_success[ids] < 0
-        if eps is not None:
-            first &= distance <= eps * (1 + 1e-5) + 1e-6 * self.span
-        self.first_success[ids[first]] = spent[first]
+        inside = distance.isfinite() if eps is None else distance <= eps * (1 + 1e-5) + 1e-6 * self.span
+        put(self.first_success, ids, inside & (self.first_success[ids] < 0), spent)
 
     def _reached(self, ids: Tensor, logits: Tensor) -> Tensor:
         """For logits (queries, repeats, K), whether most of the repeats meet the goal."""
@@ -107,28 +125,37 @@ class LabelSearch(Search):
     def __init__(self, oracle: Oracle, problem: SearchProblem) -> None:
         super().__init__(oracle, problem)
         self.done = self._reached(self._everyone, self._clean_logits)
-        self.record(self._everyone[self.done], self.clean[self.done])
+        self.record(self._everyone, self.clean, self.done)
         self.start: Tensor | None = None
-        self.mask: Tensor | None = None
 
-    def is_adversarial(self, ids: Tensor, points: Tensor, *, exact: bool = False) -> Tensor:
+    def is_adversarial(
+        self, ids: Tensor, points: Tensor, *, exact: bool = False, within_budget: bool = False
+    ) -> Tensor:
         """False also where the budget has run out."""
-        allowed, logits = self._oracle.logits(ids, points, exact=exact)
+        allowed, logits = self._oracle.logits(ids, points, exact=exact, within_budget=within_budget)
+        if len(logits) == len(ids):
+            return self._reached(ids, logits)
         return allowed.masked_scatter(allowed, self._reached(ids[allowed], logits))
 
-    def attempt(self, ids: Tensor, points: Tensor) -> Tensor:
+    def attempt(self, ids: Tensor, points: Tensor, *, within_budget: bool = False) -> Tensor:
         """Ask about one point for each image, and record those that are adversarial."""
-        hit = self.is_adversarial(ids, points)
-        self.record(ids[hit], points[hit])
+        hit = self.is_adversarial(ids, points, within_budget=within_budget)
+        self.record(ids, points, hit)
         return hit
+
+    def rows_with_budget(self, ids: Tensor, wanted: Tensor) -> Tensor:
+        """The `wanted` positions in `ids` whose images have a query left."""
+        return (wanted & (self.left()[ids] > 0)).nonzero()[:, 0]
 
     def bisect(self, ids: Tensor, point_at: Callable[[Tensor, Tensor], Tensor], steps: Tensor) -> Tensor:
         """The boundary on paths from clean (0) to adversarial (1); `point_at` takes positions in `ids` and shares."""
         low, high = self.clean.new_zeros(len(ids)), self.clean.new_ones(len(ids))
-        for step in range(int(steps.max()) if len(ids) else 0):
-            rows = (steps > step).nonzero()[:, 0]
+        for step in itertools.count():
+            rows = self.rows_with_budget(ids, steps > step)
+            if not len(rows):
+                break
             middle = (low[rows] + high[rows]) / 2
-            hit = self.attempt(ids[rows], point_at(rows, middle))
+            hit = self.attempt(ids[rows], point_at(rows, middle), within_budget=True)
             low[rows], high[rows] = torch.where(hit, low[rows], middle), torch.where(hit, middle, high[rows])
         return point_at(torch.arange(len(ids), device=self.device), high)
 
@@ -140,13 +167,12 @@ class LabelSearch(Search):
         """Find any adversarial point for each image, as `best`, and give up on the images where there is none."""
         if self.start is not None:
             ids = self.active()
-            self.attempt(ids, self._masked(ids, self.start[ids]))
+            self.attempt(ids, self._masked(ids, self.start[ids]), within_budget=True)
         for attempt in range(tries):
-            ids = self.active()
-            ids = ids[self.distance[ids].isinf()]
+            ids = self.active(self.distance.isinf())
             if not len(ids):
                 break
-            self.attempt(ids, self._masked(ids, (draw or self.random_images)(ids, attempt)))
+            self.attempt(ids, self._masked(ids, (draw or self.random_images)(ids, attempt)), within_budget=True)
         self.done |= self.distance.isinf()
 
     def random_images(self, ids: Tensor, attempt: int) -> Tensor:
@@ -161,13 +187,17 @@ class LabelSearch(Search):
         self._oracle.limit = max_queries
         pending = (self.distance > 0) & self.distance.isfinite() & (self.left() > 0)
         for clearance in CLEARANCES if self.rounding else CLEARANCES[:1]:
-            ids = pending.nonzero()[:, 0]
+            ids = self.rows_with_budget(self._everyone, pending)
+            if not len(ids):
+                break
             points = self.clip(self.clean[ids].lerp_(self.best[ids], 1 + clearance))
-            hit = self.is_adversarial(ids, points, exact=True)
-            ids, points = ids[hit], points[hit]
-            self.best[ids], self.distance[ids], pending[ids] = points, self.distances(ids, points), False
+            hit = self.is_adversarial(ids, points, exact=True, within_budget=True)
+            put(self.best, ids, hit, points)
+            put(self.distance, ids, hit, self.distances(ids, points))
+            pending[ids] = ~hit
         if self.rounding:
-            self.distance[pending], self.first_success[pending] = torch.inf, -1
+            self.distance.masked_fill_(pending, torch.inf)
+            self.first_success.masked_fill_(pending, -1)
         self.curve = torch.maximum(self.curve, self.distance[:, None])
 
     def _masked(self, ids: Tensor, points: Tensor) -> Tensor:
@@ -184,32 +214,33 @@ class ScoreSearch(Search):
         self._margin, self._undo, self._odds = margin, undo, odds
         self.clean_loss = self._judge(self._everyone, self.clean, self._clean_logits.mean(1, keepdim=True))
 
-    def probe(self, ids: Tensor, points: Tensor) -> Tensor:
+    def probe(self, ids: Tensor, points: Tensor, *, within_budget: bool = False) -> Tensor:
         """The loss at points that are no candidates. It is infinite where the budget has run out."""
-        allowed, logits = self._oracle.logits(ids, points)
-        return self._spread(allowed, self._loss(ids[allowed], logits.mean(1)))
+        allowed, logits = self._oracle.logits(ids, points, within_budget=within_budget)
+        return self._spread(allowed, self._loss(ids if len(logits) == len(ids) else ids[allowed], logits.mean(1)))
 
-    def attempt(self, ids: Tensor, points: Tensor) -> Tensor:
+    def attempt(self, ids: Tensor, points: Tensor, *, within_budget: bool = False) -> Tensor:
         """The loss at one candidate for each image."""
-        allowed, logits = self._oracle.logits(ids, points)
+        allowed, logits = self._oracle.logits(ids, points, within_budget=within_budget)
         if len(logits) < len(ids):
             ids, points = ids[allowed], points[allowed]
         logits = logits.mean(1, keepdim=True)
         trusted = None
         if self.rounding:
             news = (self.first_success[ids] < 0) | (self._margins(ids, logits[:, 0]) <= -self._margin)
-            rows = (self._reached(ids, logits) & news).nonzero()[:, 0]
-            paid, confirmed = self._oracle.logits(ids[rows], points[rows], exact=True)
-            logits[rows[paid]] = confirmed.mean(1, keepdim=True)
-            trusted = torch.zeros_like(ids, dtype=torch.bool).index_fill_(0, rows[paid], True)
+            trusted = self._reached(ids, logits) & news & (self.left()[ids] > 0)
+            rows = trusted.nonzero()[:, 0]
+            confirmed = self._oracle.logits(ids[rows], points[rows], exact=True, within_budget=True)[1]
+            logits[rows] = confirmed.mean(1, keepdim=True)
         return self._spread(allowed, self._judge(ids, points, logits, trusted))
 
     def _judge(self, ids: Tensor, points: Tensor, logits: Tensor, trusted: Tensor | None = None) -> Tensor:
         hit = self._reached(ids, logits) if trusted is None else self._reached(ids, logits) & trusted
-        if hit.any():
-            self.record(ids[hit], points[hit])
+        if not reads_are_free(hit) or hit.any():
+            self.record(ids, points, hit)
             finished = hit & (self._margins(ids, logits[:, 0]) <= -self._margin)
-            self.best[ids[finished]], self.done[ids[finished]] = points[finished], True
+            put(self.best, ids, finished, points)
+            self.done[ids] |= finished
         return self._loss(ids, logits[:, 0])
 
     def _margins(self, ids: Tensor, logits: Tensor) -> Tensor:
@@ -224,21 +255,6 @@ class ScoreSearch(Search):
         return -odds if self._problem.targeted else odds
 
     def _spread(self, allowed: Tensor, losses: Tensor) -> Tensor:
+        if len(losses) == len(allowed):
+            return losses
         return losses.new_full(allowed.shape, torch.inf).masked_scatter_(allowed, losses)
-
-
-def probe_batches(counts: Tensor, batch_size: int) -> Iterator[Tensor]:
-    """Row r, `counts[r]` times over, cut into batches."""
-    ends = counts.cumsum(0)
-    total = int(ends[-1]) if len(ends) else 0
-    for start in range(0, total, batch_size):
-        yield torch.searchsorted(
-            ends, torch.arange(start, min(start + batch_size, total), device=ends.device), right=True
-        )
-
-
-def add_rows(totals: Tensor, rows: Tensor, weights: Tensor, values: Tensor) -> None:
-    """`totals[rows] += weights * values` for sorted rows. Unlike `index_add_` on a GPU, it repeats exactly."""
-    present, position = rows.unique_consecutive(return_inverse=True)
-    selection = (position == torch.arange(len(present), device=rows.device)[:, None]) * weights
-    totals[present] += (selection @ values.flatten(1)).view(-1, *values.shape[1:])

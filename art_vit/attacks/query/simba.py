@@ -12,6 +12,7 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.dct import cosine_waves
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
+from art_vit.attacks.query.selection import put
 from art_vit.checks import check_choice, check_number
 
 _EPSILON = OfRange(0.1)
@@ -28,7 +29,9 @@ class SimBA(ScoreAttack, evasion.SimBA):
     :param both_ways: Also try the second sign when the first has helped, as ART does.
     """
 
-    declaration = replace(ScoreAttack.declaration, norms=(2.0,), has_radius=False, probes_leave_radius=True)
+    declaration = replace(
+        ScoreAttack.declaration, norms=(2.0,), has_radius=False, takes_mask=True, probes_leave_radius=True
+    )
     attack_params = [*ScoreAttack.attack_params, "attack", "epsilon", "order", "freq_dim", "stride", "both_ways"]
     presets = {
         "gu2023": {
@@ -69,38 +72,54 @@ class SimBA(ScoreAttack, evasion.SimBA):
             for size in (H, W)
         )
         base, current, loss = search.clean.clone(), search.clean.clone(), search.clean_loss.clone()
-        sequence = self._sequence(search, n)
+        sequence = self._sequence(search, torch.arange(n, device=search.device))
         # Each image has its own direction and sign, so that first and second tries share a batch. Sign 0 re-reads.
         signs = base.new_tensor([0] * self.reread + [-1, 1])
         step, turn = sequence.new_zeros(n), sequence.new_zeros(n)
+        # An image takes at most one step a pass, so none runs out of directions in fewer passes than this.
+        passes_to_go = C * H * W
         while True:
-            ids = search.active()
-            ids = ids if self.max_iter is None else ids[step[ids] < self.max_iter]
+            ids = search.active(self.max_iter is None or step < self.max_iter)
             if not len(ids):
                 return current
             index, sign = sequence[ids, step[ids] % (C * H * W)], signs[turn[ids]]
             wave = self.epsilon * rows[index // W % H, :, None] * columns[index % W, None, :]
+            if search.mask is not None:
+                wave *= search.mask[ids, index // (H * W)]
             candidates = base[ids]
             candidates[torch.arange(len(ids), device=search.device), index // (H * W)] += sign[:, None, None] * wave
-            new_loss = search.attempt(ids, search.clip(candidates))
+            new_loss = search.attempt(ids, search.clip(candidates), within_budget=True)
             kept = (new_loss < loss[ids]) | (sign == 0)
-            current[ids[kept]], loss[ids[kept]] = candidates[kept], new_loss[kept]
-            turn[ids] += 1
-            through = ids[(sign > 0) | ((sign < 0) & kept & (not self.both_ways))]
-            base[through], step[through], turn[through] = current[through], step[through] + 1, 0
-            if len(again := through[step[through] % (C * H * W) == 0]):
-                sequence[again] = self._sequence(search, len(again))
+            put(current, ids, kept, candidates)
+            put(loss, ids, kept, new_loss)
+            through = (sign > 0) | ((sign < 0) & kept & (not self.both_ways))
+            put(base, ids, through, current, by_id=True)
+            step[ids], turn[ids] = step[ids] + through, (turn[ids] + 1) * ~through
+            passes_to_go -= 1
+            if not passes_to_go:
+                used = step[ids] % (C * H * W)
+                if len(again := ids[through & (used == 0)]):
+                    sequence[again] = self._sequence(search, again)
+                passes_to_go = C * H * W - int(used.max())
 
-    def _sequence(self, search: ScoreSearch, n: int) -> Tensor:
-        """For each of `n` images, the order of all directions, as indices into (C, H, W)."""
+    def _sequence(self, search: ScoreSearch, ids: Tensor) -> Tensor:
+        """For each image, the order of all directions, as indices into (C, H, W). Masked pixels come last."""
         _, C, H, W = search.clean.shape
         channel, row, column = torch.unravel_index(torch.arange(C * H * W, device=search.device), (C, H, W))
         if self.attack == "px" and self.order == "diag":
-            return (((row + column) * H + row) * C + channel).argsort().repeat(n, 1)
-        ring = ((torch.maximum(row, column) - self.freq_dim) // self.stride + 1).clamp_min(0)
-        return (search.uniform(n, C * H * W) + ring * (self.attack == "dct")).argsort(1)
+            order = (((row + column) * H + row) * C + channel).argsort().repeat(len(ids), 1)
+        else:
+            ring = ((torch.maximum(row, column) - self.freq_dim) // self.stride + 1).clamp_min(0)
+            order = (search.uniform(len(ids), C * H * W) + ring * (self.attack == "dct")).argsort(1)
+        if self.attack == "px" and search.mask is not None:
+            order = order.gather(1, (-search.mask[ids].flatten(1).gather(1, order)).argsort(dim=1, stable=True))
+        return order
 
     def _check_params(self) -> None:
         check_number("epsilon", self.epsilon, above=True)
         check_choice("both_ways", self.both_ways, (False, True))
         super()._check_params()
+        if self.attack == "dct" and self.order != "random":
+            raise ValueError('`order` is that of pixels, so it needs attack="px".')
+        if self.attack == "px" and (self.freq_dim, self.stride) != (4, 1):
+            raise ValueError('`freq_dim` and `stride` order the cosine waves, so they need attack="dct".')

@@ -16,6 +16,7 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.geometry import lengths, norm_order, per_image, unit
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
+from art_vit.attacks.query.selection import put, reads_are_free
 from art_vit.checks import check_number
 
 _HALVE_AREA_AT = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
@@ -54,9 +55,9 @@ class Square(ScoreAttack, SquareAttack):
         affordable = ((self.max_queries // self.repeats - 1) // self.nb_restarts - 1) // (1 + self.reread)
         nb_steps = affordable if self.max_iter is None else min(self.max_iter, affordable)
         best, least = search.clean.clone(), torch.full_like(search.clean_loss, torch.inf)
-        for _ in range(self.nb_restarts):
+        for _ in range(min(self.nb_restarts, self.max_queries)):
             current, loss = self._descend(search, nb_steps)
-            best[loss < least], least = current[loss < least], torch.minimum(loss, least)
+            best, least = torch.where(per_image(loss < least, best), current, best), torch.minimum(loss, least)
         return best
 
     def _descend(self, search: ScoreSearch, nb_steps: int) -> tuple[Tensor, Tensor]:
@@ -64,33 +65,31 @@ class Square(ScoreAttack, SquareAttack):
         start, redraw = (_stripes, _redraw_square) if norm_order(self.norm) == math.inf else (_bumps, _move_mass)
         # The perturbation at length 1, before clipping.
         pattern, ids = start(search), search.active()
-        current = search.clip(search.clean.add(pattern, alpha=self.eps))
+        current = search.clip(search.clean.add(pattern, alpha=search.eps))
         loss = torch.full_like(search.clean_loss, torch.inf)
-        loss[ids] = search.attempt(ids, current[ids])
+        loss[ids] = search.attempt(ids, current[ids], within_budget=True)
         for step in range(nb_steps):
             ids = search.active()
             if self.reread:
-                loss[ids] = search.attempt(ids, current[ids])
+                loss[ids] = search.attempt(ids, current[ids], within_budget=True)
                 ids = search.active()
             if not len(ids):
                 break
             area = self.p_init / 2 ** bisect.bisect_left(_HALVE_AREA_AT, step / nb_steps) * H * W
             clean = search.clean[ids]
-            used = pattern[ids] if redraw is _redraw_square else (current[ids] - clean) / self.eps
+            used = pattern[ids] if redraw is _redraw_square else (current[ids] - clean) / search.eps
             proposal = redraw(search, used, round(math.sqrt(area)))
-            candidates = search.clip(clean.add_(proposal, alpha=self.eps))
-            new_loss = search.attempt(ids, candidates)
-            better = (new_loss < loss[ids]).nonzero()[:, 0]
-            ids = ids[better]
-            pattern[ids], current[ids], loss[ids] = proposal[better], candidates[better], new_loss[better]
+            candidates = search.clip(clean.add_(proposal, alpha=search.eps))
+            new_loss = search.attempt(ids, candidates, within_budget=True)
+            better = new_loss < loss[ids]
+            for kept, new in (pattern, proposal), (current, candidates), (loss, new_loss):
+                put(kept, ids, better, new)
         return current, loss
 
     def _check_params(self) -> None:
         super()._check_params()
         check_number("eps", self.eps, above=True)
         check_number("p_init", self.p_init, 0, 1, above=True)
-        if self.norm == 1:
-            raise ValueError('Square has no L1 version: `norm` must be "inf" or 2.')
 
 
 def _stripes(search: ScoreSearch) -> Tensor:
@@ -105,10 +104,12 @@ def _redraw_square(search: ScoreSearch, pattern: Tensor, side: int) -> Tensor:
         torch.arange(size, device=search.device) - search.integers(size - side + 1, n, 1) for size in (H, W)
     )
     inside = ((rows >= 0) & (rows < side))[:, None, :, None] & ((columns >= 0) & (columns < side))[:, None, None, :]
-    change = (search.signs(n, C, 1, 1).to(torch.int8) - pattern).mul_(inside)
-    # A square that is there already would ask the last question again.
-    same = (change.flatten(1).abs().amax(1) == 0).nonzero()[:, 0]
-    change[same] = -2 * pattern[same] * inside[same]
+    signs = search.signs(n, C, 1, 1).to(torch.int8)
+    change = (signs - pattern).mul_(inside)
+    # A square that is there already would ask the last question again, so it is turned round.
+    same = change.flatten(1).abs().amax(1) == 0
+    if not reads_are_free(same) or same.any():
+        change -= 2 * signs * per_image(same, signs) * inside
     return change.add_(pattern)
 
 
@@ -137,12 +138,19 @@ def _bumps(search: ScoreSearch) -> Tensor:
     return unit(pattern)
 
 
+def _window(top: Tensor, left: Tensor, side: int) -> tuple[Any, ...]:
+    if reads_are_free(top):
+        return ..., slice(int(top), int(top) + side), slice(int(left), int(left) + side)
+    offsets = torch.arange(side, device=top.device)
+    return ..., (top + offsets)[:, None], left + offsets
+
+
 def _move_mass(search: ScoreSearch, pattern: Tensor, side: int) -> Tensor:
     """Empty one window, and put its share of the L2 length, and any unused length, into another."""
     n, C, H, W = pattern.shape
     side = min(max(3, side | 1), H, W)
-    tops, lefts = (search.integers(size - side + 1, 2).tolist() for size in (H, W))
-    filled, emptied = ((..., slice(y, y + side), slice(x, x + side)) for y, x in zip(tops, lefts, strict=True))
+    tops, lefts = (search.integers(size - side + 1, 2) for size in (H, W))
+    filled, emptied = (_window(top, left, side) for top, left in zip(tops, lefts, strict=True))
     old = pattern[filled]
     new = _bump(search, n, side) + old / old.norm(dim=(2, 3), keepdim=True).clamp_min(1e-12)
     pattern[filled] = pattern[emptied] = 0
