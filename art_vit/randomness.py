@@ -16,6 +16,8 @@ import torch
 
 from art_vit.checks import check_seed
 
+GENERATORS = (random.Random, np.random.Generator, np.random.BitGenerator, np.random.RandomState, torch.Generator)
+
 
 def derive_seed(seed: int | None, *roles: object) -> int:
     """A 63-bit seed for one role. Other roles give unrelated streams; no seed gives fresh entropy."""
@@ -79,17 +81,16 @@ class GeneratorStates:
         if torch.backends.mps.is_available():
             self._save(torch.mps, torch.mps.get_rng_state, torch.mps.set_rng_state)
 
-    def add(self, value: Any) -> bool:
-        """Save the state of `value` if it is a generator, and say whether it is."""
-        if isinstance(value, np.random.Generator):
-            value = value.bit_generator
-        if isinstance(value, np.random.BitGenerator):
-            self._save(value, partial(getattr, value, "state"), partial(setattr, value, "state"))
-        elif isinstance(value, np.random.RandomState | torch._C.Generator):
-            self._save(value, value.get_state, value.set_state)
-        elif isinstance(value, random.Random):
-            self._save(value, value.getstate, value.setstate)
-        return id(value) in self._saved
+    def add(self, generator: Any) -> None:
+        """Save the state of one of the `GENERATORS`, unless it is saved already."""
+        if isinstance(generator, np.random.Generator):
+            generator = generator.bit_generator
+        if isinstance(generator, np.random.BitGenerator):
+            self._save(generator, partial(getattr, generator, "state"), partial(setattr, generator, "state"))
+        elif isinstance(generator, random.Random):
+            self._save(generator, generator.getstate, generator.setstate)
+        else:
+            self._save(generator, generator.get_state, generator.set_state)
 
     def have_moved(self) -> bool:
         return any(_as_bytes(read()) != _as_bytes(state) for read, _, state in self._saved.values())

@@ -85,6 +85,7 @@ class TensorClassifier(PyTorchClassifier):
         check_input_shape(self.input_shape)
         self._device = device
         self._model.eval()
+        self._check_params()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -177,6 +178,12 @@ class TensorClassifier(PyTorchClassifier):
         finally:
             self._model.train(then)
 
+    def _check_params(self) -> None:
+        super()._check_params()
+        # ART's PGD for torch moves float64 to the device, and MPS has none. This makes ART take its PGD for NumPy.
+        if self._device.type == "mps":
+            self.all_framework_preprocessing = False
+
     def _describe_like(self, source: "TensorClassifier | Pretrained") -> None:
         self.class_names, self.crop_pct, self.interpolation = source.class_names, source.crop_pct, source.interpolation
 
@@ -234,7 +241,9 @@ class TensorClassifier(PyTorchClassifier):
             check_one_label_each(rows)
 
     def _apply_preprocessing(self, x: Any, y: Any, fit: bool = False, no_grad: bool = True) -> tuple[Any, Any]:
-        labels = None if y is None else torch.as_tensor(y, device=self._device)
+        labels = None if y is None else torch.as_tensor(y)
+        if labels is not None:
+            labels = labels.to(self._device, torch.float32 if labels.is_floating_point() else None)
         with torch.set_grad_enabled(not no_grad):
             images, labels = preprocess(self.preprocessing_operations, to_tensor(x, self._device), labels, fit)
         if isinstance(x, Tensor):

@@ -1,13 +1,15 @@
 """Finding out, by watching a model answer, whether it draws random numbers."""
 
+import functools
 import os
 import random
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from types import FrameType
+from types import FrameType, FunctionType
+from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from art_vit.estimators.precision import full_precision
 from art_vit.models.switches import without_compiling
-from art_vit.randomness import GeneratorStates, apart_from_the_streams
+from art_vit.randomness import GENERATORS, GeneratorStates, apart_from_the_streams
 
 # Small images are cheap, so more of them are asked about. The count is prime, so that no cycle of answers fits it.
 _PROBE_VALUES = 2**17
@@ -28,6 +30,18 @@ _LARGEST_CONTAINER = 256
 _one_watch = threading.RLock()
 
 
+@functools.lru_cache(maxsize=1024)
+def _role(kind: type) -> str | None:
+    """What the search makes of a value of this type."""
+    if issubclass(kind, random.SystemRandom | Tensor | np.ndarray | FunctionType):
+        return None
+    if issubclass(kind, GENERATORS):
+        return "generator"
+    if issubclass(kind, list | tuple | dict):
+        return "container"
+    return "object" if kind.__dictoffset__ and kind.__weakrefoffset__ else None
+
+
 class DrawWatch:
     """Follows the global generators, and every other one that the running code can reach."""
 
@@ -35,36 +49,37 @@ class DrawWatch:
         self.states = GeneratorStates()
         self.took_entropy = False
         self.moved_a_generator = False
-        self._searched: dict[int, tuple[object, int]] = {}
+        # Weak, or the watch would keep the activations of every batch alive.
+        self._searched: WeakValueDictionary[tuple[int, int], object] = WeakValueDictionary()
 
     @property
     def drew(self) -> bool:
         return self.took_entropy or self.moved_a_generator
 
     def on_event(self, frame: FrameType, event: str, value: object) -> None:
-        if event == "c_call" and value is os.urandom:
-            self.took_entropy = True
-        elif event == "return" and isinstance(value, torch._C.Generator):
+        if event == "call":
+            if frame.f_globals is not vars(torch.nn.modules.module):  # which only passes calls on, and is most of them
+                named = map(frame.f_globals.get, frame.f_code.co_names)
+                self._search([*frame.f_locals.values(), *named], _SEARCH_DEPTH)
+        elif value is os.urandom:
+            self.took_entropy = self.took_entropy or event == "c_call"
+        elif event == "return" and _role(type(value)) == "generator":
             self.states.add(value)
-        elif event == "call":
-            for variable in (*frame.f_locals.values(), *map(frame.f_globals.get, frame.f_code.co_names)):
-                self._search(variable, _SEARCH_DEPTH)
 
-    def _search(self, value: object, depth: int) -> None:
-        kind = type(value)
-        if kind in (type(None), bool, int, float, str, *weakref.ProxyTypes) or issubclass(kind, Tensor | np.ndarray):
-            return
-        if self._searched.get(id(value), (None, -1))[1] >= depth:
-            return
-        self._searched[id(value)] = value, depth
-        if issubclass(kind, random.SystemRandom) or self.states.add(value) or not depth:
-            return
-        if isinstance(value, list | tuple | dict):
-            parts = value.values() if isinstance(value, dict) else value
-        else:
-            parts = [kind, *vars(value).values()] if kind.__dictoffset__ and hasattr(value, "__dict__") else []
-        for part in list(parts) if len(parts) <= _LARGEST_CONTAINER else []:
-            self._search(part, depth - 1)
+    def _search(self, values: list[Any], depth: int) -> None:
+        for value in values:
+            role = _role(type(value))
+            if role == "generator":
+                self.states.add(value)
+            elif role is None or not depth:
+                continue
+            elif role == "container":
+                if 0 < len(value) <= _LARGEST_CONTAINER:
+                    self._search(list(value.values() if isinstance(value, dict) else value), depth - 1)
+            elif (id(value), depth) not in self._searched:
+                self._searched[id(value), depth] = value
+                if len(vars(value)) <= _LARGEST_CONTAINER:
+                    self._search([type(value), *vars(value).values()], depth - 1)
 
 
 @contextmanager

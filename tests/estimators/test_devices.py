@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from art.attacks.evasion import MomentumIterativeMethod, ProjectedGradientDescentNumpy
 from tiny import images, tiny_cnn, tiny_vit, wrap
 from torch import nn
 
@@ -92,6 +93,16 @@ def test_a_seed_draws_the_same_on_every_gpu_index():
     first, second = seeds("cuda:1", "cuda:0")
     assert [first] == seeds("cuda:0") and first != second
     assert seeds("cuda:1", "cpu")[1] == derive_seed(derive_seed(7), "cpu")
+
+
+def test_on_mps_arts_pgd_keeps_its_float64_on_the_host():
+    classifier = wrap(tiny_cnn())
+    on_torch = MomentumIterativeMethod(classifier, max_iter=3, verbose=False)
+    with mock.patch.object(classifier, "_device", torch.device("mps")):
+        classifier.set_params(clip_values=(0, 1))
+    on_host = MomentumIterativeMethod(classifier, max_iter=3, verbose=False)
+    assert isinstance(on_host._attack, ProjectedGradientDescentNumpy)
+    np.testing.assert_allclose(on_host.generate(X), on_torch.generate(X), atol=1e-6)
 
 
 def test_a_seed_reaches_the_generator_of_mps(monkeypatch):

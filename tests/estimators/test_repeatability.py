@@ -1,5 +1,6 @@
 import os
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -145,6 +146,18 @@ def test_one_pass_stands_for_all_where_the_model_repeats_itself():
     labels = Answers(classifier).drawn_labels(x, 10, 8)
     assert counter.seen <= 40
     np.testing.assert_array_equal(labels, [classifier.predict(x).argmax(1)] * 10)
+
+
+def test_watching_keeps_no_batch_alive():
+    batches, alive = [], []
+
+    def note(x):
+        batches.append(weakref.ref(x))
+        alive.append(sum(batch() is not None for batch in batches))
+        return x
+
+    Answers(wrap(nn.Sequential(Apply(note), tiny_cnn()))).drawn_labels(images(16), 10, 2)
+    assert len(alive) > 8 and max(alive) <= 2
 
 
 def test_a_seed_covers_pythons_generator():
