@@ -141,6 +141,14 @@ def test_stock_geoda_plans_a_new_budget():
     assert attack.q_opt_iter == attacks.StockGeoDA(linear(), max_iter=3000).q_opt_iter and attack.norm == 2
 
 
+@pytest.mark.parametrize("name", ["FGSM", "PGD", "CW"])
+def test_one_logit_with_a_binary_loss_is_attacked_as_two(name):
+    single = nn.Sequential(Linear(W, 3.0), nn.Linear(2, 1, bias=False))
+    single[1].weight.data = torch.tensor([[0.0, 1.0]])
+    model = wrap(single, SHAPE, 2, loss=nn.BCEWithLogitsLoss())
+    np.testing.assert_allclose(generate(PRESETS[name](model)), generate(PRESETS[name](linear())), atol=1e-5)
+
+
 def test_an_l0_attack_changes_one_pixel():
     x_adv = generate(attacks.TorchAttack(linear(0.3), "OnePixel", steps=2, verbose=False))
     assert ((x_adv != X).any(1).sum((1, 2)) == 1).all()

@@ -17,6 +17,7 @@ from art_vit.attacks.declaration import Cost
 from art_vit.attacks.geometry import norm_order
 from art_vit.checks import check_number
 from art_vit.estimators.base import NonFiniteGradientError
+from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.precision import full_precision
 
 
@@ -89,8 +90,7 @@ class CheckedAttack(EvasionAttack):
 
     steps_for: Callable[[float, int], dict[str, float]] | None = None
 
-    @torch.inference_mode(False)
-    @torch.enable_grad()
+    @differentiating()
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
         declaration, watch = declaration_of(self), GradientWatch()
         refuse_unknown(self, kwargs, ("mask",) if declaration.takes_mask else ())

@@ -13,14 +13,15 @@ from art_vit.attacks.geometry import per_image
 from art_vit.estimators.scores import margins
 
 _LEAST_JUDGING_DRAWS = 16
+# With fewer, luck often lets a weaker attack's example replace a stronger one's.
+_DRAWS_BETWEEN_ATTACKS = 400
 
 
 class MostOftenWrong:
     """For each image, the point offered so far that fools a random model on the most fresh draws."""
 
-    def __init__(self, model: nn.Module, images: Tensor, labels: Tensor, eot_iter: int) -> None:
-        self._model, self._labels = model, labels
-        self._nb_draws = max(_LEAST_JUDGING_DRAWS, 2 * eot_iter)
+    def __init__(self, model: nn.Module, images: Tensor, labels: Tensor, nb_draws: int) -> None:
+        self._model, self._labels, self._nb_draws = model, labels, nb_draws
         self.points = images.clone()
         self._score = images.new_full((len(images),), -1.0)
 
@@ -46,7 +47,7 @@ class APGD(torchattacks.APGD):
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
         if self.eot_iter == 1 and getattr(self.model, "is_deterministic", True):
             return super().forward(images, labels)
-        best = MostOftenWrong(self.model, images, labels, self.eot_iter)
+        best = MostOftenWrong(self.model, images, labels, max(_LEAST_JUDGING_DRAWS, 2 * self.eot_iter))
         for _ in range(self.n_restarts):
             rows = best.undecided()
             if len(rows):
@@ -97,7 +98,7 @@ class BestOnAverage(Attack):
         self.attacks = list(attacks)
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
-        best = MostOftenWrong(self.model, images, labels, self.attacks[0].eot_iter)
+        best = MostOftenWrong(self.model, images, labels, _DRAWS_BETWEEN_ATTACKS)
         for attack in self.attacks:
             rows = best.undecided()
             if len(rows):

@@ -13,6 +13,7 @@ from art_vit.attacks.adapters.torchattacks_bridge import TorchAttack
 from art_vit.attacks.base import OfRange, check_limits, check_norm, in_pixels, pixel_span
 from art_vit.attacks.declaration import ATTACKS, NamedAttack
 from art_vit.checks import check_choice, check_count, check_number
+from art_vit.estimators.views import with_two_logits
 
 RADII = {"cifar": OfRange(0.031), "imagenet": OfRange(0.062)}
 STEPS = {"FGSM": 1, "MIM": 10, "PGD": 20, "APGD": 100, "CW": 30}
@@ -65,7 +66,7 @@ def white_box(
     steps_for = partial(_step_sizes, name, pixel_span(estimator))
     derived = steps_for(eps, steps)
     settings = {**common, "eps": eps, "max_iter": steps, **_SETTINGS[name], **derived, **changes}
-    attack = _ART_CLASSES[name](estimator, **_as_art_takes_them(name, estimator, settings))
+    attack = _ART_CLASSES[name](with_two_logits(estimator), **_as_art_takes_them(name, estimator, settings))
     attack.eps = eps
     if not derived.keys() & changes.keys():
         attack.steps_for = steps_for
