@@ -112,5 +112,5 @@ class OnnxClassifier(QueryOnlyClassifier):
         return {**vars(self), "_session": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         self._session = self._new_session()

@@ -210,7 +210,7 @@ class RemoteClassifier(QueryOnlyClassifier):
         return {**vars(self), "_lock": None, "_unclaimed": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        self.__dict__.update(state, _lock=threading.Lock())
 
 
 def _digest(image: np.ndarray) -> bytes:
