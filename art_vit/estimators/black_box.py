@@ -8,10 +8,8 @@ from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator, NeuralNetworkMixin
 
 from art_vit.checks import check_count
+from art_vit.estimators.base import _PROBE_TOLERANCE
 from art_vit.estimators.inputs import check_pixels, check_shape
-
-# Some stock attacks probe a little outside the pixel range. Normalised or 0…255 images lie far beyond this.
-_PROBE_TOLERANCE = 0.1
 
 
 def to_8_bits(x: np.ndarray) -> np.ndarray:

@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from art_vit.checks import check_choice, check_count
+from art_vit.checks import check_choice
 from art_vit.estimators.black_box import to_8_bits
+from art_vit.models.shapes import check_input_shape
 
 MeanAndStd = tuple[ArrayLike, ArrayLike]
-_MOST_PIXELS = 4096**2
 
 
 class TensorSpec(NamedTuple):
@@ -24,11 +24,8 @@ class TensorSpec(NamedTuple):
 def checked_input_shape(shape: Sequence[int] | None) -> tuple[int, int, int]:
     if shape is None or len(shape) != 3 or shape[0] not in (1, 3):
         raise ValueError(f"Give `input_shape` as (1 or 3 channels, height, width), such as (3, 224, 224), not {shape}.")
-    for size in shape:
-        check_count("input_shape", size)
+    check_input_shape(shape)
     channels, height, width = map(int, shape)
-    if height * width > _MOST_PIXELS:
-        raise ValueError(f"Images of {height}×{width} are past the limit of {_MOST_PIXELS:,} pixels.")
     return channels, height, width
 
 

@@ -146,7 +146,7 @@ def test_a_function_of_batches():
         ({"nb_classes": 4}, "3 by `class_names`, 4 by `nb_classes`"),
         ({"class_names": None}, "Give `class_names`"),
         ({"input_shape": (8, 8, 3)}, "channels, height, width"),
-        ({"input_shape": (3, 10**5, 10**5)}, "past the limit"),
+        ({"input_shape": (3, 10**5, 10**5)}, "too large"),
         ({"label_map": {"tabby": "kat"}}, "Did you mean 'cat'"),
         ({"rate": 0}, "`rate`"),
         ({"endpoint": "model.example/predict"}, "a URL such as"),

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from art_vit.checks import import_extra
 from art_vit.estimators.classifier import VisionClassifier
+from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.onnx.classifier import OnnxClassifier, score_rows
 from art_vit.estimators.onnx.older_operators import with_older_operators
 from art_vit.estimators.scores import AsLogits
@@ -102,7 +103,7 @@ def _faithful_module(runtime: OnnxClassifier) -> ConvertedGraph:
     # Its slicing draws warnings from torch on which no user can act.
     warnings.filterwarnings("ignore", category=UserWarning, module=r"onnx2torch\.")
     try:
-        with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.enable_grad():
+        with warnings.catch_warnings(action="ignore"), differentiating():
             graph = onnx2torch.convert(with_older_operators(runtime._model_proto, runtime._output.name))
             module = ConvertedGraph(graph, runtime._input, runtime._is_sigmoid).eval()
             images = normalised.clone().requires_grad_()
