@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 from art.attacks import evasion
 from endpoints import flaky
+from scipy.special import softmax
+from tiny import all_right, trained
 
 from art_vit import RemoteClassifier, audit, evaluate
-from art_vit.attacks import RayS
+from art_vit.attacks import NES, RayS, Square
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHAPE, NAMES = (3, 4, 4), ["low", "high"]
@@ -50,3 +52,24 @@ def test_stock_attacks_run(name):
     attack = getattr(evasion, name)(remote, norm=np.inf, verbose=False, **options)
     result = evaluate(remote, attack, x, np.ones(2, int), eps=32 / 255, draws=1, seed=0)
     assert result.robust_accuracy == 0 and (probability(np.rint(result.x_adv * 255)) < 0.5).all()
+
+
+@pytest.mark.parametrize("kind", [Square, NES, RayS])
+def test_rounding_costs_an_attack_little_beside_its_local_twin(kind):
+    local = trained("mlp")
+    x, y = all_right([local], 30)
+    x = np.rint(x * 255) / np.float32(255)
+
+    def top_3(pixels):
+        rows = softmax(local.predict(np.moveaxis(pixels, 3, 1) / 255), axis=1)
+        return np.where(rows >= np.sort(rows)[:, -3:-2], rows, 0)
+
+    def fooled(estimator, levels):
+        x_adv = kind(estimator, eps=levels / 255, max_queries=200, seed=0, verbose=False).generate(x, y)
+        x_adv = np.rint(x_adv * 255) / 255
+        assert np.abs(x_adv - x).max() < 30.01 / 255
+        return (local.predict(x_adv).argmax(1) != y).sum()
+
+    # The endpoint would round 30.7 levels up to 31, which is outside the radius.
+    remote = RemoteClassifier(top_3, local.input_shape, nb_classes=10, max_batch=256)
+    assert fooled(remote, 30.7) >= fooled(local, 30) - 2 > 3
