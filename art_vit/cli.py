@@ -99,23 +99,38 @@ def report(
 @app.command()
 def finetune(
     model: Annotated[str, Option(help="A timm name, a Hugging Face repository or a local folder.")],
-    data: Annotated[str, Option(help="Labelled images. Where they have splits, the training split is used.")],
+    data: Annotated[str, Option(help="The images to train on. With --eps, they need no labels.")],
     out: Annotated[Path, Option(help="The folder for the model and its checkpoint. Run again to resume.")],
     defence: Annotated[list[str] | None, Option(help="A defence to keep on, such as PRDrop:0.1. Repeatable.")] = None,
     new_head: Annotated[bool, Option("--new-head", help="Give the model a new head for the data's classes.")] = False,
     from_scratch: Annotated[bool, Option("--from-scratch", help="Start from random weights.")] = False,
     model_arg: Annotated[list[str] | None, Option(help="NAME=VALUE for timm.create_model. Repeatable.")] = None,
     test_data: Annotated[str | None, Option(help="Labelled images on which to report accuracy at the end.")] = None,
+    split: Annotated[str, Option(help="The split of --data, where it has splits.")] = "train",
+    labels: Annotated[str | None, Option(help="Where its labels are: a column, a table, folders or none.")] = None,
+    test_labels: Annotated[str | None, Option(help="The same for --test-data, where that is other data.")] = None,
+    images: Annotated[int | None, Option(min=1, help="Use only so many images, with even classes.")] = None,
+    last_blocks: Annotated[
+        int | None, Option(min=0, help="Train only so many last blocks and the head. With 0, only the head.")
+    ] = None,
+    eps: Annotated[str | None, Option(help="Train on adversarial examples of this radius, such as 8/255.")] = None,
+    norm: Annotated[str | None, Option(help="The radius's norm: inf (the default) or 2.")] = None,
+    method: Annotated[str | None, Option(help="fast (the default), trades, or fare, which needs no labels.")] = None,
+    attack_steps: Annotated[int | None, Option(min=1, help="For each batch. By default 1 if fast, or else 3.")] = None,
+    trades_weight: Annotated[float | None, Option(help="Use TRADES; more is more robust. By default 6.")] = None,
+    held_out: Annotated[
+        int | None, Option(min=1, help="Images to attack and not train on. By default a tenth, and at most 256.")
+    ] = None,
     epochs: Annotated[int, Option(min=1)] = 1,
     batch_size: Annotated[int, Option(min=1)] = 64,
-    learning_rate: float = 1e-4,
+    learning_rate: Annotated[float | None, Option(help="By default 1e-4. With --eps, it fits the model.")] = None,
     weight_decay: float = 0.05,
     augment: Annotated[bool, Option("--augment", help="Mirror and shift the images.")] = False,
     seed: Annotated[int, Option(min=0)] = 0,
     precision: Precision = "auto",
     device: Device = None,
 ) -> None:
-    """Train a model with defences on, with a new head, or from scratch."""
+    """Harden a model, or train it with defences on, with a new head, or from scratch."""
     from art_vit.commands.finetune import run_finetune
 
     run_finetune(
@@ -127,6 +142,17 @@ def finetune(
         from_scratch=from_scratch,
         model_args=model_arg or [],
         test_data=test_data,
+        split=split,
+        labels=labels,
+        test_labels=test_labels,
+        max_images=images,
+        last_blocks=last_blocks,
+        eps=eps,
+        norm=norm,
+        method=method,
+        attack_steps=attack_steps,
+        trades_weight=trades_weight,
+        held_out=held_out,
         precision=precision,
         device=device,
         seed=seed,

@@ -12,10 +12,10 @@ from art_vit.data.streams import ImageStream
 from art_vit.estimators import VisionClassifier
 from art_vit.estimators.training import Images
 from art_vit.estimators.views import Answers
-from art_vit.evaluation import finetune
 from art_vit.models import load_pretrained
 from art_vit.progress import progress
 from art_vit.randomness import seeded
+from art_vit.training import finetune
 
 _SKIMAGE_PHOTOS = ("chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg", "camera.png", "astronaut.png")
 

@@ -6,14 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from art_vit.data import DataError, open_dataset
+from art_vit.attacks.geometry import norm_order
+from art_vit.data import DataError, Dataset, open_dataset
 from art_vit.data.streams import ImageStream
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.views import Answers
 from art_vit.models import load_pretrained
 from art_vit.randomness import seeded
-from art_vit.studies.names import make_defence, split_defences
-from art_vit.training.finetuning import finetune
+from art_vit.studies.names import make_defence, parse_number, split_defences
+from art_vit.training import Hardening, finetune
+from art_vit.training.batches import limited
+from art_vit.training.checkpoints import Weights, copied_weights, with_weights
+from art_vit.training.hardening import before_and_after
+from art_vit.training.recipe import DEFAULT_LEARNING_RATE
+from art_vit.training.watch import Examination
+
+_MOST_TEST_IMAGES_ATTACKED = 500
 
 
 def run_finetune(
@@ -29,24 +37,38 @@ def run_finetune(
     precision: str,
     device: str | None,
     seed: int,
+    split: str = "train",
+    labels: str | None = None,
+    test_labels: str | None = None,
+    eps: str | None = None,
+    learning_rate: float | None = None,
     **training: Any,
 ) -> None:
-    checkpoint = out / "checkpoint.pt"
+    checkpoint, radius = out / "checkpoint.pt", None if eps is None else parse_number(eps)
     if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()) and not checkpoint.exists():
         raise ValueError(f"{out} is not empty and holds no checkpoint to resume. Choose another folder.")
+    if test_labels is not None and test_data is None:
+        raise ValueError("--test-labels belongs to --test-data. Give that too.")
     with seeded(seed, "initial weights"):
         loaded = load_pretrained(model, pretrained=not from_scratch, **dict(map(_model_argument, model_args)))
-        if new_head or from_scratch or not loaded.nb_classes:
-            train = open_dataset(data, split="train")
+        needs_head = new_head or from_scratch or not loaded.nb_classes
+        if needs_head:
+            train = open_dataset(data, split=split, labels=labels)
             if train.labels is not None:
                 loaded.replace_head(len(train.class_names or []) or int(train.labels.max()) + 1, train.class_names)
         else:
-            train = open_dataset(data, split="train", class_names=loaded.class_names, nb_classes=loaded.nb_classes)
-    if train.labels is None:
-        raise DataError(f"{data} has no labels. Sort the images into class folders, or add a labels.csv.")
+            train = open_dataset(
+                data, split=split, labels=labels, class_names=loaded.class_names, nb_classes=loaded.nb_classes
+            )
+    if train.labels is None and (needs_head or radius is None):
+        other_way = "" if needs_head else " With --eps, a model can be hardened without labels."
+        raise DataError(f"{data} has no labels. Sort the images into class folders, or add a labels.csv.{other_way}")
+    if needs_head and training.get("method") == "fare":
+        raise ValueError("FARE does not train the head, so a new one would stay random. Choose another --method.")
     test = None
     if test_data is not None:
-        test = open_dataset(test_data, class_names=loaded.class_names, nb_classes=loaded.nb_classes)
+        test_labels = test_labels or (labels if test_data == data else None)
+        test = open_dataset(test_data, labels=test_labels, class_names=loaded.class_names, nb_classes=loaded.nb_classes)
         if test.labels is None:
             raise DataError(f"{test_data} has no labels, so it cannot measure accuracy.")
     size = min(loaded.input_shape[1:])
@@ -54,16 +76,41 @@ def run_finetune(
     classifier = VisionClassifier.from_pretrained(
         loaded, defences=chosen, seed=seed, precision=precision, device=device
     )
+    start = {} if radius is None or test is None else copied_weights(classifier)
     losses = finetune(
-        classifier, ImageStream(train, classifier), train.labels, checkpoint=checkpoint, seed=seed, **training
+        classifier,
+        ImageStream(train, classifier),
+        train.labels,
+        eps=radius,
+        learning_rate=DEFAULT_LEARNING_RATE if learning_rate is None else learning_rate,
+        checkpoint=checkpoint,
+        seed=seed,
+        **training,
     )
     loaded.save(out)
-    print(f"Trained on {len(train)} images; last epoch's loss {losses[-1]:.3f}. The model is in {out}.")
+    count = min(len(train), training.get("max_images") or len(train))
+    count -= len(losses.held_out) if isinstance(losses, Hardening) else 0
+    print(f"Trained on {count} images; last epoch's loss {losses[-1]:.3f}. The model is in {out}.")
     if test is not None:
         answers = Answers(classifier)
-        labels = np.concatenate([answers.labels(batch, 128) for batch in ImageStream(test, classifier).batches(128)])
+        verdicts = np.concatenate([answers.labels(batch, 128) for batch in ImageStream(test, classifier).batches(128)])
         defended = ", with the defences on" if chosen else ""
-        print(f"Accuracy on {len(test)} images of {test_data}{defended}: {(labels == test.labels).mean():.1%}")
+        print(f"Accuracy on {len(test)} images of {test_data}{defended}: {(verdicts == test.labels).mean():.1%}")
+        if radius is not None:
+            norm = norm_order(training.get("norm") or "inf")
+            _attack_test_images(classifier, start, test, radius, norm, training["batch_size"], seed)
+
+
+def _attack_test_images(
+    classifier: VisionClassifier, start: Weights, test: Dataset, eps: float, norm: float, batch_size: int, seed: int
+) -> None:
+    assert test.labels is not None
+    chosen = limited(np.zeros(len(test), np.int64), _MOST_TEST_IMAGES_ATTACKED, seed)
+    examination = Examination(ImageStream(test, classifier)[chosen], test.labels[chosen], eps, norm, batch_size, seed)
+    with with_weights(classifier, start):
+        before = examination.of(classifier)
+    print(f"On {len(chosen)} of these test images, under {examination.described(classifier)}:")
+    print(before_and_after(before, examination.of(classifier)))
 
 
 def _model_argument(text: str) -> tuple[str, Any]:

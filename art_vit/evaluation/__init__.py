@@ -1,5 +1,8 @@
 """From attacks to figures that can be trusted."""
 
+import importlib
+from typing import Any
+
 from art_vit.evaluation.audits import Audit, audit
 from art_vit.evaluation.ensembles import compare_ensemble_attacks, ensemble_outcome, search_saga_weights
 from art_vit.evaluation.intervals import Share, paired_p_value
@@ -7,7 +10,6 @@ from art_vit.evaluation.results import Evaluation
 from art_vit.evaluation.strength import compare_defences, strongest_setting, trade_off
 from art_vit.evaluation.transfer import Transfer, transfer_matrix
 from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge
-from art_vit.training import finetune
 
 __all__ = [
     "Audit",
@@ -28,3 +30,10 @@ __all__ = [
     "trade_off",
     "transfer_matrix",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # A released name. Training judges through this package, so it cannot be imported above.
+    if name == "finetune":
+        return importlib.import_module("art_vit.training").finetune
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """Changing a classifier's weights."""
 
 from art_vit.training.finetuning import finetune
+from art_vit.training.hardening import Hardening
 
-__all__ = ["finetune"]
+__all__ = ["Hardening", "finetune"]

@@ -1,50 +1,69 @@
-"""Fine-tuning with the defences on (Gu et al., section 4.2)."""
+"""Fine-tuning with the defences on (Gu et al., section 4.2), plain or adversarial."""
 
 import hashlib
-import math
-import pickle
-import time
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from art_vit.checks import check_count, check_number
 from art_vit.estimators.classifier import VisionClassifier
+from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.inputs import checked_images, class_indices, to_tensor
 from art_vit.estimators.training import Images, Trainer
-from art_vit.files import replacing
 from art_vit.progress import progress
-from art_vit.randomness import derive_seed, seeded
+from art_vit.randomness import seeded
+from art_vit.training.batches import Batches, augmented, limited, split_off
+from art_vit.training.checkpoints import Checkpoint, save_weights
+from art_vit.training.hardening import Hardener
+from art_vit.training.optimizers import Muon, adamw, learning_rate_at
+from art_vit.training.parts import training_only, using_stored_statistics
+from art_vit.training.recipe import DEFAULT_LEARNING_RATE, Recipe, adversarial_learning_rate, chosen_recipe
 
-CHECKPOINT_FORMAT = 1
-_SECONDS_BETWEEN_CHECKPOINTS = 120
 
-
+@differentiating()
 def finetune(
     classifier: VisionClassifier,
     x: Images,
-    y: np.ndarray,
+    y: np.ndarray | None = None,
     *,
     nb_epochs: int = 1,
     batch_size: int = 64,
-    learning_rate: float = 1e-4,
+    learning_rate: float = DEFAULT_LEARNING_RATE,
     weight_decay: float = 0.05,
     augment: bool = False,
+    max_images: int | None = None,
+    last_blocks: int | None = None,
+    eps: float | None = None,
+    norm: float | str | None = None,
+    method: str | None = None,
+    attack_steps: int | None = None,
+    trades_weight: float | None = None,
+    held_out: int | None = None,
     checkpoint: str | Path | None = None,
     save_to: str | Path | None = None,
     seed: int = 0,
     verbose: bool = True,
 ) -> list[float]:
-    """Train the classifier's own weights with AdamW, a short warm-up and cosine decay. Return each epoch's mean loss.
+    """Train the classifier's own weights, with a short warm-up and cosine decay. Return each epoch's mean loss.
 
     Every step draws afresh from the defences. A classifier in half precision trains in mixed precision.
 
+    With `eps`, it trains on adversarial examples, keeps the weights that are most robust on held-out images, and
+    prints the accuracies before and after. The list of losses is then a `Hardening`, which holds these too.
+
+    :param learning_rate: With `eps`, the default is set by the numbers of weights that train and of steps.
     :param augment: Mirror images, and shift them by up to an eighth of their size.
+    :param max_images: Use only so many images, held-out ones included, with the classes as even as they can be.
+    :param last_blocks: Train only so many of the last blocks and what follows them. With 0, train only the head.
+    :param eps: The radius, in the units of the images.
+    :param norm: `"inf"`, the default, or 2.
+    :param method: `"fast"`, `"trades"` or `"fare"`. By default the first; the last where `y` is None.
+    :param attack_steps: The attack's steps for each batch. By default 1 for `"fast"`, and otherwise 3.
+    :param trades_weight: How much TRADES values robustness over clean accuracy; 6 by default. It selects TRADES.
+    :param held_out: The number of images that are attacked and do not train. By default a tenth, and at most 256.
     :param checkpoint: A file that is kept up to date. Where it exists, training goes on from it, to the same result.
     :param save_to: A safetensors file for the final weights. They load into the plain model.
     """
@@ -58,97 +77,96 @@ def finetune(
     if not len(x):
         raise ValueError("There are no images to train on.")
     x = checked_images(classifier, x) if isinstance(x, np.ndarray | Tensor) else x
-    labels = class_indices(y, classifier.nb_classes, len(x))
-    weights = [weight for weight in classifier.model.parameters() if weight.requires_grad]
-    groups = [
-        {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": weight_decay},
-        {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
-    ]
-    trainer = Trainer(classifier, torch.optim.AdamW(groups))
-    sample = checked_images(classifier, x[np.linspace(0, len(x) - 1, min(len(x), 32)).astype(np.int64)])
+    labels = None if y is None else class_indices(y, classifier.nb_classes, len(x))
+    classes = np.zeros(len(x), np.int64) if labels is None else labels
+    training = limited(classes, max_images, seed)
+    recipe = chosen_recipe(
+        classifier,
+        len(training),
+        labels is not None,
+        eps=eps,
+        norm=norm,
+        method=method,
+        attack_steps=attack_steps,
+        trades_weight=trades_weight,
+        held_out=held_out,
+    )
+    if recipe is not None and recipe.method == "fare" and last_blocks == 0:
+        raise ValueError("FARE trains the layers before the head, so `last_blocks` must be at least 1.")
     settings = {
         "nb_epochs": nb_epochs,
         "batch_size": batch_size,
-        "learning_rate": learning_rate,
         "weight_decay": weight_decay,
         "augment": augment,
         "seed": seed,
         "defences": [
             repr(d) if type(d).__module__.startswith("art_vit") else str(type(d)) for d in classifier.defences
         ],
-        "data": hashlib.sha256(labels.tobytes() + sample.tobytes()).hexdigest(),
+        "data": _fingerprint(classifier, x, classes, training),
+        "max_images": max_images,
+        "last_blocks": last_blocks,
+        **({} if recipe is None else asdict(recipe)),
     }
-    path = None if checkpoint is None else Path(checkpoint)
-    losses = _resume(path, trainer, settings) if path is not None and path.exists() else []
-    # Even batches, since a last one of a single image breaks batch normalisation.
-    per_epoch = max(1, min(math.ceil(len(x) / batch_size), len(x) // min(2, batch_size)))
-    total, saved_at, batches = nb_epochs * per_epoch, time.monotonic(), None
-    with progress(range(len(losses), total), "Fine-tuning", total=total, initial=len(losses), verbose=verbose) as steps:
-        for step in steps:
-            epoch, position = divmod(step, per_epoch)
-            if batches is None or position == 0:
-                order = np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(len(x))
-                batches = np.array_split(order, per_epoch)
-            for group in trainer.optimizer.param_groups:
-                group["lr"] = (
-                    learning_rate * min(1, (step + 1) / (0.05 * total)) * math.cos(step / total * math.pi / 2) ** 2
-                )
-            with seeded(seed, "fine-tuning", step):
-                images = to_tensor(x[batches[position]], classifier.device)
-                images = _augmented(images, classifier.channels_first) if augment else images
-                losses.append(trainer.step(images, torch.from_numpy(labels[batches[position]])))
-            steps.set_postfix(loss=f"{np.mean(losses[-20:]):.3f}", refresh=False)
-            due = position == per_epoch - 1 or time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-            if path is not None and due:
-                _save(path, trainer, settings, losses)
-                saved_at = time.monotonic()
+    if recipe is not None:
+        training, watched = split_off(training, classes, recipe.held_out, seed)
+    batches = Batches(training, batch_size, seed)
+    total = nb_epochs * batches.per_epoch
+
+    with training_only(classifier, last_blocks) as frozen_norms, classifier.in_mode(False):
+        trainer, learning_rate = _trainer(classifier, recipe, learning_rate, weight_decay, total)
+        hardener = None
+        if recipe is not None:
+            examined = checked_images(classifier, x[watched]), None if labels is None else labels[watched]
+            hardener = Hardener(trainer, recipe, *examined, total=total, batch_size=batch_size, seed=seed)
+        file = Checkpoint(checkpoint, trainer, {**settings, "learning_rate": learning_rate})
+        losses, watch_state = file.resume()
+        if hardener and watch_state:
+            hardener.watch.load_state_dict(watch_state)
+        checks = hardener.steps_to_check(nb_epochs) if hardener else set()
+        with progress(
+            range(len(losses), total), "Fine-tuning", total=total, initial=len(losses), verbose=verbose
+        ) as bar:
+            for step in bar:
+                if hardener and hardener.watch.collapsed:
+                    break
+                for group in trainer.optimizer.param_groups:
+                    group["lr"] = learning_rate_at(step, total, learning_rate)
+                with seeded(seed, "fine-tuning", step), using_stored_statistics(frozen_norms):
+                    images = to_tensor(x[batches.at(step)], classifier.device)
+                    images = augmented(images, classifier.channels_first) if augment else images
+                    targets = torch.from_numpy(classes[batches.at(step)]).to(classifier.device)
+                    losses.append(hardener.step(images, targets, step) if hardener else trainer.step(images, targets))
+                bar.set_postfix(loss=f"{np.mean(losses[-20:]):.3f}", refresh=False)
+                if hardener and len(losses) in checks:
+                    hardener.check(len(losses))
+                if len(losses) % batches.per_epoch == 0 or len(losses) in checks or file.is_due:
+                    file.save(losses, hardener.watch.state_dict() if hardener else None)
+
+    starts = range(0, len(losses), batches.per_epoch)
+    result = [float(np.mean(losses[start : start + batches.per_epoch])) for start in starts]
+    if hardener:
+        result = hardener.finish(result, watched, verbose)
     if save_to is not None:
-        plain = getattr(classifier.model.plain, "_orig_mod", classifier.model.plain)
-        with replacing(Path(save_to)) as file:
-            file.write(safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in plain.state_dict().items()}))
-    return np.reshape(losses, (nb_epochs, per_epoch)).mean(1).tolist()
+        save_weights(classifier, Path(save_to))
+    return result
 
 
-def _augmented(x: Tensor, channels_first: bool) -> Tensor:
-    x = x if channels_first else x.movedim(3, 1)
-    (B, _, H, W), reach = x.shape, min(x.shape[2:]) // 8
-    padded = F.pad(x, (reach,) * 4, mode="reflect")
-    offsets = torch.randint(2 * reach + 1, (B, 2)).tolist()
-    x = torch.stack(
-        [image[:, top : top + H, left : left + W] for image, (top, left) in zip(padded, offsets, strict=True)]
+def _trainer(
+    classifier: VisionClassifier, recipe: Recipe | None, learning_rate: float, weight_decay: float, nb_steps: int
+) -> tuple[Trainer, float]:
+    """The trainer, and its highest learning rate."""
+    weights = [weight for weight in classifier.model.parameters() if weight.requires_grad]
+    if not weights:
+        raise ValueError("There is no weight to train: `requires_grad` is off for all of them.")
+    if recipe is None:
+        return Trainer(classifier, adamw(weights, float(weight_decay))), float(learning_rate)
+    optimizer = Muon(classifier.model.plain, classifier.nb_classes, float(weight_decay))
+    return Trainer(classifier, optimizer, max_norm=1.0), float(
+        adversarial_learning_rate(learning_rate, weights, nb_steps)
     )
-    x = torch.where(torch.rand(B, 1, 1, 1).to(x.device) < 0.5, x.flip(3), x)
-    return x if channels_first else x.movedim(1, 3)
 
 
-def _save(path: Path, trainer: Trainer, settings: dict[str, Any], losses: list[float]) -> None:
-    state = {
-        "format": CHECKPOINT_FORMAT,
-        "settings": settings,
-        "losses": losses,
-        "model": trainer.classifier.model.state_dict(),
-        "optimizer": trainer.optimizer.state_dict(),
-        "scaler": trainer.scaler.state_dict(),
-    }
-    with replacing(path) as file:
-        torch.save(state, file)
-
-
-def _resume(path: Path, trainer: Trainer, settings: dict[str, Any]) -> list[float]:
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, OSError, IndexError, KeyError, pickle.UnpicklingError) as error:
-        raise ValueError(f"{path} is damaged, or no checkpoint. Move it away to start again.") from error
-    if not isinstance(state, dict) or state.get("format") != CHECKPOINT_FORMAT:
-        raise ValueError(f"{path} is no fine-tuning checkpoint in format {CHECKPOINT_FORMAT}. Choose another file.")
-    changed = [name for name, value in settings.items() if state["settings"][name] != value]
-    if changed:
-        raise ValueError(f"{path} was made with other {', '.join(changed)}. Restore them, or choose another file.")
-    try:
-        trainer.classifier.model.load_state_dict(state["model"])
-    except RuntimeError as error:
-        raise ValueError(f"{path} was made with another model. Choose another file.") from error
-    trainer.optimizer.load_state_dict(state["optimizer"])
-    if state["scaler"]:
-        trainer.scaler.load_state_dict(state["scaler"])
-    return state["losses"]
+def _fingerprint(classifier: VisionClassifier, x: Images, classes: np.ndarray, used: np.ndarray) -> str:
+    """Of all the labels, and a sample of the images."""
+    sample = checked_images(classifier, x[used[np.linspace(0, len(used) - 1, min(len(used), 32)).astype(np.int64)]])
+    return hashlib.sha256(classes.tobytes() + sample.tobytes()).hexdigest()

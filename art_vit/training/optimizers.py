@@ -1,0 +1,69 @@
+"""The optimizers of plain and of adversarial fine-tuning, and their schedule."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def learning_rate_at(step: int, total: int, peak: float) -> float:
+    """A warm-up over the first twentieth of the steps, and cosine decay."""
+    return peak * min(1, (step + 1) / (0.05 * total)) * math.cos(step / total * math.pi / 2) ** 2
+
+
+def adamw(weights: Sequence[Tensor], weight_decay: float) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(_groups(weights, weight_decay))
+
+
+class Muon(torch.optim.AdamW):
+    """Muon (Jordan et al. 2024) for the hidden layers' matrices, and AdamW for the head and all other weights.
+
+    Muon steps along the momentum with all its singular values made equal. The step is scaled to the size of AdamW's,
+    so that one learning rate serves both. torch's own class takes no convolutions, and needs fast bfloat16.
+    """
+
+    def __init__(self, model: nn.Module, nb_classes: int, weight_decay: float) -> None:
+        layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+        hidden = {layer.weight for layer in layers if len(layer.weight) != nb_classes}
+        hidden |= {layer.in_proj_weight for layer in model.modules() if isinstance(layer, nn.MultiheadAttention)}
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        matrices = {"params": [weight for weight in weights if weight in hidden], "weight_decay": weight_decay}
+        others = _groups([weight for weight in weights if weight not in hidden], weight_decay)
+        super().__init__([matrices, *others], betas=(0.9, 0.95))
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        group = self.param_groups[0]
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            state, renewal = self.state[weight], 1 - group["betas"][0]
+            if not state:
+                # AdamW loads no state that lacks a step.
+                state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+            state["momentum"].lerp_(weight.grad, renewal)
+            ahead = state["momentum"].lerp(weight.grad, renewal).flatten(1)
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.sub_(orthogonalised(ahead).reshape(weight.shape), alpha=group["lr"] * 0.2 * max(ahead.shape) ** 0.5)
+            weight.grad = None  # AdamW passes over it
+        super().step()
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """The same singular vectors with singular values near 1, by five Newton–Schulz steps."""
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    x = matrix.float() / matrix.float().norm().clamp_min(1e-12)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return x
+
+
+def _groups(weights: Sequence[Tensor], weight_decay: float) -> list[dict[str, Any]]:
+    return [
+        {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": weight_decay},
+        {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
+    ]

@@ -1,0 +1,58 @@
+"""Clean accuracy, and robust accuracy under the standard AutoAttack, of all test images.
+
+It takes seconds for each image that holds. The attack therefore runs on a copy of the timm ViT that skips the work on
+which no logit depends. The verdicts are those of the model itself.
+"""
+
+import argparse
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from common import hardware, labelled_images, print_row
+from torch import Tensor, nn
+
+from art_vit import VisionClassifier, evaluate
+from art_vit.attacks import AutoAttack
+from art_vit.evaluation.intervals import share
+from art_vit.models import load_pretrained
+from art_vit.studies.names import parse_number
+
+
+class ClassTokenOnly(nn.Module):
+    """The last block, for the one token that the head reads."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, x: Tensor) -> Tensor:
+        block, attention = self.block, self.block.attn
+        q, k, v = attention.qkv(block.norm1(x)).unflatten(2, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x[:, :1] + attention.proj(F.scaled_dot_product_attention(q[:, :, :1], k, v).transpose(1, 2).flatten(2))
+        return x + block.mlp(block.norm2(x))
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model")
+parser.add_argument("data")
+parser.add_argument("--eps", type=parse_number, default=8 / 255)
+parser.add_argument("--batch-size", type=int, default=400)
+arguments = parser.parse_args()
+
+model, copy = VisionClassifier.from_pretrained(arguments.model, precision="float32"), load_pretrained(arguments.model)
+copy.module.blocks[-1] = ClassTokenOnly(copy.module.blocks[-1])
+quick = VisionClassifier.from_pretrained(copy, precision="float32")
+x, y = labelled_images(arguments.data, model, "test")
+torch.testing.assert_close(quick.predict(x), model.predict(x), atol=1e-4, rtol=0)
+
+print(f"L∞ radius {arguments.eps:.4g}; {hardware(model.device)}")
+print_row("Images so far", "Clean accuracy", "Robust accuracy")
+attack = AutoAttack(quick, arguments.eps, batch_size=arguments.batch_size, seed=0, verbose=False)
+order, right, held = np.random.default_rng(0).permutation(len(x)), [], []
+for start in range(0, len(x), arguments.batch_size):
+    batch = order[start : start + arguments.batch_size]
+    result = evaluate(model, attack, x[batch], y[batch], draws=1, seed=0)
+    right += result.records["clean_correct"].tolist()
+    held += result.held.tolist()
+    print_row(len(held), share(np.array(right)), share(np.array(held)))

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import timm
+import torch
+from tiny import enliven, images, tiny_cnn, tiny_vit, wrap
+
+from art_vit import finetune
+from art_vit.defences import PatchPermutation
+from art_vit.models import CifarResNet
+from art_vit.training.checkpoints import copied_weights
+
+LABELS = np.arange(10) % 5
+THIN = {"img_size": 16, "patch_size": 8, "embed_dim": 12, "depth": 1, "num_heads": 1, "num_classes": 5}
+
+
+def resnet():
+    return enliven(CifarResNet(8, num_classes=5))
+
+
+def distilled():
+    return enliven(timm.create_model("deit_tiny_distilled_patch16_224", **THIN))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "trains"),
+    [
+        (tiny_vit, {"last_blocks": 0}, ("head.",)),
+        (distilled, {"last_blocks": 0}, ("head.", "head_dist.")),
+        (tiny_cnn, {"last_blocks": 0}, ("6.",)),
+        (tiny_vit, {"last_blocks": 1}, ("blocks.1.", "norm.", "head.")),
+        (resnet, {"last_blocks": 1}, ("blocks.2.", "norm.", "head.")),
+        (resnet, {"last_blocks": 1, "eps": 0.001}, ("blocks.2.", "norm.", "head.")),
+    ],
+)
+def test_only_the_chosen_part_changes_and_the_users_flags_stay(make, options, trains):
+    module = make().train()
+    own = [name for name, _ in module.named_parameters() if name.startswith(trains)][-1]
+    module.get_parameter(own).requires_grad = False
+    model = wrap(module, defences=PatchPermutation(0.2) if make is tiny_vit else None)
+    before = copied_weights(model)
+    finetune(model, images(10), LABELS, learning_rate=1e-3, verbose=False, **options)
+    changed = {name for name, value in module.state_dict().items() if not torch.equal(value, before[name])}
+    assert changed == {name for name in before if name.startswith(trains)} - {own}
+    assert [name for name, weight in module.named_parameters() if not weight.requires_grad] == [own]
+    assert all(layer.training and not layer._forward_hooks for layer in module.modules())
+
+
+def test_frozen_layers_train_with_the_statistics_that_they_will_use():
+    module, x = resnet(), images(10)
+    expected = torch.nn.functional.cross_entropy(module(torch.from_numpy(x)), torch.from_numpy(LABELS)).item()
+    assert finetune(wrap(module), x, LABELS, last_blocks=0, verbose=False) == pytest.approx([expected], rel=1e-4)
+
+
+def test_the_flags_come_back_after_an_error():
+    module = tiny_vit()
+    with pytest.raises(ValueError, match="has 2 blocks"):
+        finetune(wrap(module), images(10), LABELS, last_blocks=3)
+    with pytest.raises(FloatingPointError):
+        finetune(wrap(module), images(10), LABELS, last_blocks=1, learning_rate=1e30, nb_epochs=3, verbose=False)
+    assert all(weight.requires_grad for weight in module.parameters())
+
+
+class Recorded:
+    def __init__(self, count):
+        self.x, self.read = images(count), []
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, indices):
+        self.read.append(set(indices.tolist()))
+        return self.x[indices]
+
+
+def test_the_limit_is_even_and_seeded():
+    labels, chosen = np.repeat([0, 1, 2], [50, 8, 2]), []
+    for seed in 0, 0, 1:
+        x = Recorded(60)
+        finetune(wrap(tiny_cnn()), x, labels, max_images=12, nb_epochs=2, seed=seed, verbose=False)
+        chosen.append(sorted(set().union(*x.read)))
+        assert np.bincount(labels[chosen[-1]]).tolist() == [5, 5, 2]
+    assert chosen[0] == chosen[1] != chosen[2]
+
+
+def test_held_out_images_never_train_and_spare_a_rare_class():
+    labels, x = np.repeat([0, 1, 2], [40, 18, 2]), Recorded(60)
+    held_out = finetune(wrap(tiny_cnn()), x, labels, eps=0.01, verbose=False).held_out
+    assert np.bincount(labels[held_out], minlength=3).tolist() == [4, 2, 0]
+    assert x.read[-1] == set(range(60)) - set(held_out)
