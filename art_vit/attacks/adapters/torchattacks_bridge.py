@@ -75,7 +75,7 @@ class TorchAttack(EvasionAttack):
         try:
             super().set_params(**own)
         except ValueError:
-            vars(self).update(before)
+            self.__dict__.update(before)
             raise
 
     @torch.inference_mode(False)
