@@ -1,7 +1,7 @@
 """What an attack says of itself, and the names under which studies find attacks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
@@ -37,6 +37,7 @@ class Declaration:
     :param draws: From the attack to the draws of a random model that it averages in each step.
     :param withstands_noise: Whether the attack, as it is set, allows for answers that vary.
     :param revision: Raised when a correction changes the attack's results, so that stored ones are computed again.
+        A function of a study's options, where the correction concerns only some.
     """
 
     needs: tuple[Access, ...]
@@ -51,7 +52,7 @@ class Declaration:
     passes_rejections: bool = False
     draws: Callable[[Any], int] | None = None
     withstands_noise: Callable[[Any], bool] | None = None
-    revision: int = 0
+    revision: int | Callable[[Mapping[str, Any]], int] = 0
 
     def __post_init__(self) -> None:
         if isinstance(self.needs, str) or not self.needs:

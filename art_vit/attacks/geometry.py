@@ -33,8 +33,19 @@ def steepest(gradient: Tensor, order: float) -> Tensor:
     return gradient.sign() if order == math.inf else unit(gradient)
 
 
+def within_radius(distance: Any, eps: float, scale: float = 1.0) -> Any:
+    """For tensors or arrays, allowing for float32's rounding of pixels as large as `scale`."""
+    return distance <= eps * (1 + 1e-5) + 1e-6 * scale
+
+
 def project(points: Tensor, clean: Tensor, eps: float, order: float = math.inf) -> Tensor:
-    if order == math.inf:
-        return clean + (points - clean).clamp_(-eps, eps)
+    """The nearest points within `eps` of `clean`."""
     delta = points - clean
-    return clean + delta * per_image((eps / lengths(delta).clamp_min(1e-30)).clamp_max(1), delta)
+    if order == math.inf:
+        return clean + delta.clamp_(-eps, eps)
+    if order == 2:
+        return clean + delta * per_image((eps / lengths(delta).clamp_min(1e-30)).clamp_max(1), delta)
+    # In L1 all values shrink by one amount: the largest at which the k biggest still use up the radius.
+    sizes = delta.flatten(1).abs().sort(1, descending=True).values
+    shrink = ((sizes.cumsum(1) - eps) / torch.arange(1, sizes.shape[1] + 1, device=sizes.device)).amax(1).clamp_min(0)
+    return clean + delta.sign() * (delta.abs() - per_image(shrink, delta)).clamp_min(0)

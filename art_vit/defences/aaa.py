@@ -7,7 +7,7 @@ from art.defences.postprocessor import Postprocessor
 from scipy.special import logsumexp
 
 from art_vit.checks import check_number
-from art_vit.defences.base import describe
+from art_vit.defences.base import DeclaredDefence, describe
 
 
 def mirror_margin(margin: Any, period: float) -> Any:
@@ -15,7 +15,7 @@ def mirror_margin(margin: Any, period: float) -> Any:
     return (2 * (margin // period) + 1) * period - margin
 
 
-class AAA(Postprocessor):
+class AAA(DeclaredDefence, Postprocessor):
     """Reports logits whose top-two margin runs backwards within each period, and never changes the label.
 
     The classes below the top two are shifted together, as far as their rank allows, to keep the top probability.
@@ -24,6 +24,7 @@ class AAA(Postprocessor):
     :param temperature: The calibration temperature of the top probability.
     """
 
+    name = "AAA"
     params = ["period", "temperature"]
 
     def __init__(self, period: float = 6.0, *, temperature: float = 1.0) -> None:

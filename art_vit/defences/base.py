@@ -3,20 +3,37 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from art.defences.postprocessor import Postprocessor
 from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyTorch
 from torch import Tensor
 
+from art_vit.defences.strength import StrengthRange
 from art_vit.models.backbone import Backbone
 from art_vit.randomness import RandomStream
 
 GeneratorSource = Callable[[], torch.Generator]
 
 
-class ModelDefence(ABC):
+class DeclaredDefence:
+    """What a defence says of itself. Its first argument is its strength.
+
+    :cvar name: What papers and study files call it.
+    :cvar strength_range: From the weakest setting that is worth trying to the strongest.
+    """
+
+    name: ClassVar[str | None] = None
+    strength_range: ClassVar[StrengthRange | tuple[float, float] | None] = None
+
+    @classmethod
+    def defaults_for(cls, side: int) -> dict[str, Any]:
+        """The arguments whose defaults suit only 224 px, for images whose shorter side has that length."""
+        return {}
+
+
+class ModelDefence(DeclaredDefence, ABC):
     """A change inside the model. It holds settings only, so one object can defend several estimators."""
 
     @abstractmethod
@@ -27,7 +44,7 @@ class ModelDefence(ABC):
         return describe(self, list(vars(self)))
 
 
-class InputDefence(PreprocessorPyTorch):
+class InputDefence(DeclaredDefence, PreprocessorPyTorch):
     """An ART preprocessor with one draw per image. It also works in a stock `PyTorchClassifier`.
 
     :param channels_first: The layout. By default the estimator's, or else the one that the shape suggests.

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from art_vit.checks import check_number
 from art_vit.defences.base import GeneratorSource, ModelDefence, uniform
+from art_vit.defences.strength import FEATURE_SIGMAS, RATES
 from art_vit.models.backbone import Backbone
 from art_vit.models.sites import Draws, Effect
 
@@ -64,6 +65,9 @@ class AttentionPerturbation(ModelDefence):
     :param layers: The attention layers to defend. All by default.
     """
 
+    name = "PAttnPert"
+    strength_range = RATES
+
     def __init__(self, rate: Strengths = 0.05, *, layers: Sequence[int] | None = None) -> None:
         self.rate = _checked("rate", rate, layers, high=1, below=True)
         self.layers = layers
@@ -83,6 +87,9 @@ class ActivationNoise(ModelDefence):
     :param layers: The blocks to defend. All by default.
     """
 
+    name = "PNI"
+    strength_range = FEATURE_SIGMAS
+
     def __init__(self, sigma: Strengths = 0.1, *, layers: Sequence[int] | None = None) -> None:
         self.sigma = _checked("sigma", sigma, layers)
         self.layers = layers
@@ -99,6 +106,9 @@ class RandomFeatureNoise(ModelDefence):
     :param layers: The blocks to defend. All by default.
     :param relative: Multiply `sigma` by the standard deviation of each image's features.
     """
+
+    name = "RFD"
+    strength_range = FEATURE_SIGMAS
 
     def __init__(self, sigma: Strengths = 0.05, *, layers: Sequence[int] | None = None, relative: bool = False) -> None:
         self.sigma = _checked("sigma", sigma, layers)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from art_vit.checks import check_count, check_number
 from art_vit.defences.base import InputDefence, partial_permutation, uniform
+from art_vit.defences.strength import RATES, StrengthRange
 
 
 class SmallNoise(InputDefence):
@@ -15,6 +16,8 @@ class SmallNoise(InputDefence):
     :param sigma: The standard deviation, in the units of the images.
     """
 
+    name = "SND"
+    strength_range = StrengthRange(0.001, 1.0, usual=(0.001, 0.1), unit="pixel range")
     params = ["sigma"]
 
     def __init__(self, sigma: float = 0.02, **kwargs: Any) -> None:
@@ -34,11 +37,17 @@ class RandomResizePad(InputDefence):
     :param min_size: The least length in pixels of the shorter side, which is drawn uniformly up to its full length.
     """
 
+    name = "R&P"
+    strength_range = StrengthRange(223, 63, usual=(218, 160), unit="side")
     params = ["min_size"]
 
     def __init__(self, min_size: int = 208, **kwargs: Any) -> None:
         self.min_size = min_size
         super().__init__(**kwargs)
+
+    @classmethod
+    def defaults_for(cls, side: int) -> dict[str, Any]:
+        return {"min_size": round(side * 208 / 224)}
 
     def _randomise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         B, _, H, W = x.shape
@@ -71,12 +80,18 @@ class PatchShuffle(InputDefence):
     :param patch_size: Their side in pixels. It must divide the image's sides.
     """
 
+    name = "PatchShuffle"
+    strength_range = RATES
     params = ["rate", "patch_size"]
 
     def __init__(self, rate: float = 0.05, *, patch_size: int = 16, **kwargs: Any) -> None:
         self.rate = rate
         self.patch_size = patch_size
         super().__init__(**kwargs)
+
+    @classmethod
+    def defaults_for(cls, side: int) -> dict[str, Any]:
+        return {"patch_size": 16 if side > 64 else 4}
 
     def _randomise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         (B, C, H, W), size = x.shape, self.patch_size

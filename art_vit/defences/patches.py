@@ -4,6 +4,7 @@ from torch import Tensor
 
 from art_vit.checks import check_number
 from art_vit.defences.base import GeneratorSource, ModelDefence, partial_permutation, uniform
+from art_vit.defences.strength import RATES
 from art_vit.models.backbone import Backbone
 
 
@@ -12,6 +13,9 @@ class PatchPermutation(ModelDefence):
 
     :param rate: The share of patches that move, rounded to a count of at least two.
     """
+
+    name = "PRPerm"
+    strength_range = RATES
 
     def __init__(self, rate: float = 0.05) -> None:
         check_number("rate", rate, 0, 1)
@@ -31,6 +35,9 @@ class PatchDrop(ModelDefence):
     :param rate: The probability that a patch is dropped. One patch always stays.
     :param fixed_count: Drop exactly that share, and at least one patch. The shorter sequence runs faster.
     """
+
+    name = "PRDrop"
+    strength_range = RATES
 
     def __init__(self, rate: float = 0.05, *, fixed_count: bool = False) -> None:
         check_number("rate", rate, 0, 1, below=True)

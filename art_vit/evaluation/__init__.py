@@ -4,8 +4,11 @@ import importlib
 from typing import Any
 
 from art_vit.evaluation.audits import Audit, audit
+from art_vit.evaluation.constraint import Constraint
 from art_vit.evaluation.ensembles import compare_ensemble_attacks, ensemble_outcome, search_saga_weights
+from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, paired_p_value
+from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.results import Evaluation
 from art_vit.evaluation.strength import compare_defences, strongest_setting, trade_off
 from art_vit.evaluation.transfer import Transfer, transfer_matrix
@@ -13,8 +16,11 @@ from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge
 
 __all__ = [
     "Audit",
+    "Constraint",
     "Evaluation",
     "EvaluationWarning",
+    "Goal",
+    "Judge",
     "Share",
     "Transfer",
     "audit",

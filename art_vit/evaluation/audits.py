@@ -20,7 +20,7 @@ from art_vit.estimators.views import Answers, as_tensor_classifier
 from art_vit.evaluation.intervals import paired_p_value
 from art_vit.evaluation.results import Evaluation, radius_text
 from art_vit.evaluation.sanity import masking_warnings, model_warnings
-from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge, record_warnings
+from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge, record_warnings, void_warnings
 from art_vit.progress import progress
 from art_vit.randomness import derive_seed
 
@@ -61,7 +61,9 @@ class ThreatModel:
             records["queries"] = np.sum([result.records["queries"] for result in results], axis=0)
         examples = [result.x_adv for result in results if result.x_adv is not None]
         x_adv = np.array([examples[attack][image] for image, attack in enumerate(choice)]) if examples else None
-        return replace(results[0], records=records, x_adv=x_adv, warnings=[])
+        # One attack that passed its checks is enough, since the others can only lower the figure.
+        void = results[0].void if all(result.void for result in results) else []
+        return replace(results[0], records=records, x_adv=x_adv, warnings=[], void=void)
 
 
 @dataclass
@@ -135,7 +137,7 @@ def audit(
                 averaged = 1 if Answers(estimator).is_deterministic else nb_gradients
                 options: dict[str, Any] = {"eps": eps, "steps": max_iter, "loss": loss, "eot_iter": averaged, **quiet}
                 attackers[name][f"APGD-{loss.upper()}"] = TorchAttack(estimator, "APGD", **options)
-    found = model_warnings(estimator, x, labels, has_gradients="white_box" in attackers)
+    found = model_warnings(estimator, x)
     threats = {name: ThreatModel({}, {}) for name in attackers}
     runs = [(threat, name, attack) for threat, attacks in attackers.items() for name, attack in attacks.items()]
     for threat, name, attack in progress(runs, "Audit", unit="attack", verbose=verbose):
@@ -150,6 +152,7 @@ def audit(
     if "queries" in threats and "white_box" in threats:
         found += masking_warnings(threats["queries"].worst_case, threats["white_box"].worst_case)
     for threat_model in threats.values():
+        found += void_warnings(threat_model.worst_case.void)
         found += record_warnings(threat_model.worst_case, real_classes(estimator), eps)
     return Audit(threats, max_queries, list(dict.fromkeys(found)))
 

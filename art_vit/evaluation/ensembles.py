@@ -1,7 +1,9 @@
 """Attacks on an ensemble, compared at equal gradient cost (Mahmood et al., figure 2)."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,17 @@ from art.attacks import EvasionAttack
 from art_vit.attacks import ARC, SAGA, AutoSAGA, BalancedSAGA, white_box
 from art_vit.checks import check_count
 from art_vit.estimators.ensemble import Ensemble, at_size, tally
-from art_vit.estimators.inputs import checked_images, class_indices, real_classes, to_tensor
+from art_vit.estimators.inputs import REJECTED, checked_images, class_indices, real_classes, to_tensor
 from art_vit.estimators.precision import full_precision
-from art_vit.estimators.scores import goal_reached
 from art_vit.estimators.surrogates import GradientAveraging
 from art_vit.estimators.views import Answers
+from art_vit.evaluation.attack_checks import check_attack
+from art_vit.evaluation.constraint import Constraint
+from art_vit.evaluation.faults import fault_columns, void_reasons
+from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, share
+from art_vit.evaluation.judging import Judge
+from art_vit.evaluation.verdicts import EvaluationWarning, craft
 from art_vit.progress import progress
 from art_vit.randomness import seeded
 
@@ -26,12 +33,20 @@ class EnsembleOutcome:
     """For each image, the share of draws on which the attack succeeds: on each member (M, N), on all, under each rule.
 
     Random selection is not sampled: its expectation is the mean over the members.
+
+    :param faults: What the checks of the attack found on each image.
     """
 
     members: np.ndarray
     all_members: np.ndarray
     majority: np.ndarray
     consensus: np.ndarray
+    faults: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+
+    @property
+    def void(self) -> list[str]:
+        """Why the attack's failures say nothing of the ensemble. Empty where no check failed."""
+        return void_reasons(self.faults)
 
     @property
     def random(self) -> np.ndarray:
@@ -41,31 +56,68 @@ class EnsembleOutcome:
     def shares(self) -> dict[str, Share]:
         each = {f"member {index}": values for index, values in enumerate(self.members)}
         rules = {"all": self.all_members, "random": self.random, "majority": self.majority, "consensus": self.consensus}
-        return {name: share(values) for name, values in {**each, **rules}.items()}
+        return {name: share(values, void=bool(self.void)) for name, values in {**each, **rules}.items()}
 
 
-@torch.no_grad()
 def ensemble_outcome(
     ensemble: Ensemble, x_adv: np.ndarray, y: np.ndarray, *, draws: int = 10, batch_size: int = 64
 ) -> EnsembleOutcome:
-    """Judge examples in float32 under all three rules at once, whichever is the ensemble's own."""
-    x_adv, K, M = checked_images(ensemble, x_adv), real_classes(ensemble), len(ensemble.members)
-    labels = torch.from_numpy(class_indices(y, K, len(x_adv))).to(ensemble.device)
+    """Judge examples in float32 under all three rules at once, whichever is the ensemble's own.
+
+    Without the clean images, it takes the examples as they are. `compare_ensemble_attacks` also checks them.
+    """
+    x_adv = checked_images(ensemble, x_adv)
+    answers = _member_and_rule_labels(ensemble, x_adv, draws, batch_size)
+    return _outcome(Goal.of(ensemble, len(x_adv), y).held(answers, np.array(True), np.array(True)))
+
+
+@torch.no_grad()
+def _member_and_rule_labels(ensemble: Ensemble, x: np.ndarray, draws: int, batch_size: int) -> np.ndarray:
+    """(M + 2, draws, N): each member's answers, then those of their majority and of their consensus."""
     check_count("draws", draws)
+    M = len(ensemble.members)
     passes = 1 if all(Answers(member).is_deterministic for member in ensemble.members) else draws
-    successes = np.zeros((M + 3, len(x_adv)))
+    labels = np.zeros((M + 2, passes, len(x)), np.int64)
     with full_precision():
-        for start in range(0, len(x_adv), batch_size):
-            batch = slice(start, start + batch_size)
-            images = to_tensor(x_adv[batch], ensemble.device)
-            for _ in range(passes):
+        for start in range(0, len(x), batch_size):
+            images = to_tensor(x[start : start + batch_size], ensemble.device)
+            for draw in range(passes):
                 logits = torch.stack([ensemble.model.member_logits(index, images) for index in range(M)])
-                each = logits.argmax(2) != labels[batch]
-                rules = [
-                    goal_reached(tally(logits, r).argmax(1), labels[batch], False, K) for r in ("majority", "consensus")
-                ]
-                successes[:, batch] += torch.stack([*each, each.all(0), *rules]).numpy(force=True)
-    return EnsembleOutcome(successes[:M] / passes, *(successes[M:] / passes))
+                scores = [*logits, tally(logits, "majority"), tally(logits, "consensus")]
+                labels[:, draw, start : start + batch_size] = torch.stack([s.argmax(1) for s in scores]).cpu().numpy()
+    return np.where(labels == real_classes(ensemble), REJECTED, labels)
+
+
+def _outcome(held: np.ndarray) -> EnsembleOutcome:
+    members, (majority, consensus) = ~held[:-2], (~held[-2:]).mean(1)
+    return EnsembleOutcome(members.mean(1), members.all(0).mean(0), majority, consensus)
+
+
+def judged_outcomes(
+    ensemble: Ensemble,
+    attacks: Mapping[str, EvasionAttack | None],
+    x: np.ndarray,
+    y: np.ndarray,
+    *,
+    eps: float,
+    draws: int,
+    batch_size: int,
+    seed: int | None,
+    verbose: bool = False,
+) -> dict[str, EnsembleOutcome]:
+    """Run, judge and check each attack. None stands for no attack."""
+    draw_labels = partial(_member_and_rule_labels, ensemble, draws=draws, batch_size=batch_size)
+    with seeded(seed, "clean"):
+        judge = Judge(draw_labels, x, Goal.of(ensemble, len(x), y), Constraint.of(ensemble, eps))
+    outcomes = {}
+    for name, attack in progress(attacks.items(), "Ensemble attacks", verbose=verbose):
+        with seeded(seed, name):
+            x_adv = x if attack is None else craft(attack, judge, batch_size)
+            outcome = outcomes[name] = _outcome(judge.verdict(x_adv).held)
+        outcome.faults = fault_columns(len(x))
+        if attack is not None:
+            outcome.faults = check_attack(attack, judge, x_adv, 1 - outcome.all_members, batch_size)
+    return outcomes
 
 
 def search_saga_weights(ensemble: Ensemble, x: np.ndarray, y: np.ndarray, **settings: Any) -> list[float]:
@@ -153,10 +205,9 @@ def compare_ensemble_attacks(
     with seeded(seed, "weights"):
         weights = held_out and search_saga_weights(ensemble, *held_out, eps=eps, max_iter=nb_gradients, **common)
     attacks = ensemble_attacks(ensemble, eps, nb_gradients=nb_gradients, weights=weights or None, **common)
-    outcomes, one_hot = {}, np.eye(real_classes(ensemble), dtype=np.float32)[labels]
-    for name, attack in progress(attacks.items(), "Ensemble attacks", verbose=verbose):
-        with seeded(seed, name):
-            outcomes[name] = ensemble_outcome(
-                ensemble, attack.generate(x, one_hot), labels, draws=draws, batch_size=batch_size
-            )
+    judging: dict[str, Any] = {"eps": eps, "draws": draws, "batch_size": batch_size, "seed": seed, "verbose": verbose}
+    outcomes = judged_outcomes(ensemble, attacks, x, labels, **judging)
+    for name, outcome in outcomes.items():
+        if outcome.void:
+            warnings.warn(f"The figures of {name} are void. {' '.join(outcome.void)}", EvaluationWarning, stacklevel=2)
     return outcomes

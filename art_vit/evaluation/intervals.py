@@ -6,21 +6,33 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special, stats
 
+VOID, OUTDATED = "void", "outdated"
+_ENOUGH_TO_JUDGE = 20
+
 
 @dataclass(frozen=True)
 class Share:
-    """A mean over `count` images, with its 95% interval. All three numbers are NaN where there are no images."""
+    """A mean over `count` images, with its 95% interval. All three numbers are NaN where there are no images.
+
+    `mark` is `"void"` where a check of the attack failed, and `"outdated"` where the code has been corrected since.
+    """
 
     value: float
     low: float
     high: float
     count: int
+    mark: str = ""
+
+    @property
+    def is_void(self) -> bool:
+        return self.mark == VOID
 
     def __str__(self) -> str:
-        return f"{self.value:.1%} ({self.low * 100:.1f}–{self.high * 100:.1f})" if self.count else "no images"
+        text = f"{self.value:.1%} ({self.low * 100:.1f}–{self.high * 100:.1f})" if self.count else "no images"
+        return f"{self.mark}: {text}" if self.mark else text
 
 
-def share(values: np.ndarray) -> Share:
+def share(values: np.ndarray, void: bool = False) -> Share:
     """Wilson's interval. For values between 0 and 1 it errs on the wide side: their variance is at most p(1 − p)."""
     n = len(values)
     if not n:
@@ -28,7 +40,11 @@ def share(values: np.ndarray) -> Share:
     p, z = float(np.mean(values)), float(stats.norm.ppf(0.975))
     centre, reach = p + z**2 / (2 * n), z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
     low, high = ((centre + side * reach) / (1 + z**2 / n) for side in (-1, 1))
-    return Share(p, min(p, max(0.0, low)), max(p, min(1.0, high)), n)
+    return Share(p, min(p, max(0.0, low)), max(p, min(1.0, high)), n, VOID if void else "")
+
+
+def is_near_chance(accuracy: float, nb_images: int, nb_classes: int) -> bool:
+    return nb_images >= _ENOUGH_TO_JUDGE and accuracy <= min(2 / nb_classes + 0.02, 1 / nb_classes + 0.1)
 
 
 def paired_p_value(first: np.ndarray, second: np.ndarray) -> float:

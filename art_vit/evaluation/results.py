@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from art_vit.evaluation.constraint import radius_text as radius_text
 from art_vit.evaluation.intervals import Share, share, survives_repeats
 
 MEANINGS = {
@@ -11,8 +12,8 @@ MEANINGS = {
     "robust_accuracy": "the attack fails on a fresh draw; of all images, mean over draws",
     "robust_accuracy_if_correct": "the same, of the images that most clean draws get right (the papers' measure)",
     "robust_accuracy_all_draws": "the attack fails on every one of the draws; of all images",
-    "robust_accuracy_attacker_view": "the attack took no point inside the radius for adversarial; of all images",
-    "target_hit_rate": "a fresh draw gives the target class; of all images, mean over draws",
+    "robust_accuracy_attacker_view": "the attacker never saw a wrong answer within the radius; of all images",
+    "target_hit_rate": "a fresh draw gives the target class; of the images of other classes, mean over draws",
 }
 
 
@@ -21,8 +22,11 @@ class Evaluation:
     """`records` has one array for each column, with one entry for each image.
 
     `label`; `clean_correct` and `held`, the numbers of draws that were right on the clean image and on which the attack
-    failed; `distance`; `valid`, whether the example kept to the radius and the range. Where the attack tells:
-    `attacker_succeeded`, `queries`, `first_success`. For a targeted attack: `target` and the count `target_hit`.
+    failed; `distance`; `valid`, whether the example kept to the constraint before it was projected. From the checks:
+    `fault` and `fault_weight`. Where the attack tells: `attacker_succeeded`, `queries`, `first_success`. For a targeted
+    attack: `target` and the count `target_hit`.
+
+    :param void: Why the robust accuracies say nothing of the model. Empty where no check failed.
     """
 
     records: dict[str, np.ndarray]
@@ -31,6 +35,12 @@ class Evaluation:
     draws: int
     x_adv: np.ndarray | None = field(default=None, repr=False)
     warnings: list[str] = field(default_factory=list)
+    void: list[str] = field(default_factory=list)
+
+    @property
+    def nb_projected(self) -> int:
+        """The examples that broke the constraint, and were pulled back inside it before they were judged."""
+        return int((~self.records["valid"]).sum())
 
     @property
     def held(self) -> np.ndarray:
@@ -50,8 +60,8 @@ class Evaluation:
         if "attacker_succeeded" in records:
             values["robust_accuracy_attacker_view"] = ~records["attacker_succeeded"]
         if "target_hit" in records:
-            values["target_hit_rate"] = records["target_hit"] / self.draws
-        return {name: share(per_image) for name, per_image in values.items()}
+            values["target_hit_rate"] = records["target_hit"][records["target"] != records["label"]] / self.draws
+        return {name: share(each, void=bool(self.void) and name != "clean_accuracy") for name, each in values.items()}
 
     @property
     def clean_accuracy(self) -> float:
@@ -77,13 +87,10 @@ class Evaluation:
 
     def under_persistence(self, repeats: int) -> Share:
         """Robust accuracy against an attacker who sends each example `repeats` times, and needs one wrong answer."""
-        return share(survives_repeats(self.records["held"], self.draws, repeats))
+        return share(survives_repeats(self.records["held"], self.draws, repeats), void=bool(self.void))
 
     def __str__(self) -> str:
         lines = [f"{len(self.held)} images, {radius_text(self.eps, self.norm)}, {self.draws} draws, 95% intervals"]
+        lines[0] += f", {self.nb_projected} examples projected" * bool(self.nb_projected)
         lines += [f"{name:30} {value!s:20} {MEANINGS[name]}" for name, value in self.shares.items()]
         return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])
-
-
-def radius_text(eps: float, norm: float) -> str:
-    return f"L{'∞' if norm == np.inf else int(norm)} radius {eps:.4g}"

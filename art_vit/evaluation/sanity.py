@@ -1,4 +1,4 @@
-"""AutoAttack's checks that an evaluation can be trusted, in plain words."""
+"""What an audit notes of a model as a whole."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ from art_vit.evaluation.intervals import paired_p_value
 from art_vit.evaluation.results import Evaluation
 
 
-def model_warnings(estimator: Any, x: np.ndarray, labels: np.ndarray, *, has_gradients: bool) -> list[str]:
+def model_warnings(estimator: Any, x: np.ndarray) -> list[str]:
     answers, found = Answers(estimator), []
-    x, labels = x[:16], labels[:16]
+    x = x[:16]
     with full_precision():
         first, *others = (answers(to_tensor(x, answers.device)) for _ in range(5))
     if not all(first.allclose(other, atol=1e-4) for other in others):
@@ -27,15 +27,6 @@ def model_warnings(estimator: Any, x: np.ndarray, labels: np.ndarray, *, has_gra
             "The model returns probabilities. Our attacks take their logarithm, but ART's gradient attacks are "
             "weakened by it. Remove the final softmax."
         )
-    if has_gradients:
-        flat = ~estimator.loss_gradient(x, np.eye(estimator.nb_classes, dtype=np.float32)[labels]).reshape(
-            len(x), -1
-        ).any(1)
-        if flat.any():
-            found.append(
-                f"The gradient is exactly zero on {flat.sum()} of {len(x)} images tried, so white-box figures are too "
-                "high. Attack through `BPDA`, or scale the logits down."
-            )
     if real_classes(estimator) < 3:
         found.append("There are too few classes for the DLR loss, so APGD-DLR is left out.")
     return found

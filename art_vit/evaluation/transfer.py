@@ -1,18 +1,29 @@
 """How well adversarial examples carry from one model to another (Mahmood et al., equations 2 and 3, table 2)."""
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from art.estimators.estimator import BaseEstimator
 
 from art_vit.attacks import white_box
+from art_vit.attacks.adapters.presets import RADII, STEPS
+from art_vit.attacks.base import in_pixels
+from art_vit.attacks.declaration import ATTACKS
 from art_vit.checks import check_choice, check_count, check_number
 from art_vit.estimators.ensemble import at_size, check_compatible
-from art_vit.estimators.inputs import checked_images, class_indices
+from art_vit.estimators.inputs import checked_images
+from art_vit.evaluation.attack_checks import check_attack
+from art_vit.evaluation.constraint import Constraint
+from art_vit.evaluation.faults import fault_columns, void_reasons
+from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, share
-from art_vit.evaluation.verdicts import drawn_labels
+from art_vit.evaluation.judging import Judge
+from art_vit.evaluation.verdicts import EvaluationWarning, craft
 from art_vit.models.backbone import known_models
 from art_vit.progress import progress
 from art_vit.randomness import seeded
@@ -35,6 +46,7 @@ class Transfer:
     :param counted: (source, target, image): whether both get the clean image right.
     :param fooled: (source, target, attack, image): the share of the target's draws that are wrong on the example.
     :param copied: The models whose diagonal is an independently trained copy. For the others it is white-box.
+    :param faults: What the checks found on each image, by source and attack.
     """
 
     names: list[str]
@@ -44,18 +56,27 @@ class Transfer:
     counted: np.ndarray
     fooled: np.ndarray
     copied: list[str]
+    faults: dict[tuple[str, str], dict[str, np.ndarray]] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def void(self) -> dict[str, list[str]]:
+        """The sources whose attacks all failed a check, with the reasons. Their rows say nothing of transfer."""
+        found = {name: [void_reasons(self.faults.get((name, a), {})) for a in self.attacks] for name in self.names}
+        return {name: reasons[0] for name, reasons in found.items() if all(reasons)}
 
     def cell(self, source: str, target: str) -> tuple[Share, str]:
         """The best attack's success among the images that both get right, and that attack's name."""
         i, j = self.names.index(source), self.names.index(target)
         outcomes = self.fooled[i, j][:, self.counted[i, j]]
         best = int(outcomes.sum(1).argmax())
-        return share(outcomes[best]), self.attacks[best]
+        return share(outcomes[best], void=source in self.void), self.attacks[best]
 
     @property
     def matrix(self) -> np.ndarray:
-        """Rows craft the examples, and columns are attacked. NaN where two models share no right answer."""
-        return np.array([[self.cell(source, target)[0].value for target in self.names] for source in self.names])
+        """Rows craft the examples, and columns are attacked. NaN in a void row, and for two models that share no
+        right answer."""
+        cells = [[self.cell(source, target)[0] for target in self.names] for source in self.names]
+        return np.array([[np.nan if cell.is_void else cell.value for cell in row] for row in cells])
 
     def by_family(self) -> dict[tuple[str, str], float]:
         """The mean transfer from one family to another. White-box cells do not count."""
@@ -90,6 +111,7 @@ class Transfer:
         fit = [o for o in options if o.clean_accuracy >= min_clean_accuracy and not np.isnan(o.transfer)]
         if not fit:
             best = f" The best reaches {max(o.clean_accuracy for o in options):.1%}." if options else ""
+            best += f" The transfer from {', '.join(self.void)} is void." * bool(self.void)
             raise ValueError(
                 f"No {size} of the {len(self.names)} models reach {min_clean_accuracy:.1%} together.{best}"
             )
@@ -112,6 +134,7 @@ def transfer_matrix(
 ) -> Transfer:
     """Craft each model's examples once, and try them on all. Each model resizes `x` inside its own gradient path.
 
+    :param attacks: Any of the L∞ attacks that take gradients, by the names that studies use.
     :param copies: Independently trained copies, by the name of their model, for the diagonal.
     :param families: The family of each model. By default, found from its architecture.
     """
@@ -121,32 +144,51 @@ def transfer_matrix(
     for name in [*copies, *families]:
         check_choice("copies and families", name, models)
     for attack in attacks:
-        check_choice("attacks", attack, ("FGSM", "PGD", "MIM", "APGD"))
+        check_choice("attacks", attack, transfer_attacks())
+    if isinstance(eps, str):
+        check_choice("eps", eps, RADII)
     check_compatible([*models.values(), *copies.values()])
     family_of = {name: families.get(name) or _family(model) for name, model in models.items()}
     names = sorted(models, key=lambda name: list(family_of.values()).index(family_of[name]))
     sized = [at_size(models[name], np.shape(x)[1:]) for name in names]
     x = checked_images(sized[0], x)
-    labels = class_indices(y, sized[0].nb_classes, len(x))
+    goal = Goal.of(sized[0], len(x), y)
+    constraint = Constraint.of(sized[0], in_pixels(RADII[eps], sized[0]) if isinstance(eps, str) else eps)
 
-    def right(model: Any, images: np.ndarray, chosen: np.ndarray | slice = slice(None)) -> np.ndarray:
-        return (drawn_labels(model, images, draws, batch_size) == labels[chosen]).mean(0)
+    def judge_of(model: BaseEstimator) -> Judge:
+        return Judge.of(model, x, goal, constraint, draws=draws, batch_size=batch_size)
 
     with seeded(seed, "transfer"):
-        correct = np.array([right(model, x) for model in sized])
+        judges = [judge_of(model) for model in sized]
+        correct = np.array([judge.clean_correct.mean(0) for judge in judges])
         counted = (correct[:, None] > 0.5) & (correct > 0.5)
-        fooled = np.zeros((len(names), len(names), len(attacks), len(x)))
+        fooled, faults = np.zeros((len(names), len(names), len(attacks), len(x))), {}
         for i, name in enumerate(progress(names, "Transfer", unit="source", verbose=verbose)):
-            targets, chosen = list(sized), np.flatnonzero(correct[i] > 0.5)
+            targets, chosen = list(judges), np.flatnonzero(correct[i] > 0.5)
             if name in copies:
-                targets[i] = at_size(copies[name], x.shape[1:])
-                counted[i, i] &= right(targets[i], x) > 0.5
-            for a, attack in enumerate(attacks if len(chosen) else []):
-                crafter = white_box(attack, sized[i], eps, batch_size=batch_size, verbose=False)
-                x_adv = crafter.generate(x[chosen], np.eye(sized[i].nb_classes, dtype=np.float32)[labels[chosen]])
-                for j, target in enumerate(targets):
-                    fooled[i, j, a, chosen] = 1 - right(target, x_adv, chosen)
-    return Transfer(names, [family_of[name] for name in names], list(attacks), correct, counted, fooled, list(copies))
+                targets[i] = judge_of(at_size(copies[name], x.shape[1:]))
+                counted[i, i] &= targets[i].clean_correct.mean(0) > 0.5
+            own, *targets = (judge.only(chosen) for judge in [judges[i], *targets])
+            for a, attack in enumerate(attacks):
+                faults[name, attack] = fault_columns(len(x))
+                if len(chosen):
+                    make = partial(white_box, attack) if attack in STEPS else ATTACKS[attack].make
+                    crafter = make(sized[i], eps=constraint.eps, batch_size=batch_size, verbose=False)
+                    x_adv = craft(crafter, own, batch_size)
+                    fooled[i, :, a, chosen] = 1 - np.array([each.verdict(x_adv).held.mean(0) for each in targets]).T
+                    held = own.verdict(x_adv).held.mean(0) if name in copies else 1 - fooled[i, i, a, chosen]
+                    for column, values in check_attack(crafter, own, x_adv, held, batch_size).items():
+                        faults[name, attack][column][chosen] = values
+    described = names, [family_of[name] for name in names], list(attacks)
+    found = Transfer(*described, correct, counted, fooled, list(copies), faults)
+    for name, reasons in found.void.items():
+        warnings.warn(f"The transfer from {name} is void. {' '.join(reasons)}", EvaluationWarning, stacklevel=2)
+    return found
+
+
+def transfer_attacks() -> list[str]:
+    declared = {name: attack.declaration for name, attack in ATTACKS.items()}
+    return [name for name, each in declared.items() if each.takes_gradients and each.has_radius]
 
 
 def _family(estimator: Any) -> str:

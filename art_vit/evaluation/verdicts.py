@@ -1,24 +1,27 @@
 """`evaluate`: run an attack, and do not take its word."""
 
+import math
 import warnings
-from typing import Any
 
 import numpy as np
-from art.attacks import EvasionAttack, evasion
+from art.attacks import EvasionAttack
+from art.estimators.estimator import BaseEstimator
+from numpy.typing import ArrayLike
 
-from art_vit.attacks import BalancedSAGA
+from art_vit.attacks import QueryAttack
+from art_vit.attacks.adapters.stock import declaration_of, stated_declaration
 from art_vit.attacks.geometry import norm_order
-from art_vit.attacks.query.query_attack import QueryAttack
-from art_vit.checks import check_count, check_number
-from art_vit.estimators.inputs import REJECTED, checked_images, class_indices, real_classes
+from art_vit.estimators.inputs import checked_images, real_classes
 from art_vit.estimators.precision import full_precision
-from art_vit.estimators.views import Answers
-from art_vit.evaluation.intervals import share
-from art_vit.evaluation.results import Evaluation, radius_text
+from art_vit.evaluation.attack_checks import check_attack
+from art_vit.evaluation.constraint import GREY_LEVELS, Constraint, radius_text
+from art_vit.evaluation.faults import void_reasons
+from art_vit.evaluation.goal import Goal
+from art_vit.evaluation.intervals import is_near_chance
+from art_vit.evaluation.judging import Judge
+from art_vit.evaluation.judging import drawn_labels as drawn_labels
+from art_vit.evaluation.results import Evaluation
 from art_vit.randomness import seeded
-
-_L2_ATTACKS = (evasion.BoundaryAttack, evasion.CarliniL2Method, evasion.DeepFool, evasion.SimBA, evasion.ZooAttack)
-_FIXED_STEP_ATTACKS = (evasion.FastGradientMethod, evasion.ProjectedGradientDescent)
 
 
 class EvaluationWarning(UserWarning):
@@ -26,119 +29,141 @@ class EvaluationWarning(UserWarning):
 
 
 def evaluate(
-    estimator: Any,
+    estimator: BaseEstimator,
     attack: EvasionAttack,
     x: np.ndarray,
-    y: np.ndarray,
+    y: ArrayLike,
     *,
     eps: float | None = None,
-    norm: Any = None,
+    norm: object = None,
     draws: int = 10,
     seed: int | None = None,
-    targets: np.ndarray | None = None,
+    targets: ArrayLike | None = None,
     as_png: bool = False,
     batch_size: int = 64,
+    mask: ArrayLike | None = None,
 ) -> Evaluation:
-    """Run any ART attack, check its examples, and judge them on `estimator`, which need not be the attack's own.
+    """Run any ART attack, and judge its examples on `estimator`, which need not be the attack's own.
+
+    A few images on which the attack failed are then checked. Where it failed for a reason that another attacker would
+    get around, the result's `void` says so.
 
     :param y: The true labels, also for a targeted attack.
     :param eps: The radius. By default the attack's, and required where it has none.
-    :param norm: By default the attack's, or else L∞.
+    :param norm: By default the attack's.
     :param draws: The fresh passes over each clean image and each example.
     :param seed: Fixes the defences' draws and the global generators that stock attacks read, for this call alone.
     :param targets: The target classes of a targeted attack.
     :param as_png: Round the examples to 8 bits first, inside the radius, as saving them would.
+    :param mask: Non-zero where pixels may change, for one image or for each.
     """
     x = checked_images(estimator, x)
-    labels = class_indices(y, real_classes(estimator), len(x))
-    eps, order = _radius(attack, eps, norm)
-    check_count("draws", draws)
-    check_count("batch_size", batch_size)
+    goal, constraint = Goal.of(estimator, len(x), y, targets), constraint_of(attack, estimator, eps, norm, mask)
     if bool(getattr(attack, "targeted", False)) != (targets is not None):
         raise ValueError("A targeted attack, and no other, needs `targets`. `y` always holds the true labels.")
-    if as_png and estimator.clip_values is None:
-        raise ValueError("`as_png` needs the estimator's `clip_values`, to know the 256 levels.")
-    goals = labels if targets is None else class_indices(targets, real_classes(estimator), len(x))
-    # Other libraries' attacks may stop right at the boundary, where half precision is not to be trusted.
-    careful = type(attack).__module__.startswith("art_vit.attacks") and not isinstance(attack, evasion.GeoDA)
-    exact = not (careful or isinstance(attack, (QueryAttack, *_FIXED_STEP_ATTACKS)))
-    one_hot = (goals[:, None] == np.arange(attack.estimator.nb_classes)).astype(np.float32)
-    with seeded(seed, "attack"), full_precision(exact):
-        x_adv = attack.generate(x.copy(), one_hot) if len(x) else x.copy()
-    settings: dict[str, Any] = {"eps": eps, "norm": order, "draws": draws, "seed": seed, "batch_size": batch_size}
-    result = judge(estimator, x, x_adv, labels, targets=None if targets is None else goals, as_png=as_png, **settings)
+    with seeded(seed, "clean"):
+        bench = Judge.of(estimator, x, goal, constraint, draws=draws, batch_size=batch_size, as_png=as_png)
+    with seeded(seed, "attack"):
+        x_adv = craft(attack, bench, batch_size)
+    with seeded(seed, "verdict"):
+        result = bench.evaluation(x_adv)
+    result.records |= check_attack(attack, bench, x_adv, result.held, batch_size)
     if isinstance(attack, QueryAttack) and len(x):
         result.records["queries"], result.records["first_success"] = attack.queries, attack.first_success
         if attack.estimator is estimator:
             result.records["attacker_succeeded"] = attack.succeeded & result.records["valid"]
-    result.warnings = record_warnings(result, real_classes(estimator), getattr(attack, "eps", None))
-    result.warnings += attack_warnings(estimator, attack)
+    review(result, real_classes(estimator), own_radius(attack))
+    result.warnings += attack_warnings(estimator, attack) + radius_warnings(constraint)
     for text in result.warnings:
         warnings.warn(text, EvaluationWarning, stacklevel=2)
     return result
 
 
 def judge(
-    estimator: Any,
+    estimator: BaseEstimator,
     x: np.ndarray,
     x_adv: np.ndarray,
-    y: np.ndarray,
+    y: ArrayLike,
     *,
     eps: float,
-    norm: Any = np.inf,
+    norm: object = np.inf,
     draws: int = 10,
     seed: int | None = None,
-    targets: np.ndarray | None = None,
+    targets: ArrayLike | None = None,
     as_png: bool = False,
     batch_size: int = 64,
+    mask: ArrayLike | None = None,
 ) -> Evaluation:
-    """The verdict on examples that exist already.
+    """The verdict on examples that exist already. It cannot check the attack that made them, as `evaluate` does.
 
-    The clean image stands in for an example that breaks the radius or the range, and where the clean image is never
-    right, since no untargeted attacker would spoil that. The result's `x_adv` holds the images that were judged.
+    An example that breaks the radius, the range or the mask is projected back first. Where the clean image is never
+    right it stands in for the example, since no untargeted attacker would spoil that. The result's `x_adv` holds the
+    images that were judged.
     """
-    x, order = checked_images(estimator, x), norm_order(norm)
-    labels = class_indices(y, real_classes(estimator), len(x))
-    check_number("eps", eps)
-    if np.shape(x_adv) != x.shape:
-        raise ValueError(f"The examples have shape {np.shape(x_adv)}, but the images have {x.shape}.")
-    x_adv = np.array(x_adv, np.float32)
-    distance, valid = _measure(estimator, x, x_adv, eps, order)
-    if as_png:
-        x_adv[valid] = _to_8_bits(estimator, x[valid], x_adv[valid], eps, order)
-        distance, valid = _measure(estimator, x, x_adv, eps, order)
+    x = checked_images(estimator, x)
+    goal, constraint = Goal.of(estimator, len(x), y, targets), Constraint.of(estimator, eps, norm, mask)
     with seeded(seed, "clean"):
-        clean_correct = (drawn_labels(estimator, x, draws, batch_size) == labels).sum(0)
-    unused = ~valid | ((clean_correct == 0) & (targets is None))
-    x_adv[unused] = x[unused]
+        bench = Judge.of(estimator, x, goal, constraint, draws=draws, batch_size=batch_size, as_png=as_png)
     with seeded(seed, "verdict"):
-        answers = drawn_labels(estimator, x_adv, draws, batch_size)
-    held = (answers == labels) | ((answers == REJECTED) & ~unused & (distance > 0))
-    held &= unused | (clean_correct > 0)
-    records = {
-        "label": labels,
-        "clean_correct": clean_correct,
-        "held": held.sum(0),
-        "distance": distance,
-        "valid": valid,
-    }
-    if targets is not None:
-        records["target"] = class_indices(targets, real_classes(estimator), len(x))
-        records["target_hit"] = (answers == records["target"]).sum(0)
-    return Evaluation(records, float(eps), order, draws, x_adv)
+        return review(bench.evaluation(x_adv), real_classes(estimator), eps)
 
 
-def drawn_labels(estimator: Any, x: np.ndarray, draws: int, batch_size: int) -> np.ndarray:
-    """Verdicts (draws, N) in float32. One pass stands for all only where the model is certain to repeat itself."""
-    check_count("draws", draws)
-    answers = Answers(estimator)
-    passes = [answers.labels(x, batch_size) for _ in range(1 if answers.is_deterministic else draws)]
-    return np.broadcast_to(np.stack(passes), (draws, len(x)))
+def constraint_of(
+    attack: EvasionAttack, estimator: BaseEstimator, eps: float | None, norm: object, mask: ArrayLike | None = None
+) -> Constraint:
+    """The attack's own norm and radius, where the caller gives none."""
+    name, declaration = type(attack).__name__, declaration_of(attack)
+    if not declaration.norms and norm is None:
+        raise ValueError(
+            f"{name} changes a few pixels or moves the image (L0, or no norm at all), so an L∞, L2 or L1 radius says "
+            "nothing of it. To judge its examples inside one all the same, pass `eps` and `norm`."
+        )
+    if mask is not None and stated_declaration(attack) and not declaration.takes_mask:
+        raise ValueError(f"{name} does not obey a `mask`. Use an attack that does, such as PGD.")
+    own_norm = norm_order(getattr(attack, "norm", declaration.norms[0])) if declaration.norms else None
+    order = own_norm if norm is None else norm_order(norm)
+    if eps is None and order == own_norm:
+        eps = own_radius(attack)
+    if eps is None or np.ndim(eps):
+        raise ValueError(f"{name} has no radius of its own in this norm. Pass `eps`, and its `norm`.")
+    return Constraint.of(estimator, eps, order, mask)
 
 
-def attack_warnings(estimator: Any, attack: EvasionAttack) -> list[str]:
+def own_radius(attack: EvasionAttack) -> float | None:
+    return getattr(attack, "eps", None) if declaration_of(attack).has_radius else None
+
+
+def craft(attack: EvasionAttack, bench: Judge, batch_size: int) -> np.ndarray:
+    """The attack's examples. Where it breaks down for want of a gradient, the images, which the checks then void."""
+    x, declaration, constraint = bench.x, declaration_of(attack), bench.constraint
+    options = {} if constraint.mask is None else {"mask": constraint.mask_for(x).astype(np.float32)}
+    if not len(x):
+        return x.copy()
+    try:
+        with full_precision(not declaration.half_precision):
+            return np.asarray(attack.generate(x.copy(), bench.goal.one_hot(attack.estimator.nb_classes), **options))
+    except (ValueError, FloatingPointError, RuntimeError) as error:
+        if declaration.takes_gradients and "grad" in str(error).lower():
+            held = bench.clean_correct.reshape(-1, len(x)).mean(0)
+            if void_reasons(check_attack(attack, bench, x, held, batch_size)):
+                return x.copy()
+        raise
+
+
+def review(result: Evaluation, nb_classes: int, attack_eps: float | None) -> Evaluation:
+    """Fill in `void` and `warnings` from the records. `attack_eps` is the attack's own radius, if it has one."""
+    result.void = void_reasons(result.records)
+    result.warnings = [*void_warnings(result.void), *record_warnings(result, nb_classes, attack_eps)]
+    return result
+
+
+def void_warnings(reasons: list[str]) -> list[str]:
+    return [f"This figure is void. {reason}" for reason in reasons]
+
+
+def attack_warnings(estimator: BaseEstimator, attack: EvasionAttack) -> list[str]:
     """What speaks against using this attack on this estimator."""
-    seeks_agreement = isinstance(attack, QueryAttack | BalancedSAGA) and attack.estimator is estimator
+    seeks_agreement = declaration_of(attack).passes_rejections and attack.estimator is estimator
     if getattr(estimator, "reject_class", None) is None or seeks_agreement or getattr(attack, "targeted", False):
         return []
     return [
@@ -147,60 +172,36 @@ def attack_warnings(estimator: Any, attack: EvasionAttack) -> list[str]:
     ]
 
 
-def record_warnings(result: Evaluation, nb_classes: int, attack_eps: Any) -> list[str]:
-    """What the records say against the figures. `attack_eps` is the attack's own radius, if it has one."""
-    records, found = result.records, []
-    clean = share(records["clean_correct"] / result.draws)
-    if clean.count >= 20 and clean.value <= min(2 / nb_classes + 0.02, 1 / nb_classes + 0.1):
+def radius_warnings(constraint: Constraint) -> list[str]:
+    level = constraint.span / GREY_LEVELS
+    if not math.isfinite(level) or not 0 < constraint.eps < level * (1 - 1e-5):
+        return []
+    return [
+        f"The {constraint} is less than one grey level, which is {level:.4g} for these pixels. Radii are in the units "
+        f"of the images: {constraint.eps:.4g} of the pixel range is {constraint.eps * constraint.span:.4g}."
+        if constraint.span > 1
+        else f"The {constraint} is less than one grey level, so the examples would not survive saving in 8 bits."
+    ]
+
+
+def record_warnings(result: Evaluation, nb_classes: int, attack_eps: float | None) -> list[str]:
+    """What the records say against the figures."""
+    records, found, radius = result.records, [], radius_text(result.eps, result.norm)
+    clean = result.shares["clean_accuracy"]
+    if is_near_chance(clean.value, clean.count, nb_classes):
         found.append(f"Clean accuracy is {clean.value:.1%}, near chance. Check the labels and the normalisation.")
     # An attack that minimises distance is expected to end outside the radius on robust images.
-    if attack_eps is not None and not records["valid"].all():
+    if attack_eps is not None and result.nb_projected:
         found.append(
-            f"{(~records['valid']).sum()} of {clean.count} examples break the {radius_text(result.eps, result.norm)} "
-            "or the pixel range, and count as failed attacks."
+            f"{result.nb_projected} of {clean.count} examples break the {radius}, the pixel range or the mask. They "
+            "were projected back inside, and then judged."
         )
     elif records["distance"].any() and not records["valid"][records["distance"] > 0].any():
         found.append(
-            f"No example keeps to the {radius_text(result.eps, result.norm)}, so all count as failed attacks. "
-            "Check that this is the attack's norm, and that its budget is enough."
+            f"No example keeps to the {radius}, so all were projected onto it. Check that this is the attack's norm, "
+            "and that its budget is enough."
         )
     tried = records["distance"][records["clean_correct"] > 0]
-    if len(tried) >= 4 and result.eps > 0 and not tried.any():
-        found.append("The attack changed no image. If it needs gradients, they may be zero: try `BPDA` or `Square`.")
+    if len(tried) >= 4 and result.eps > 0 and not tried.any() and not result.void:
+        found.append("The attack changed no image. Check its settings, and try another attack, such as `Square`.")
     return found
-
-
-def _radius(attack: EvasionAttack, eps: float | None, norm: Any) -> tuple[float, float]:
-    own_norm = norm_order(getattr(attack, "norm", 2 if isinstance(attack, _L2_ATTACKS) else np.inf))
-    order = own_norm if norm is None else norm_order(norm)
-    if eps is None:
-        eps = getattr(attack, "eps", None) if order == own_norm else None
-    if eps is None or np.ndim(eps):
-        raise ValueError(f"{type(attack).__name__} has no radius of its own in this norm. Pass `eps`, and its `norm`.")
-    check_number("eps", eps)
-    return float(eps), order
-
-
-def _measure(
-    estimator: Any, x: np.ndarray, x_adv: np.ndarray, eps: float, order: float
-) -> tuple[np.ndarray, np.ndarray]:
-    pairs = zip(x, x_adv, strict=True)
-    distance = np.array([np.linalg.norm((new - old.astype(float)).ravel(), order) for old, new in pairs])
-    low, high = (-np.inf, np.inf) if estimator.clip_values is None else estimator.clip_values
-    slack = 1e-6 * max(1.0, float(x.max(initial=0)), -float(x.min(initial=0)))
-    # The clean image may itself lie a rounding error outside the range.
-    in_range = (x_adv >= np.minimum(low, x) - slack) & (x_adv <= np.maximum(high, x) + slack)
-    return distance, (distance <= eps * (1 + 1e-5) + slack) & in_range.all(axis=tuple(range(1, x.ndim)))
-
-
-def _to_8_bits(estimator: Any, x: np.ndarray, x_adv: np.ndarray, eps: float, order: float) -> np.ndarray:
-    low, high = estimator.clip_values
-    levels = (x_adv.astype(float) - low) / (high - low) * 255
-    towards_clean = np.where(x_adv > x, np.floor(levels + 1e-3), np.ceil(levels - 1e-3))
-    nearest, safe = (
-        (values / 255 * (high - low) + low).astype(np.float32) for values in (levels.round(), towards_clean)
-    )
-    if order == np.inf:
-        return np.where(np.abs(nearest - x) <= eps * (1 + 1e-5), nearest, safe)
-    fits = _measure(estimator, x, nearest, eps, order)[1]
-    return np.where(fits.reshape(-1, *[1] * (x.ndim - 1)), nearest, safe)

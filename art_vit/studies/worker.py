@@ -195,8 +195,7 @@ class Worker:
         records = [found[threat].attacks[name].records for threat, name in pairs]
         columns = {column: np.stack([each[column] for each in records], 1) for column in _AUDIT_COLUMNS}
         columns["selection"] = np.stack([found[threat].selection[name] for threat, name in pairs], 1)
-        has_gradients = "white_box" in found.threat_models
-        said = model_warnings(estimator, x, task.labels, has_gradients=has_gradients) if task.number == 0 else []
+        said = model_warnings(estimator, x) if task.number == 0 else []
         return Outcome(columns, {"attacks": pairs, "warnings": said})
 
 

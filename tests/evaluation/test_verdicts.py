@@ -37,13 +37,13 @@ class Returns(EvasionAttack):
         return self.x_adv
 
 
-def test_an_example_outside_the_radius_or_the_range_is_a_failed_attack():
+def test_an_example_outside_the_radius_or_the_range_is_projected_and_counted():
     x, x_adv = flat(0.45, 0.45, 0.45, 0.3, 0.55, 0.05), flat(0.55, 0.56, np.nan, 0.4, 0.45, -0.01)
     with pytest.warns(EvaluationWarning, match="3 of 6 examples break"):
         result = evaluate(threshold(), Returns(threshold(), x_adv, 0.1), x, [0] * 6)
     assert result.records["valid"].tolist() == [True, False, False, True, True, False]
-    assert result.held.tolist() == [0, 1, 1, 1, 0, 1]
-    assert (result.clean_accuracy, result.robust_accuracy, result.robust_accuracy_if_correct) == (5 / 6, 4 / 6, 4 / 5)
+    assert result.held.tolist() == [0, 0, 1, 1, 0, 1] and result.nb_projected == 3 and "NaN" in result.void[0]
+    assert (result.clean_accuracy, result.robust_accuracy, result.robust_accuracy_if_correct) == (5 / 6, 3 / 6, 3 / 5)
     assert result.robust_accuracy_attacker_view is None and x.all()
     assert [value.count for value in result.shares.values()] == [6, 6, 5, 6] and "of all images" in str(result)
 

@@ -1,0 +1,62 @@
+"""A failed attack is no evidence of robustness. These checks ask why it failed, on a few of the images that held."""
+
+import math
+
+import numpy as np
+import torch
+from art.attacks import EvasionAttack
+
+from art_vit.attacks.adapters.stock import declaration_of
+from art_vit.estimators.inputs import to_tensor
+from art_vit.estimators.precision import full_precision
+from art_vit.estimators.scores import AsLogits, margins
+from art_vit.estimators.views import Answers
+from art_vit.evaluation.constraint import GREY_LEVELS
+from art_vit.evaluation.faults import SOUND, Sample, fault_columns, void_reasons
+from art_vit.evaluation.gradient_checks import Survivors, gradient_faults
+from art_vit.evaluation.judging import Judge
+from art_vit.evaluation.loss_check import stalled_images
+from art_vit.randomness import seeded
+
+
+def check_attack(
+    attack: EvasionAttack, judge: Judge, x_adv: np.ndarray, held: np.ndarray, batch_size: int
+) -> dict[str, np.ndarray]:
+    """The columns of `fault_columns`, for the attack's examples as it returned them.
+
+    :param held: For each image, the share of the draws on which the attack failed.
+    """
+    columns, sample, declaration = fault_columns(len(held)), Sample.of(held), declaration_of(attack)
+    faults, weights = columns["fault"], columns["fault_weight"]
+    faults[sample.rows], weights[sample.rows] = SOUND, sample.weights
+    with seeded(0, "checks"), full_precision():
+        for start in range(0, len(sample.rows), batch_size):
+            rows = sample.rows[start : start + batch_size]
+            survivors = Survivors.of(judge, x_adv, rows)
+            if declaration.takes_gradients:
+                faults[rows] = gradient_faults(attack, survivors)
+            elif "scores" in declaration.needs:
+                faults[rows[_scores_are_flat(attack, survivors)]] = "flat scores"
+        if declaration.takes_gradients and not void_reasons(columns):
+            excess = stalled_images(attack, judge, x_adv, held, sample, batch_size)
+            faults[excess > 0], weights[excess > 0] = "flat loss", excess[excess > 0]
+    faults[(held > 0) & ~np.isfinite(x_adv).all(tuple(range(1, x_adv.ndim)))] = "no example"
+    weights[faults == SOUND] = 0
+    return columns
+
+
+@torch.no_grad()
+def _scores_are_flat(attack: EvasionAttack, survivors: Survivors) -> np.ndarray:
+    """Whether the image, its example and a random point of the radius all get the same score."""
+    answers, as_logits, constraint, goal = Answers(attack.estimator), AsLogits(), survivors.constraint, survivors.goal
+    size = max(survivors.pixel_radius, constraint.span / GREY_LEVELS if math.isfinite(constraint.span) else 0)
+    corner = np.clip(survivors.x + size * np.random.choice([-1, 1], survivors.x.shape), constraint.low, constraint.high)
+    classes, readings = torch.tensor(goal.classes, device=answers.device), []
+    for points in (survivors.x, survivors.x_adv, corner):
+        logits = as_logits(answers(to_tensor(points, answers.device)))
+        if goal.targets is None:
+            # Without its sign, so that a label that a random model flips does not pass for a change of score.
+            readings.append(margins(logits, classes).abs())
+        else:
+            readings.append(logits.gather(1, classes[:, None])[:, 0])
+    return (torch.stack(readings) == readings[0]).all(0).numpy(force=True)

@@ -1,0 +1,90 @@
+"""What an attacker may do to an image."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from art.estimators.estimator import BaseEstimator
+from numpy.typing import ArrayLike
+
+from art_vit.attacks.geometry import norm_order, project, within_radius
+from art_vit.checks import check_number
+
+GREY_LEVELS = 255
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """An example lies within `eps` of its image in `norm`, between `low` and `high`, and differs only under `mask`."""
+
+    eps: float
+    norm: float = math.inf
+    low: np.ndarray | float = -math.inf
+    high: np.ndarray | float = math.inf
+    mask: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, estimator: BaseEstimator, eps: float, norm: object = math.inf, mask: ArrayLike | None = None) -> Self:
+        """With the estimator's pixel range. `mask` is non-zero where pixels may change, for one image or for each."""
+        check_number("eps", eps)
+        low, high = (-math.inf, math.inf) if estimator.clip_values is None else estimator.clip_values
+        return cls(float(eps), norm_order(norm), low, high, None if mask is None else np.asarray(mask) != 0)
+
+    def __str__(self) -> str:
+        return radius_text(self.eps, self.norm)
+
+    @property
+    def span(self) -> float:
+        """The width of the pixel range; infinite where there is none."""
+        return float(np.max(np.subtract(self.high, self.low)))
+
+    def mask_for(self, x: np.ndarray) -> np.ndarray:
+        try:
+            return np.broadcast_to(True if self.mask is None else self.mask, x.shape)
+        except ValueError:
+            raise ValueError(f"`mask` has shape {np.shape(self.mask)}, which does not fit images {x.shape}.") from None
+
+    def measure(self, x: np.ndarray, x_adv: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each example's distance, and whether it keeps to the constraint but for rounding."""
+        pairs = zip(x, x_adv, strict=True)
+        distance = np.array([np.linalg.norm((new - old.astype(float)).ravel(), self.norm) for old, new in pairs])
+        scale = max(1.0, float(np.abs(x).max(initial=0)))
+        low, high = self._bounds(x)
+        in_range = (x_adv >= low - 1e-6 * scale) & (x_adv <= high + 1e-6 * scale)
+        return distance, within_radius(distance, self.eps, scale) & in_range.all(axis=tuple(range(1, x.ndim)))
+
+    def project(self, x: np.ndarray, x_adv: np.ndarray) -> np.ndarray:
+        """A copy in which the examples that break the constraint are pulled back. NaN becomes the clean pixel."""
+        x_adv, strays = np.array(x_adv, np.float32), ~self.measure(x, x_adv)[1]
+        if strays.any():
+            boxed = np.clip(np.where(np.isfinite(x_adv), x_adv, x), *self._bounds(x))
+            points, clean = (torch.tensor(each[strays], dtype=torch.float64) for each in (boxed, x))
+            x_adv[strays] = project(points, clean, self.eps, self.norm).numpy()
+        return x_adv
+
+    def round_to_8_bits(self, x: np.ndarray, x_adv: np.ndarray) -> np.ndarray:
+        """To the nearest grey level, or towards the clean image where that would leave the radius."""
+        if not math.isfinite(self.span):
+            raise ValueError("`as_png` needs the estimator's `clip_values`, to know the 256 levels.")
+        step = np.subtract(self.high, self.low, dtype=float) / GREY_LEVELS
+        levels = (x_adv.astype(float) - self.low) / step
+        towards_clean = np.where(x_adv > x, np.floor(levels + 1e-3), np.ceil(levels - 1e-3))
+        nearest, safe = ((values * step + self.low).astype(np.float32) for values in (levels.round(), towards_clean))
+        if self.norm == math.inf:
+            return np.where(within_radius(np.abs(nearest - x), self.eps, self.span), nearest, safe)
+        return np.where(self.measure(x, nearest)[1].reshape(-1, *[1] * (x.ndim - 1)), nearest, safe)
+
+    def _bounds(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        # The clean image may itself lie a rounding error outside the range.
+        free = self.mask_for(x)
+        return np.where(free, np.minimum(self.low, x), x), np.where(free, np.maximum(self.high, x), x)
+
+
+def norm_text(norm: float) -> str:
+    return f"L{'∞' if norm == math.inf else int(norm)}"
+
+
+def radius_text(eps: float, norm: float) -> str:
+    return f"{norm_text(norm)} radius {eps:.4g}"

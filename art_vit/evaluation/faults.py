@@ -1,0 +1,97 @@
+"""What the checks can find on an image, and when that makes a figure void."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+UNCHECKED, SOUND = "", "sound"
+FAULT_COLUMNS = ("fault", "fault_weight")
+NB_CHECKED = 16
+# The share of all images by which a fault may overstate a figure before it counts.
+_TOLERANCE = 0.01
+_WITHOUT_GRADIENTS = "Attack through `BPDA`, or run Square or RayS, which need no gradient."
+
+
+class _Kind(NamedTuple):
+    """A `certain` fault voids a figure wherever it is found. The others are measurements, so one alone may be noise."""
+
+    message: str
+    certain: bool = False
+
+
+_KINDS = {
+    "zero gradient": _Kind(
+        "The gradient is exactly zero on {found}, as when a model rounds or detaches its input, or its softmax "
+        f"saturates. {_WITHOUT_GRADIENTS}",
+        certain=True,
+    ),
+    "non-finite gradient": _Kind(f"The gradient is NaN or infinite on {{found}}. {_WITHOUT_GRADIENTS}", certain=True),
+    "misleading gradient": _Kind(
+        f"The gradient does not match how the model's scores really change on {{found}}. {_WITHOUT_GRADIENTS}"
+    ),
+    "noisy gradient": _Kind(
+        "The gradient changes from draw to draw on {found}, and the attack takes single draws. Attack through "
+        "`GradientAveraging`, or in a study set the attack's `nb_gradients`."
+    ),
+    "flat loss": _Kind(
+        "The attack's loss cannot follow this model, whose scores are very large, very small or probabilities: a few "
+        "steps on the margin between the logits fool it on {found}. Run BalancedSAGA, or APGD with the DLR loss."
+    ),
+    "flat scores": _Kind(
+        "The scores that the attack reads do not change on {found}, as when a model gives only labels, rounded scores, "
+        "or its top classes without the target. Run RayS or LabelRegression, which need only labels.",
+        certain=True,
+    ),
+    "no example": _Kind(
+        "The attack returned NaN or infinity on {found}. Check the model's gradients and the attack's settings, or "
+        "run Square.",
+        certain=True,
+    ),
+}
+
+
+@dataclass
+class Sample:
+    """The images to check, by their rows. Each stands for `weights` of the images on which the attack failed."""
+
+    rows: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def of(cls, held: np.ndarray) -> Self:
+        """Spread evenly over the images, in proportion to what each adds to the figure, which is `held`."""
+        rows = np.flatnonzero(held)
+        if len(rows) <= NB_CHECKED:
+            return cls(rows, held[rows].astype(float))
+        # At random, since even steps could fall in step with the classes. The same images every time.
+        rows = np.sort(np.random.default_rng(0).choice(len(held), NB_CHECKED, replace=False, p=held / held.sum()))
+        return cls(rows, np.full(NB_CHECKED, held.sum() / NB_CHECKED))
+
+
+def fault_columns(nb_images: int) -> dict[str, np.ndarray]:
+    """What each image's check found, and by how many images that finding may overstate the figure."""
+    return {"fault": np.full(nb_images, UNCHECKED, object), "fault_weight": np.zeros(nb_images)}
+
+
+def void_reasons(records: dict[str, np.ndarray]) -> list[str]:
+    """From the records alone, so that a study's shards add up to the verdict on all of them."""
+    reasons = []
+    if "label" in records and "clean_correct" in records and knows_one_class(records):
+        reasons.append(
+            "The model gets one class right and no other, as a constant model does, so no attack has anything to "
+            "break. Check its weights, the labels and the normalisation."
+        )
+    faults = records.get("fault", np.zeros(0, object))
+    for name, kind in _KINDS.items():
+        if count := int((faults == name).sum()):
+            overstated = records["fault_weight"][faults == name].sum() / len(faults)
+            if kind.certain or overstated > (_TOLERANCE if count > 1 else 20 * _TOLERANCE):
+                reasons.append(kind.message.format(found=f"{count} of {(faults != UNCHECKED).sum()} images tried"))
+    return reasons
+
+
+def knows_one_class(records: dict[str, np.ndarray]) -> bool:
+    """Whether all images of one class are right, and at least five others, which are all the others, are wrong."""
+    labels, right = records["label"], records["clean_correct"] > 0
+    return bool(right.any() and (~right).sum() >= 5 and (right == (labels == labels[right][0])).all())
