@@ -263,9 +263,10 @@ class VisionClassifier(TensorClassifier):
 
     def _set_layer(self, train: bool, layerinfo: list[type[nn.Module]]) -> None:
         """Behind ART's `set_batchnorm`, `set_dropout` and `set_multihead_attention`."""
-        self.model.set_layers(tuple(layerinfo), train)
+        kinds: tuple[type[nn.Module], ...] = tuple(layerinfo)
+        self.model.set_layers(kinds, train)
         for layer in self.model.plain.modules():
-            if isinstance(layer, tuple(layerinfo)):
+            if isinstance(layer, kinds):
                 layer.train(train)
 
 

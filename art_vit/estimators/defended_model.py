@@ -1,8 +1,8 @@
 """The module behind `VisionClassifier.model`."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -126,12 +126,14 @@ class DefendedModel(nn.Module):
             yield
 
     def _run(self, runner: Runner, x: Tensor, mode: Mode, compile_options: Mapping[str, Any] | None) -> Tensor:
-        unseen = self.nb_classes == 2 and self.single_score.is_probability is None and len(x) > 0
-        run = partial(runner, mode=mode, compile_options=None if unseen else compile_options)
-        tracked = torch.is_grad_enabled() and x.requires_grad
-        scaled = runner.dtype == torch.float16 and tracked and not mode.weight_gradients
-        with self.single_score.observing(len(x)) if unseen else nullcontext():
-            logits = with_scaled_gradients(run, x.to(self.device)) if scaled else run(x.to(self.device))
+        kind = self.single_score.is_probability
+        observed = self.nb_classes == 2 and len(x) > 0 and (kind is None or (kind and compile_options is None))
+        run: Callable[[Tensor], Tensor] = partial(
+            runner, mode=mode, compile_options=None if observed else compile_options
+        )
+        if runner.dtype == torch.float16 and torch.is_grad_enabled() and x.requires_grad and not mode.weight_gradients:
+            run = partial(with_scaled_gradients, run)
+        logits = self.single_score.observed(run, x.to(self.device)) if observed else run(x.to(self.device))
         logits = self._checked(logits).to(x.device)
         return self.single_score.paired(logits) if self.pairs_single_score else logits
 

@@ -63,12 +63,13 @@ class DrawWatch:
                 self._search([*frame.f_locals.values(), *named], _SEARCH_DEPTH)
         elif value is os.urandom:
             self.took_entropy = self.took_entropy or event == "c_call"
-        elif event == "return" and _role(type(value)) == "generator":
-            self.states.add(value)
+        elif event == "return":
+            self._search([value], 0)
 
     def _search(self, values: list[Any], depth: int) -> None:
         for value in values:
-            role = _role(type(value))
+            kind: type = type(value)
+            role = _role(kind)
             if role == "generator":
                 self.states.add(value)
             elif role is None or not depth:
@@ -79,7 +80,7 @@ class DrawWatch:
             elif (id(value), depth) not in self._searched:
                 self._searched[id(value), depth] = value
                 if len(vars(value)) <= _LARGEST_CONTAINER:
-                    self._search([type(value), *vars(value).values()], depth - 1)
+                    self._search([kind, *vars(value).values()], depth - 1)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Models that tell two classes apart by one score, which is a logit or a probability."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ class _Squashing(TorchDispatchMode):
         super().__init__()
         self.nb_images = nb_images
         self.comes_last = False
+        self.sigmoid: tuple[Tensor, Tensor] | None = None  # the last one's input and output
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -32,6 +32,7 @@ class _Squashing(TorchDispatchMode):
             self.comes_last = False
         elif name in _SQUASHING and result.numel() in (self.nb_images, 2 * self.nb_images):
             self.comes_last = True
+            self.sigmoid = (args[0], result) if func is torch.ops.aten.sigmoid.default else None
         return result
 
 
@@ -44,12 +45,18 @@ class SingleScore:
     def __init__(self, is_probability: bool | None = None) -> None:
         self.is_probability = is_probability
 
-    @contextmanager
-    def observing(self, nb_images: int) -> Iterator[None]:
-        """Learn the kind of score from the pass inside the block. Small logits could pass for probabilities."""
-        with without_compiling(), _Squashing(nb_images) as squashing:
-            yield
-        self.is_probability = squashing.comes_last
+    def observed(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`model(x)`, from which the kind of score is learnt. By their values, small logits pass for probabilities."""
+        with without_compiling(), _Squashing(len(x)) as squashing:
+            scores = model(x)
+        if self.is_probability is None or scores.shape[1:] != (1,):
+            self.is_probability = squashing.comes_last and scores.shape[1:] == (1,)
+        if self.is_probability and squashing.sigmoid is not None:
+            logit, probability = (tensor.reshape(-1, 1).float() for tensor in squashing.sigmoid)
+            if torch.equal(probability, scores):
+                # A sigmoid rounds to 1 above 17, and neither the logit nor its gradient could be had back from that.
+                vars(scores)["before_sigmoid"] = logit
+        return scores
 
     def paired(self, scores: Tensor) -> Tensor:
         """Scores (N, 1) as logits (N, 2). Any others stay as they are."""
@@ -57,7 +64,9 @@ class SingleScore:
             return scores
         if self.is_probability and ((scores < 0) | (scores > 1)).any():
             self.is_probability = False
-        if self.is_probability:
+        if "before_sigmoid" in vars(scores):
+            scores = vars(scores)["before_sigmoid"].to(scores.device)
+        elif self.is_probability:
             tiny = torch.finfo(torch.float32).tiny
             scores = scores.clamp_min(tiny).log() - (1 - scores).clamp_min(tiny).log()
         return torch.cat([torch.zeros_like(scores), scores], dim=1)

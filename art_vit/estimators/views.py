@@ -10,12 +10,15 @@ from torch import Tensor, nn
 from art_vit.checks import check_count
 from art_vit.estimators.base import Classifier, TensorClassifier, has_own_predict
 from art_vit.estimators.classifier import VisionClassifier
+from art_vit.estimators.composed import ComposedClassifier
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.inputs import REJECTED, to_tensor
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import nb_probes, watching_draws
 from art_vit.estimators.scores import check_one_score_per_class, check_scores
-from art_vit.estimators.single_score import BINARY_LOSSES, SingleScore
+from art_vit.estimators.single_score import SingleScore
+from art_vit.estimators.trial import any_images
+from art_vit.randomness import seeded
 
 
 def as_tensor_classifier(estimator: Classifier) -> TensorClassifier:
@@ -31,14 +34,19 @@ def as_tensor_classifier(estimator: Classifier) -> TensorClassifier:
 
 
 def with_two_logits(estimator: Classifier) -> Classifier:
-    """For ART's attacks: where a binary loss keeps an estimator at one score, a view that gives two logits."""
-    if has_own_predict(estimator) or not isinstance(getattr(estimator, "loss", None), BINARY_LOSSES):
+    """For ART's attacks: the estimator, or where its `predict` gives one score, a view that gives two logits."""
+    if has_own_predict(estimator) or estimator.nb_classes != 2 or isinstance(estimator, ComposedClassifier):
+        return estimator
+    if isinstance(estimator, TensorClassifier) and estimator.model.pairs_single_score:
         return estimator
     view = _StockView(estimator)
+    with torch.no_grad(), seeded(0, "try out"):
+        if view._outputs(view._prepared(any_images(view, 1))).shape[1] != 1:
+            return estimator
     view._model._model = copy.copy(view.model)
     view.model.pairs_single_score = True
     view._loss = nn.CrossEntropyLoss()
-    view._int_labels = view._probability_labels = True
+    view._reduce_labels = view._int_labels = view._probability_labels = True
     return view
 
 

@@ -72,11 +72,31 @@ def test_one_score_is_two_logits(kind, span):
     stock = PyTorchClassifier(model, loss or nn.CrossEntropyLoss(), SHAPE, 2, clip_values=(0, 1), device_type="cpu")
     for estimator in ours, stock:
         np.testing.assert_allclose(Answers(estimator)(torch.tensor(X)), twin.predict(X), atol=1e-5)
-    for estimator in ours, with_two_logits(ours), GradientAveraging(stock, 2), Ensemble([stock]):
+    for estimator in (
+        ours,
+        with_two_logits(ours),
+        with_two_logits(stock),
+        GradientAveraging(stock, 2),
+        Ensemble([stock]),
+    ):
         for labels in BINARY, BINARY[:, None], np.eye(2)[BINARY]:
             np.testing.assert_allclose(estimator.loss_gradient(X, labels), twin.loss_gradient(X, BINARY), atol=1e-5)
         np.testing.assert_allclose(estimator.compute_loss(X, BINARY).ravel(), twin.compute_loss(X, BINARY), atol=1e-5)
     np.testing.assert_allclose(with_two_logits(ours).predict(X), twin.predict(X), atol=1e-5)
+
+
+def test_two_logits_need_no_view():
+    stock = PyTorchClassifier(two_logits().model.plain, nn.CrossEntropyLoss(), SHAPE, 2)
+    assert all(with_two_logits(each) is each for each in (stock, two_logits(), Ensemble([stock])))
+
+
+@pytest.mark.parametrize("loss", [None, nn.BCELoss()])
+def test_a_saturated_sigmoid_keeps_its_logit(loss):
+    span = {"low": -200.0, "high": 200.0}
+    classifier, twin = wrap(one_logit(nn.Sigmoid(), **span), nb_classes=2, loss=loss), two_logits(**span)
+    assert classifier.is_deterministic
+    np.testing.assert_array_equal(Answers(classifier)(torch.tensor(X)), twin.predict(X))
+    np.testing.assert_array_equal(with_two_logits(classifier).class_gradient(X, 1), twin.class_gradient(X, 1))
 
 
 @pytest.mark.parametrize("kind", ["logit, BCE", "sigmoid, BCE"])
