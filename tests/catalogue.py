@@ -1,9 +1,13 @@
 """Every exported attack, estimator and defence, at a size that runs in milliseconds."""
 
+import math
+
 from art.defences.preprocessor import FeatureSqueezing
 from tiny import images, tiny_cnn, tiny_vit, wrap
+from torch import nn
 
 from art_vit import attacks, defences, estimators
+from art_vit.randomness import seeded
 
 SHAPE, NB_CLASSES = (3, 8, 8), 5
 
@@ -23,6 +27,15 @@ def _substitute(estimator, **settings):
     return attacks.SubstituteAttack(estimator, substitute, images(4, estimator.input_shape, 9, low, high), **settings)
 
 
+def _gfcs(estimator, **settings):
+    """The surrogate is a model of its own, so that its passes are not counted as queries."""
+    shape, nb_classes = estimator.input_shape, estimator.nb_classes
+    with seeded(0):
+        model = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), nb_classes))
+    layout = {"clip_values": estimator.clip_values, "channels_first": estimator.channels_first}
+    return attacks.GFCS(estimator, wrap(model, shape, nb_classes, **layout), **settings)
+
+
 def _small(make, **defaults):
     return lambda estimator, **changes: make(estimator, **{"verbose": False, **defaults, **changes})
 
@@ -36,11 +49,14 @@ ATTACKS = {
     "Boundary": _small(attacks.Boundary, **_QUERIES),
     "BSR": _small(attacks.BSR, max_iter=2, nb_copies=2, seed=0),
     "GeoDA": _small(attacks.GeoDA, max_queries=60, seed=0),
+    "GFCS": _small(_gfcs, transfer_steps=2, nb_copies=1, **_QUERIES),
     "HopSkipJump": _small(attacks.HopSkipJump, **_QUERIES),
+    "LabelRegression": _small(attacks.LabelRegression, **_QUERIES),
     "MEF": _small(attacks.MEF, max_iter=2, nb_copies=2, seed=0),
     "NES": _small(attacks.NES, nb_samples=10, **_QUERIES),
     "RayS": _small(attacks.RayS, **_QUERIES),
     "SAGA": _small(attacks.SAGA, max_iter=2),
+    "ScoreRegression": _small(attacks.ScoreRegression, **_QUERIES),
     "SimBA": _small(attacks.SimBA, **_QUERIES),
     "Square": _small(attacks.Square, **_QUERIES),
     "StockGeoDA": _small(attacks.StockGeoDA, max_iter=260, sub_dim=4),

@@ -14,10 +14,13 @@ from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack
 from art_vit.attacks.gradient.saga import SAGA
 from art_vit.attacks.query.boundary import Boundary
 from art_vit.attacks.query.geoda import GeoDA
+from art_vit.attacks.query.gfcs import GFCS
 from art_vit.attacks.query.hop_skip_jump import HopSkipJump
+from art_vit.attacks.query.label_regression import LabelRegression
 from art_vit.attacks.query.nes import NES
 from art_vit.attacks.query.query_attack import BoundaryWalk, QueryAttack, ScoreAttack
 from art_vit.attacks.query.rays import RayS
+from art_vit.attacks.query.score_regression import ScoreRegression
 from art_vit.attacks.query.simba import SimBA
 from art_vit.attacks.query.square import Square
 from art_vit.attacks.transfer.bsr import BSR

@@ -1,0 +1,31 @@
+"""Telling an example that a random model always gets wrong from one that had a lucky draw."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from art_vit.attacks.query.search import Search, probe_batches
+from art_vit.estimators.precision import full_precision
+
+# Each stage is asked only if all answers before it were wrong, so a weak example costs few queries.
+_STAGES = (1, 2, 4, 8, 16, 32)
+
+
+def confirm(
+    search: Search, ids: Tensor, points: Tensor, fools: Callable[[Tensor, Tensor], Tensor], batch_size: int
+) -> None:
+    """Finish each image whose point `fools` the model 63 times running, or to the end of a budget of at least 1."""
+    rows = torch.arange(len(ids), device=ids.device)
+    for stage, count in enumerate(_STAGES):
+        counts, misses = search.left()[ids[rows]].clamp_max(count), torch.zeros_like(rows)
+        with full_precision():
+            for part in probe_batches(counts, batch_size):
+                misses.index_add_(0, part, (~fools(ids[rows[part]], points[rows[part]])).long())
+        rows = rows[(misses == 0).nonzero()[:, 0]]
+        if not len(rows):
+            return
+        if not stage:
+            search.record(ids[rows], points[rows])
+    search.best[ids[rows]] = points[rows]
+    search.done.index_fill_(0, ids[rows], True)

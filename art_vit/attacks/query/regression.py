@@ -1,0 +1,169 @@
+"""What the label and the score attack by regression share: rounds of large probes, whose size is found on the way."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from art_vit.attacks.base import DEFAULT_EPS
+from art_vit.attacks.geometry import norm_order, per_image, steepest, unit
+from art_vit.attacks.query.confirmation import confirm
+from art_vit.attacks.query.patch_waves import PatchWaves, usual_patch_size
+from art_vit.attacks.query.query_attack import QueryAttack
+from art_vit.attacks.query.search import Search
+from art_vit.attacks.query.sensitivity import Sensitivity
+from art_vit.checks import check_count, check_number
+from art_vit.estimators.interface import Classifier
+
+# The probes' root mean square change of a pixel, as shares of the pixel range.
+_FIRST_SIZE, _LEAST_SIZE, LARGEST_SIZE = 0.08, 0.01, 0.4
+# Every other probe is larger by this factor, and the rest are smaller by it.
+_SIZE_TRIAL = 1.3
+_PROBES_TO_COMPARE_SIZES = 8
+# Between the two sizes' correlations, where the size is wrong.
+_USUAL_DIFFERENCE = 0.1
+_LARGEST_PATCH = 64
+
+Ask = Callable[[Tensor, Tensor], Tensor]
+
+
+class RegressionAttack(QueryAttack):
+    """Asks about large random changes, and finds by regression which of them move the answer towards its goal.
+
+    The images of one call teach it together how large the probes should be, how coarse, and of what patterns, so it
+    is stronger on many images than on one. It goes on past the first wrong answer, until one example has been
+    answered wrongly 63 times running. The probes leave the radius, and the examples keep to it.
+
+    :param max_iter: The rounds. Each has about √`max_queries` probes.
+    :param patch_size: The side of the model's patches, if it is a ViT with unusual ones. It helps, but is not needed.
+    """
+
+    attack_params = [*QueryAttack.attack_params, "eps", "norm", "patch_size"]
+
+    def __init__(
+        self,
+        estimator: Classifier,
+        *,
+        eps: float = DEFAULT_EPS,
+        norm: float | str = np.inf,
+        patch_size: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.eps = eps
+        self.norm = norm
+        self.patch_size = patch_size
+        super().__init__(estimator, **kwargs)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_number("eps", self.eps, above=True)
+        if self.patch_size is not None:
+            check_count("patch_size", self.patch_size)
+            check_number("patch_size", self.patch_size, 1, _LARGEST_PATCH)
+
+
+class Regression(ABC):
+    """One run on a group of images. All get the same probes, so making them and regressing on them costs little."""
+
+    def __init__(self, attack: RegressionAttack, search: Search) -> None:
+        n, C, H, W = search.clean.shape
+        self.search = search
+        self.budget = attack.max_queries // attack.repeats
+        self._batch_size, self._order = attack.batch_size, norm_order(attack.norm)
+        # The root mean square change of a pixel in an example.
+        self.pixel_eps = search.eps / (C * H * W) ** (1 / self._order)
+        self.size = min(max(_FIRST_SIZE * search.span, self.pixel_eps), LARGEST_SIZE * search.span)
+        waves = PatchWaves((C, H, W), attack.patch_size or usual_patch_size(H, W), search.device)
+        self._sensitivity = Sensitivity(waves, n, self.budget // 2, search.device)
+        # Any direction is better than none, until the answers show one.
+        self._first_guess = 1e-12 * self._sensitivity.probes(1, search.signs)
+        self._directions = torch.empty_like(search.clean)
+        self._update_directions(torch.arange(n, device=search.device))
+
+    def run(self, rounds: Iterable[int]) -> Tensor:
+        """The example of each image."""
+        search, nb_probes = self.search, 4 * max(1, round(math.sqrt(self.budget) / 4))
+        # One wrong answer to a clean image may be luck.
+        wrong_at_once = (search.done & (search.left() > 0)).nonzero()[:, 0]
+        search.done.index_fill_(0, wrong_at_once, False)
+        confirm(search, wrong_at_once, search.clean[wrong_at_once], self._fools, self._batch_size)
+        nb_images = len(search.clean)
+        for index in rounds:
+            ids = search.active(search.left() > nb_probes)
+            if not len(ids):
+                break
+            self._sensitivity.retire(nb_images - len(ids))
+            nb_images = len(ids)
+            self._probe(ids, nb_probes, progress=min(1.0, index * (nb_probes + 2) / self.budget))
+            confirm(search, ids, self._examples(ids), self._fools, self._batch_size)
+        examples = self._examples(torch.arange(len(search.clean), device=search.device))
+        return torch.where(per_image(search.done, examples), search.best, examples)
+
+    @abstractmethod
+    def _fools(self, ids: Tensor, points: Tensor) -> Tensor:
+        """Whether the answer to each point meets the goal."""
+
+    @abstractmethod
+    def _responses(self, ids: Tensor, changes: Tensor, progress: float) -> Tensor:
+        """How far each of `changes` moves each image's answer towards the goal, with a variance near 1."""
+
+    def _nb_changes(self, nb_probes: int) -> int:
+        return nb_probes
+
+    def _probe(self, ids: Tensor, nb_probes: int, progress: float) -> None:
+        sensitivity = self._sensitivity
+        probes = sensitivity.probes(self._nb_changes(nb_probes), self.search.signs)
+        changes = sensitivity.waves.pixels(probes) * (self.size / _SIZE_TRIAL)
+        changes[1::2] *= _SIZE_TRIAL**2
+        responses = self._responses(ids, changes, progress)
+        self._resize(unit(sensitivity.predictions(ids, probes)), responses)
+        sensitivity.observe(ids, probes, responses)
+        self._update_directions(ids)
+
+    def _resize(self, predicted: Tensor, responses: Tensor) -> None:
+        """Move towards the size whose responses the earlier rounds foretell better, as far as that is no chance.
+
+        Too small, and the defence's noise hides them. Too large, and the model is far from linear.
+        """
+        if responses.shape[1] < _PROBES_TO_COMPARE_SIZES:
+            return
+        foretold, seen = (unit(torch.stack([values[:, ::2], values[:, 1::2]])) for values in (predicted, responses))
+        # Each probe's part in its size's correlation. The images share the probes, so only these are independent.
+        parts = (foretold * seen).sum(1)
+        smaller, larger, variance = torch.cat([parts.sum(1), parts.var(1).sum(0, True) * parts.shape[1]]).tolist()
+        trust = _USUAL_DIFFERENCE**2 / (_USUAL_DIFFERENCE**2 + variance)
+        span = self.search.span
+        self.size = min(
+            max(self.size * math.exp(2 * trust * (larger - smaller)), _LEAST_SIZE * span), LARGEST_SIZE * span
+        )
+
+    def _answers(self, ask: Ask, ids: Tensor, centres: Tensor, changes: Tensor, widths: Tensor | None = None) -> Tensor:
+        """The answers (images, changes) at each centre plus each change, times the image's width."""
+        search, answers = self.search, []
+        for part in torch.arange(len(ids) * len(changes), device=search.device).split(self._batch_size):
+            rows = part // len(changes)
+            payers, points = ids[rows], changes.index_select(0, part % len(changes))
+            if widths is not None:
+                points.mul_(per_image(widths[rows], points))
+            points = search.on_free_pixels(payers, points).add_(centres.index_select(0, rows))
+            answers.append(ask(payers, search.clip(points)))
+        return torch.cat(answers).view(len(ids), len(changes))
+
+    def _update_directions(self, ids: Tensor) -> None:
+        coefficients = unit(self._sensitivity.gradients[ids] + self._first_guess)
+        self._directions[ids] = unit(self.search.on_free_pixels(ids, self._sensitivity.waves.pixels(coefficients)))
+
+    def _examples(self, ids: Tensor) -> Tensor:
+        search = self.search
+        return search.clip(search.clean[ids].add_(steepest(self._directions[ids], self._order), alpha=search.eps))
+
+    def _offsets(self, ids: Tensor) -> Tensor:
+        """Changes of length `eps` to probe around. Pixels whose sign is in doubt move less than in the example."""
+        direction = self._directions[ids]
+        if self._order == math.inf:
+            direction = direction.mul_(math.sqrt(direction[0].numel())).clamp_(-1, 1)
+        return direction.mul_(self.search.eps)
