@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from art_vit.evaluation.attackers import attackers_of
 from art_vit.evaluation.audits import Audit, audit
 from art_vit.evaluation.constraint import Constraint
 from art_vit.evaluation.ensembles import compare_ensemble_attacks, ensemble_outcome, search_saga_weights
@@ -23,6 +24,7 @@ __all__ = [
     "Judge",
     "Share",
     "Transfer",
+    "attackers_of",
     "audit",
     "compare_defences",
     "compare_ensemble_attacks",

@@ -2,49 +2,58 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
-from art.attacks import EvasionAttack
+from art.estimators.classification import PyTorchClassifier
 
-from art_vit.attacks import NES, BalancedSAGA, Square, TorchAttack, white_box
-from art_vit.checks import check_choice, check_count, check_number
-from art_vit.defences import AAA
-from art_vit.estimators.classifier import VisionClassifier
-from art_vit.estimators.ensemble import Ensemble
+from art_vit.attacks.adapters.stock import declaration_of
+from art_vit.attacks.transfer.transfer_attack import Surrogates
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
-from art_vit.estimators.surrogates import GradientAveraging
-from art_vit.estimators.views import Answers, as_tensor_classifier
+from art_vit.estimators.interface import Classifier
+from art_vit.evaluation.attackers import ALL_THREAT_MODELS, DEFAULT_THREAT_MODELS, PLAIN_SQUARE, attackers_of
+from art_vit.evaluation.attackers import without_defences as without_defences
 from art_vit.evaluation.intervals import paired_p_value
 from art_vit.evaluation.results import Evaluation, radius_text
-from art_vit.evaluation.sanity import masking_warnings, model_warnings
+from art_vit.evaluation.sanity import model_warnings
 from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge, record_warnings, void_warnings
 from art_vit.progress import progress
 from art_vit.randomness import derive_seed
 
-THREAT_MODELS = {
-    "queries": "sees the scores of the images that it sends, and nothing else",
-    "public_weights": "has the undefended weights, and sends no query",
-    "white_box": "has the defended model, and averages its gradients",
+THREAT_MODELS = {name: ALL_THREAT_MODELS[name] for name in DEFAULT_THREAT_MODELS}  # as released
+_VERDICT_COLUMNS = ("label", "clean_correct", "held", "distance", "valid", "target", "target_hit")
+# The attacks that take no account of a defence, which the strongest is compared with.
+_UNAWARE = {PLAIN_SQUARE: "plain Square", "RayS": "RayS"}
+# For each threat model, those whose attacks it allows too, and what it means if they do better.
+_INCLUDED = {
+    "queries": (("labels",), "The scores mislead"),
+    "surrogate": (("labels", "queries"), "The surrogates or the scores mislead"),
+    "white_box": (("labels", "queries", "surrogate"), "The gradients mislead"),
 }
-PLAIN_SQUARE = "Square"
-# Far enough past the boundary that no draw of a defence undoes it.
-_PUSH_ON = 10.0
 
 
 @dataclass
-class ThreatModel:
-    """`selection` and `attacks` judge the same examples on separate draws. The first chooses, and the second scores."""
+class ThreatModelResult:
+    """`selection` and `attacks` judge the same examples on separate draws. The first chooses, and the second scores.
+
+    :param selection: For each attack and image, the draws on which the attacker missed its goal.
+    :param leave_radius: The attacks that ask about images outside the radius, though their examples keep to it.
+    :param void: Why the worst case is too high, where an attacker who knows less has done better.
+    """
 
     selection: dict[str, np.ndarray]
     attacks: dict[str, Evaluation]
+    leave_radius: list[str] = field(default_factory=list)
+    void: list[str] = field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"leave_radius": [], "void": [], **state})
 
     @property
     def strongest(self) -> str:
-        """The one attack that does best over all images."""
-        return min(self.selection, key=lambda name: self.selection[name].sum())
+        """The one attack that does best over all images, of those that passed their checks if any did."""
+        return min(self.selection, key=lambda name: (bool(self.attacks[name].void), self.selection[name].sum()))
 
     @property
     def worst_case(self) -> Evaluation:
@@ -52,56 +61,81 @@ class ThreatModel:
         names = sorted(self.selection, key=lambda name: self.selection[name].sum())
         choice, results = np.argmin([self.selection[name] for name in names], axis=0), [self.attacks[n] for n in names]
         images = np.arange(len(choice))
-        columns = ("label", "clean_correct", "held", "distance", "valid")
+        columns = [column for column in _VERDICT_COLUMNS if column in results[0].records]
         records = {
             column: np.stack([result.records[column] for result in results])[choice, images] for column in columns
         }
         records["attack"] = np.array(names)[choice]
-        if all("queries" in result.records for result in results):
-            records["queries"] = np.sum([result.records["queries"] for result in results], axis=0)
+        if queries := [result.records["queries"] for result in results if "queries" in result.records]:
+            records["queries"] = np.sum(queries, axis=0)
         examples = [result.x_adv for result in results if result.x_adv is not None]
         x_adv = np.array([examples[attack][image] for image, attack in enumerate(choice)]) if examples else None
         # One attack that passed its checks is enough, since the others can only lower the figure.
         void = results[0].void if all(result.void for result in results) else []
-        return replace(results[0], records=records, x_adv=x_adv, warnings=[], void=void)
+        return replace(results[0], records=records, x_adv=x_adv, warnings=[], void=[*void, *self.void])
+
+    def __str__(self) -> str:
+        worst = self.worst_case
+        is_targeted = "target_hit" in worst.records
+        lines = []
+        for name, result in {**self.attacks, "Worst case per image": worst}.items():
+            hits = f" target hit: {result.shares['target_hit_rate']!s:20}" if is_targeted else ""
+            note = " probes leave the radius" if name in self.leave_radius else ""
+            lines.append(f"  {name:42} {result.shares['robust_accuracy']!s:20}{hits}{note}".rstrip())
+        lines.append(f"  {f'The same, sent {worst.draws} times':42} {worst.under_persistence(worst.draws)}")
+        for name, spoken in _UNAWARE.items():
+            if name in self.attacks and self.strongest != name:
+                p = paired_p_value(_missed(self.attacks[self.strongest]), _missed(self.attacks[name]))
+                lines.append(f"  Strongest: {self.strongest}. Paired with {spoken}, p = {p:.2g}.")
+        return "\n".join(lines)
+
+
+ThreatModel = ThreatModelResult  # the released name
 
 
 @dataclass
 class Audit:
-    threat_models: dict[str, ThreatModel]
+    threat_models: dict[str, ThreatModelResult]
     max_queries: int
     warnings: list[str]
 
-    def __getitem__(self, threat_model: str) -> ThreatModel:
+    @classmethod
+    def of(
+        cls, threats: dict[str, ThreatModelResult], max_queries: int, nb_classes: int, notes: Sequence[str] = ()
+    ) -> Self:
+        """Set the threat models' results against each other, and gather the warnings, after the `notes`."""
+        worst = {name: threat.worst_case for name, threat in threats.items()}
+        threats = {name: replace(threat, void=_beaten(name, worst)) for name, threat in threats.items()}
+        found = list(notes)
+        for result in (threat.worst_case for threat in threats.values()):
+            found += void_warnings(result.void) + record_warnings(result, nb_classes, result.eps)
+        return cls(threats, max_queries, list(dict.fromkeys(found)))
+
+    def __getitem__(self, threat_model: str) -> ThreatModelResult:
         return self.threat_models[threat_model]
 
     def __str__(self) -> str:
-        lines = []
-        for name, threat in self.threat_models.items():
-            worst = threat.worst_case
-            lines += ["", f"{name}: the attacker {THREAT_MODELS[name]}"]
-            for attack, result in {**threat.attacks, "Worst case per image": worst}.items():
-                lines.append(f"  {attack:42} {result.shares['robust_accuracy']}")
-            lines.append(f"  {f'The same, sent {worst.draws} times':42} {worst.under_persistence(worst.draws)}")
-            if PLAIN_SQUARE in threat.attacks and threat.strongest != PLAIN_SQUARE:
-                p = paired_p_value(threat.attacks[threat.strongest].held, threat.attacks[PLAIN_SQUARE].held)
-                lines.append(f"  Strongest: {threat.strongest}. Paired with plain Square, p = {p:.2g}.")
+        worst = list(self.threat_models.values())[-1].worst_case
         heading = (
             f"Robust accuracy of all {len(worst.held)} images on fresh draws, {radius_text(worst.eps, worst.norm)} "
             f"and {self.max_queries} queries an attack. Clean accuracy: {worst.shares['clean_accuracy']}."
         )
-        return "\n".join([heading, *lines, "", *(f"Warning: {text}" for text in self.warnings)]).rstrip()
+        parts = [f"{name}: the attacker {ALL_THREAT_MODELS[name]}\n{each}" for name, each in self.threat_models.items()]
+        return "\n\n".join([heading, *parts, "\n".join(f"Warning: {text}" for text in self.warnings)]).rstrip()
 
 
 def audit(
-    estimator: Any,
+    estimator: Classifier,
     x: np.ndarray,
     y: np.ndarray,
     *,
     eps: float,
+    norm: float | str = np.inf,
+    targets: np.ndarray | None = None,
     max_queries: int = 2000,
-    threat_models: Sequence[str] = tuple(THREAT_MODELS),
-    undefended: Any = None,
+    threat_models: Sequence[str] = DEFAULT_THREAT_MODELS,
+    surrogates: Surrogates = (),
+    undefended: PyTorchClassifier | None = None,
     max_iter: int = 20,
     nb_gradients: int = 20,
     draws: int = 10,
@@ -109,85 +143,59 @@ def audit(
     seed: int | None = None,
     verbose: bool = True,
 ) -> Audit:
-    """Run defence-aware attackers inside an L∞ radius, and report each threat model apart.
+    """Run defence-aware attackers inside an L∞ or L2 radius, and report each threat model apart.
 
+    :param targets: The class that the attackers aim at for each image. `y` always holds the true labels.
     :param max_queries: The budget of each query attack, for each image.
+    :param threat_models: Any of `"labels"`, `"queries"`, `"surrogate"`, `"public_weights"` and `"white_box"`.
+    :param surrogates: The other models that the attacker has under `"surrogate"`, of any input size.
     :param undefended: What the attacker with the public weights has. By default the estimator without our defences.
     :param max_iter: The steps of each gradient attack.
-    :param nb_gradients: The gradients that the white-box attacker averages in each step.
+    :param nb_gradients: The gradients that an attacker averages in each step, over draws or over altered copies.
     """
     x = checked_images(estimator, x)
     labels = class_indices(y, real_classes(estimator), len(x))
-    check_number("eps", eps, above=True)
-    check_count("nb_gradients", nb_gradients)
+    if isinstance(threat_models, str):
+        raise ValueError(f"`threat_models` must be a list, such as [{threat_models!r}].")
     if not len(x) or not threat_models:
         raise ValueError("An audit needs at least one image and one threat model.")
-    quiet: dict[str, Any] = {"batch_size": batch_size, "verbose": False}
-    attackers: dict[str, dict[str, EvasionAttack]] = {}
-    for name in threat_models:
-        check_choice("threat_models", name, THREAT_MODELS)
-        if name == "queries":
-            attackers[name] = _query_attackers(estimator, eps=eps, max_queries=max_queries, **quiet)
-        elif name == "public_weights":
-            public = without_defences(estimator) if undefended is None else undefended
-            attackers[name] = _gradient_attackers(public, eps, max_iter, nb_gradients, quiet)
-        else:
-            attackers[name] = _gradient_attackers(estimator, eps, max_iter, nb_gradients, quiet)
-            for loss in ("ce", "dlr")[: 1 + (real_classes(estimator) >= 3)]:
-                averaged = 1 if Answers(estimator).is_deterministic else nb_gradients
-                options: dict[str, Any] = {"eps": eps, "steps": max_iter, "loss": loss, "eot_iter": averaged, **quiet}
-                attackers[name][f"APGD-{loss.upper()}"] = TorchAttack(estimator, "APGD", **options)
-    found = model_warnings(estimator, x)
-    threats = {name: ThreatModel({}, {}) for name in attackers}
+    if surrogates and "surrogate" not in threat_models:
+        raise ValueError("Only the threat model 'surrogate' uses `surrogates`. Add it to `threat_models`.")
+    aims = None if targets is None else class_indices(targets, real_classes(estimator), len(x))
+    common: dict[str, Any] = {"eps": eps, "norm": norm, "batch_size": batch_size}
+    means: dict[str, Any] = {"max_queries": max_queries, "max_iter": max_iter, "nb_gradients": nb_gradients}
+    means |= {"surrogates": surrogates, "undefended": undefended, "targeted": aims is not None}
+    attackers = {name: attackers_of(name, estimator, **common, **means) for name in threat_models}
+
+    notes = model_warnings(estimator, x)
+    threats = {name: ThreatModelResult({}, {}) for name in attackers}
     runs = [(threat, name, attack) for threat, attacks in attackers.items() for name, attack in attacks.items()]
+    judging = {**common, "draws": draws, "targets": aims}
     for threat, name, attack in progress(runs, "Audit", unit="attack", verbose=verbose):
-        settings: dict[str, Any] = {"eps": eps, "draws": draws, "batch_size": batch_size}
         with warnings.catch_warnings(action="ignore", category=EvaluationWarning):
-            result = evaluate(estimator, attack, x, labels, seed=derive_seed(seed, threat, name), **settings)
+            result = evaluate(estimator, attack, x, labels, seed=derive_seed(seed, threat, name), **judging)
         assert result.x_adv is not None
-        second_look = judge(
-            estimator, x, result.x_adv, labels, seed=derive_seed(seed, threat, name, "choice"), **settings
-        )
-        threats[threat].attacks[name], threats[threat].selection[name] = result, second_look.records["held"]
-    if "queries" in threats and "white_box" in threats:
-        found += masking_warnings(threats["queries"].worst_case, threats["white_box"].worst_case)
-    for threat_model in threats.values():
-        found += void_warnings(threat_model.worst_case.void)
-        found += record_warnings(threat_model.worst_case, real_classes(estimator), eps)
-    return Audit(threats, max_queries, list(dict.fromkeys(found)))
+        again = judge(estimator, x, result.x_adv, labels, seed=derive_seed(seed, threat, name, "choice"), **judging)
+        threats[threat].attacks[name], threats[threat].selection[name] = result, _missed(again)
+        if declaration_of(attack).probes_leave_radius:
+            threats[threat].leave_radius.append(name)
+    return Audit.of(threats, max_queries, real_classes(estimator), notes)
 
 
-def without_defences(estimator: Any) -> Any:
-    """The same weights, and under an ensemble's rule the same members, with our defences off."""
-    view = as_tensor_classifier(estimator)
-    if isinstance(view, Ensemble):
-        return Ensemble([without_defences(member) for member in view.members], view.rule, input_shape=view.input_shape)
-    if not isinstance(view, VisionClassifier):
-        raise ValueError(f"The defences of {type(view).__name__} cannot be taken off. Pass `undefended`.")
-    return view.with_defences(None)
+def _beaten(name: str, worst_cases: dict[str, Evaluation]) -> list[str]:
+    """Why a threat model's figure is too high, if an attacker who knows less does clearly better."""
+    included, cause = _INCLUDED.get(name, ((), ""))
+    own = _missed(worst_cases[name])
+    for other in sorted(worst_cases.keys() & included, key=lambda other: (_missed(worst_cases[other]).sum(), other)):
+        missed, draws = _missed(worst_cases[other]), worst_cases[other].draws
+        if missed.sum() < own.sum() and paired_p_value(missed, own) < 0.05:
+            return [
+                f"The attacker under {other!r} fails on {missed.mean() / draws:.1%}, less than the "
+                f"{own.mean() / draws:.1%} under {name!r}, who knows more. {cause}, so go by the figure for {other!r}."
+            ]
+    return []
 
 
-def _query_attackers(estimator: Any, **common: Any) -> dict[str, EvasionAttack]:
-    eps, side = common["eps"], sorted(estimator.input_shape)[1]
-    parts = estimator.members if isinstance(estimator, Ensemble) else [estimator]
-    periods = [step.period for part in parts for step in part.postprocessing_defences or [] if isinstance(step, AAA)]
-    aware = {**common, "margin": _PUSH_ON, "aaa_period": periods[0] if periods else None}
-    probing = partial(NES, estimator, nb_samples=max(2, common["max_queries"] // 20), **aware)
-    return {
-        PLAIN_SQUARE: Square(estimator, **common),
-        "Square, re-reading and pushing on": Square(estimator, reread=True, **aware),
-        "Square, averaging 4 and pushing on": Square(estimator, repeats=min(4, common["max_queries"]), **aware),
-        "NES, probes of ε on a fine grid": probing(sigma=eps, tile=max(1, side // 32)),
-        "NES, probes of ε on a coarse grid": probing(sigma=eps, tile=max(1, side // 16)),
-        "NES, probes of 3ε on a coarse grid": probing(sigma=3 * eps, tile=max(1, side // 16)),
-    }
-
-
-def _gradient_attackers(
-    estimator: Any, eps: float, steps: int, nb_gradients: int, common: dict[str, Any]
-) -> dict[str, EvasionAttack]:
-    averaged = estimator if Answers(estimator).is_deterministic else GradientAveraging(estimator, nb_gradients)
-    return {
-        "PGD": white_box("PGD", averaged, eps, max_iter=steps, **common),
-        "BalancedSAGA": BalancedSAGA(estimator, eps, steps, nb_draws=nb_gradients, **common),
-    }
+def _missed(result: Evaluation) -> np.ndarray:
+    """For each image, the draws on which the attacker missed its goal."""
+    return result.draws - result.records["target_hit"] if "target_hit" in result.records else result.records["held"]

@@ -22,7 +22,7 @@ def model_warnings(estimator: Any, x: np.ndarray) -> list[str]:
             "The model's answers vary between passes. An attack that trusts one answer overstates robustness, "
             "and an attacker can send the same image again until a draw goes wrong."
         )
-    if are_probabilities(first):
+    if answers.can_be_watched and are_probabilities(first):
         found.append(
             "The model returns probabilities. Our attacks take their logarithm, but ART's gradient attacks are "
             "weakened by it. Remove the final softmax."

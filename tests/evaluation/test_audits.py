@@ -1,14 +1,19 @@
+import re
+
 import numpy as np
 import pytest
+import torch
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from art.estimators.classification import BlackBoxClassifier
 from tiny import Linear, all_right, images, trained, wrap
 from torch import nn
 
 from art_vit import Ensemble, audit
+from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.defences import AAA, PatchPermutation, SmallNoise
-from art_vit.evaluation import paired_p_value
-from art_vit.evaluation.audits import without_defences
+from art_vit.evaluation import Audit, Evaluation, attackers_of, paired_p_value
+from art_vit.evaluation.attackers import ALL_THREAT_MODELS
+from art_vit.evaluation.audits import ThreatModelResult, without_defences
 
 SMALL = {"max_iter": 5, "nb_gradients": 3, "seed": 0, "verbose": False}
 
@@ -50,6 +55,7 @@ def test_sanity_checks():
     text = " ".join(result.warnings)
     for phrase in ("returns probabilities", "exactly zero on 16 of 16", "too few classes", "The gradients mislead"):
         assert phrase in text
+    assert result["white_box"].worst_case.void and not result["queries"].worst_case.void
     assert "vary" not in text and result["public_weights"].worst_case.robust_accuracy == 0
 
 
@@ -66,3 +72,114 @@ def test_the_public_weights_have_no_defence():
     x = all_right([trained("vit")], 4)[0]
     for estimator in (defended, Ensemble([defended])):
         np.testing.assert_array_equal(without_defences(estimator).predict(x), trained("vit").predict(x))
+
+
+W = np.random.default_rng(0).normal(size=(1, 4, 4)).astype(np.float32)
+EVERY_THREAT = list(ALL_THREAT_MODELS)
+
+
+class ThreeClasses(nn.Module):
+    """Class 1 lies along `w`, and class 2 twice as far the other way."""
+
+    def __init__(self, w, distance):
+        super().__init__()
+        self.linear, self.distance = Linear(w), distance
+
+    def forward(self, x):
+        zero, score = self.linear(x).unbind(1)
+        return torch.stack([zero, score - self.distance, -score - 2 * self.distance], dim=1)
+
+
+@pytest.mark.parametrize(
+    ("norm", "eps", "dual", "targeted"),
+    [
+        (np.inf, 0.1, 1, True),
+        (2, 0.4, 2, False),
+        pytest.param(np.inf, 0.1, 1, False, marks=pytest.mark.slow),
+        pytest.param(2, 0.4, 2, True, marks=pytest.mark.slow),
+    ],
+)
+def test_every_threat_model_finds_the_known_answer(norm, eps, dual, targeted):
+    best = eps * np.linalg.norm(W.ravel(), dual)
+    model = wrap(ThreeClasses(W, 0.9 * best), (1, 4, 4), 3)
+    # The first image can be fooled, the second can be brought to class 2, and the third can do neither.
+    scores = np.array([0.4, -1.3, -0.45]) * best
+    x = (0.5 + scores[:, None, None, None] * W / np.square(W).sum()).astype(np.float32)
+    settings = {"targets": np.full(3, 2) if targeted else None, "surrogates": [model.with_defences(None)], "draws": 1}
+    result = audit(
+        model, x, np.zeros(3, int), eps=eps, norm=norm, max_queries=80, threat_models=EVERY_THREAT, **settings, **SMALL
+    )
+    for name in EVERY_THREAT:
+        worst = result[name].worst_case
+        assert worst.norm == norm and worst.records["valid"][1], name
+        if targeted:
+            assert worst.records["target_hit"].tolist() == [0, 1, 0], name
+        else:
+            assert worst.records["held"].tolist() == [0, 0, 1], name
+    assert ("target hit" in str(result)) == targeted
+
+
+def test_labels_break_a_random_black_box_that_rays_does_not():
+    defended = wrap(Linear(W, 0.3), (1, 4, 4), 2, defences=SmallNoise(0.05), seed=0)
+    labels_only = BlackBoxClassifier(lambda x: np.eye(2)[defended.predict(x).argmax(1)], (1, 4, 4), 2, (0, 1))
+    x, y = images(12, (1, 4, 4), low=0.49, high=0.51), np.zeros(12, int)
+    result = audit(labels_only, x, y, eps=0.1, max_queries=200, threat_models=["labels"], **SMALL)
+    threat = result["labels"]
+    assert threat.worst_case.robust_accuracy < 0.05 and threat.attacks["RayS"].robust_accuracy > 0.2
+    assert re.search(r"LabelRegression .* probes leave the radius", str(result)) and "Paired with RayS" in str(result)
+    with pytest.raises(TypeError, match=r'threat_models=\["labels", "queries"\]'):
+        audit(labels_only, x, y, eps=0.1)
+
+
+def test_each_attacker_keeps_to_its_threat_model():
+    allowed = {"labels": {"labels"}, "queries": {"scores"}, "surrogate": {"scores"}, "public_weights": set()}
+    defended, other = trained("mlp").with_defences(SmallNoise(0.1)), trained("mlp", 1)
+    for name, reads in allowed.items():
+        for attack in attackers_of(name, defended, eps=0.1, surrogates=[other]).values():
+            if attack.estimator is defended:
+                assert set(declaration_of(attack).needs) - {"surrogate"} == reads
+            else:
+                assert attack.estimator.is_deterministic
+    assert {"BSR", "MEF", "PGD", "BalancedSAGA"} == set(attackers_of("public_weights", defended, eps=0.1))
+
+
+def test_a_figure_is_void_where_an_attacker_who_knows_less_does_better():
+    def threat(**held):
+        records = {"label": np.arange(20) % 2, "clean_correct": np.ones(20), "distance": np.ones(20)}
+        records["valid"] = np.ones(20, bool)
+        counts = {name: (np.arange(20) < count) * 1 for name, count in held.items()}
+        results = {name: Evaluation({**records, "held": each}, 1.0, np.inf, 1) for name, each in counts.items()}
+        return ThreatModelResult(counts, results)
+
+    threats = {"labels": threat(a=5), "queries": threat(a=7, b=3), "white_box": threat(a=15)}
+    threats["queries"].attacks["b"].void = ["It failed a check."]
+    result = Audit.of(threats, 100, 2)
+    assert [bool(each.worst_case.void) for each in result.threat_models.values()] == [False, False, True]
+    assert "under 'queries' fails on 15.0%, less than the 75.0% under 'white_box'" in result.warnings[0]
+    assert result["queries"].strongest == "a"
+
+
+def test_a_surrogate_of_another_size():
+    target = wrap(Linear(W.repeat(2, 1).repeat(2, 2), 1.0), (1, 8, 8), 2)
+    settings = {"threat_models": ["surrogate"], "surrogates": [wrap(Linear(W), (1, 4, 4), 2)], "max_queries": 10}
+    threat = audit(target, images(2, (1, 8, 8), 0, 0.49, 0.51), np.zeros(2, int), eps=0.1, **settings, **SMALL)
+    assert all(threat["surrogate"].attacks[name].robust_accuracy == 0 for name in ("PGD", "MEF", "GFCS"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"threat_models": ["surrogate"]}, "needs other models"),
+        ({"surrogates": [wrap(Linear(W), (1, 4, 4), 2)]}, "Add it to `threat_models`"),
+        ({"threat_models": ["label"]}, "Did you mean 'labels'"),
+        ({"threat_models": "labels"}, "must be a list"),
+        ({"norm": 1}, "no L1 version"),
+        ({"targets": [1]}, "one label an image"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_query(settings, message):
+    model = wrap(Linear(W), (1, 4, 4), 2)
+    model.model.plain.seen = 0
+    with pytest.raises(ValueError, match=message):
+        audit(model, images(2, (1, 4, 4)), np.zeros(2, int), eps=0.1, **settings)
+    assert model.model.plain.seen == 0
