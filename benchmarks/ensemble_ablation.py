@@ -3,31 +3,38 @@
 import argparse
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from common import CNN, VIT, first_correct, hardware, print_row
 from torch import Tensor
 
 from art_vit import Ensemble, VisionClassifier
 from art_vit.attacks import BalancedSAGA
+from art_vit.estimators.inputs import one_hot
+from art_vit.estimators.scores import margins
 from art_vit.evaluation import ensemble_outcome, paired_p_value
 from art_vit.evaluation.ensembles import ensemble_attacks
 from art_vit.randomness import seeded
 
 
-class CrossEntropy(BalancedSAGA):
-    def _objective(self, margin: Callable[[Tensor], Tensor], labels: Tensor) -> Callable[[Tensor], Tensor]:
-        return self._cross_entropy(labels)
+class Margin(BalancedSAGA):
+    def _objective(self, goals: Tensor, targeted: bool) -> Callable[[Tensor], Tensor]:
+        return lambda logits: -margins(logits, goals, targeted)
 
 
 class RawGradients(BalancedSAGA):
-    def _scaled(self, gradient: Tensor) -> Tensor:
-        return gradient
+    def _scaled(self, gradients: Tensor) -> Tensor:
+        return gradients
 
 
 class EqualWeights(BalancedSAGA):
-    def _weights(self, member_margins: Tensor) -> Tensor:
-        return torch.ones_like(member_margins)
+    _nb_corrections = 0
+
+    def _first_log_weights(self, member_margins: Tensor) -> Tensor:
+        return torch.zeros_like(member_margins)
+
+
+class NoMomentum(BalancedSAGA):
+    _decay = 0.0
 
 
 class SmallSteps(BalancedSAGA):
@@ -55,7 +62,8 @@ x, y = first_correct(arguments.data, members, arguments.images)
 attacks = {
     "BalancedSAGA": BalancedSAGA(ensemble, eps, **quiet),
     "with the attention mask": BalancedSAGA(ensemble, eps, attention="rollout", **quiet),
-    "cross-entropy for the margin": CrossEntropy(ensemble, eps, **quiet),
+    "the closest rival only": Margin(ensemble, eps, **quiet),
+    "no momentum": NoMomentum(ensemble, eps, **quiet),
     "no unit length": RawGradients(ensemble, eps, **quiet),
     "equal weights": EqualWeights(ensemble, eps, **quiet),
     "steps of ε/10": SmallSteps(ensemble, eps, **quiet),
@@ -67,7 +75,7 @@ print_row("Attack", *arguments.models, "Fools all", "Random selection", "p, pair
 fooled = {}
 for name in attacks if arguments.only is None else ["BalancedSAGA", *arguments.only]:
     with seeded(0, name):
-        x_adv = attacks[name].generate(x, np.eye(ensemble.nb_classes, dtype=np.float32)[y])
+        x_adv = attacks[name].generate(x, one_hot(y, ensemble.nb_classes))
     outcome = ensemble_outcome(ensemble, x_adv, y, batch_size=arguments.batch_size)
     fooled[name] = outcome.all_members
     print_row(

@@ -28,6 +28,8 @@ from art_vit.models.backbone import known_models
 from art_vit.progress import progress
 from art_vit.randomness import seeded
 
+STRONG_ATTACKS = ("BSR", "MEF")
+
 
 @dataclass
 class Recommendation:
@@ -91,6 +93,8 @@ class Transfer:
     ) -> Recommendation:
         """The members that share the fewest adversarial examples, among those that are accurate enough.
 
+        It warns unless the matrix was made with BSR and MEF, since older attacks understate what models share.
+
         :param clean_accuracy: Each model's. By default that on these images, which must then not be chosen for it.
         """
         check_count("size", size, 2)
@@ -114,6 +118,13 @@ class Transfer:
             best += f" The transfer from {', '.join(self.void)} is void." * bool(self.void)
             raise ValueError(
                 f"No {size} of the {len(self.names)} models reach {min_clean_accuracy:.1%} together.{best}"
+            )
+        if missing := [name for name in STRONG_ATTACKS if name not in self.attacks]:
+            warnings.warn(
+                f"This recommendation was not tested with {' or '.join(missing)}, so its members may share far more "
+                f"examples than it says. Make the matrix with attacks={('MIM', *STRONG_ATTACKS)}.",
+                EvaluationWarning,
+                stacklevel=2,
             )
         return min(fit, key=lambda option: (option.transfer, -option.clean_accuracy))
 

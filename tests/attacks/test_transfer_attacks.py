@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 from art_vit import Ensemble, defences, evaluate
 from art_vit.attacks import BSR, MEF, SubstituteAttack, white_box
 from art_vit.attacks.transfer.bsr import shuffled_and_rotated
+from art_vit.evaluation import EvaluationWarning, transfer_matrix
 
 SHAPE = (2, 5, 7)
 QUIET = {"seed": 0, "verbose": False}
@@ -19,6 +22,12 @@ def weights(seed):
 
 def linear(w, offset=0.0):
     return wrap(Linear(w, offset), SHAPE, 2)
+
+
+def differentiated_batches(model):
+    batches = []
+    model.register_forward_pre_hook(lambda _, inputs: batches.extend(x.detach() for x in inputs if x.requires_grad))
+    return batches
 
 
 def unaltered(kind, surrogates, **settings):
@@ -92,10 +101,11 @@ def test_the_whole_radius_is_spent_inside_the_mask(kind, norm):
 @both
 @pytest.mark.parametrize(("nb_images", "batch_size", "largest"), [(1, 4, 4), (5, 4, 4), (2, 32, 14)])
 def test_takes_its_declared_gradients_in_full_batches(kind, nb_images, batch_size, largest):
-    model, sizes = Linear(weights(0)), []
-    model.register_forward_pre_hook(lambda module, inputs: sizes.append(len(inputs[0])))
+    model = Linear(weights(0))
+    batches = differentiated_batches(model)
     attack = kind(wrap(model, SHAPE, 2), max_iter=3, nb_copies=7, batch_size=batch_size, **QUIET)
     attack.generate(images(nb_images, SHAPE), np.zeros(nb_images))
+    sizes = [len(batch) for batch in batches]
     assert sum(sizes) == nb_images * attack.declaration.cost(attack).gradients == nb_images * 21
     assert max(sizes) == largest
 
@@ -125,15 +135,17 @@ def test_bsr_rotates_about_the_middle_by_at_most_the_angle():
 
 
 def test_mefs_copies_are_noise_plus_the_memory_of_their_gradients():
-    w, seen = weights(0), []
+    w = weights(0)
     model = Linear(w)
-    model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].detach().numpy() - 0.5))
+    seen = differentiated_batches(model)
     x, settings = np.full((1, *SHAPE), 0.5, np.float32), {"eps": 0.1, "max_iter": 3, "eps_step": 1e-9, **QUIET}
     MEF(wrap(model, SHAPE, 2), spread=0, **settings).generate(x, np.zeros(1))
     for copies, memory in zip(seen, [0, 1, 1 - 0.9], strict=True):
-        np.testing.assert_allclose(copies[0], 0.015 * memory * w / np.abs(w).mean(), atol=1e-6)
+        np.testing.assert_allclose(copies[0] - 0.5, 0.015 * memory * w / np.abs(w).mean(), atol=1e-6)
     MEF(wrap(model, SHAPE, 2), **settings).generate(x, np.zeros(1))
-    assert 0.19 < np.abs(seen[3]).max() <= 0.2001 and seen[3].std() == pytest.approx(0.2 / 3**0.5, rel=0.05)
+    assert 0.19 < (seen[3] - 0.5).abs().max() <= 0.2001 and float(seen[3].std()) == pytest.approx(
+        0.2 / 3**0.5, rel=0.05
+    )
 
 
 def test_mef_transfers_at_least_as_well_as_mim():
@@ -154,3 +166,15 @@ def test_the_substitutes_last_step_can_be_changed_without_training_again():
         examples.append(attack.generate(x, y))
     assert attack.total_queries == 700 and len(np.unique(examples, axis=0)) == 3
     assert (target.predict(examples[-1]).argmax(1) == y).mean() < 0.4
+
+
+def test_a_recommendation_warns_unless_the_strong_attacks_made_the_matrix():
+    models = {"first": trained("mlp"), "second": trained("mlp", 1)}
+    x, y = all_right(models.values(), 4)
+    weak, strong = (
+        transfer_matrix(models, x, y, eps=0.25, attacks=names, **QUIET) for names in (["FGSM"], ["BSR", "MEF"])
+    )
+    with pytest.warns(EvaluationWarning, match="not tested with BSR or MEF"):
+        weak.recommend_ensemble()
+    with warnings.catch_warnings(action="error"):
+        assert strong.recommend_ensemble().transfer > 0.5

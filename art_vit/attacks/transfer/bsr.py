@@ -82,7 +82,6 @@ class BSR(TransferAttack):
     def _gradient_function(self, batch: Batch, clean: Tensor) -> Callable[[Tensor], Tensor]:
         return partial(self._gradient, batch)
 
-    @torch.enable_grad()
     def _gradient(self, batch: Batch, x: Tensor) -> Tensor:
         x = x.detach().requires_grad_()
         black = batch.bounds[0].nan_to_num(neginf=0)

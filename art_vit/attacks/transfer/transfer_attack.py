@@ -11,12 +11,22 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import attack_seed, checked_mask, given_labels, refuse_unknown, scale_defaults
+from art_vit.attacks.base import (
+    attack_seed,
+    check_limits,
+    check_norm,
+    checked_mask,
+    given_labels,
+    refuse_unknown,
+    scale_defaults,
+)
 from art_vit.attacks.declaration import Cost, Declaration
 from art_vit.attacks.geometry import norm_order, project, steepest, unit
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel
+from art_vit.attacks.losses import log_odds
 from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.estimators.ensemble import Ensemble, at_size
+from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.inputs import REJECTED, checked_images, clip_bounds, to_tensor
 from art_vit.estimators.views import Answers, as_tensor_classifier
 from art_vit.progress import progress
@@ -32,18 +42,15 @@ def single_models(estimator: PyTorchClassifier) -> list[PyTorchClassifier]:
     return [estimator]
 
 
-def log_odds(logits: Tensor, labels: Tensor) -> Tensor:
-    """Of the labels. The gradient points as that of the log-probability does, but does not vanish on a sure model."""
-    return logits.gather(1, labels[:, None])[:, 0] - logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1)
-
-
 class Batch:
     """Some images under attack, and the surrogates' gradients at copies of them."""
 
-    def __init__(self, attack: "TransferAttack", labels: Tensor, stream: RandomStream) -> None:
+    def __init__(
+        self, attack: "TransferAttack", members: list[AttackedModel], labels: Tensor, stream: RandomStream
+    ) -> None:
         self.bounds = clip_bounds(attack.estimator, labels.device)
         self.generator = stream.generator(labels.device)
-        self._members = [AttackedModel(model, None, nb_draws=1) for model in single_models(attack.estimator)]
+        self._members = members
         self._labels = labels
         self._sign = 1 if attack.targeted else -1
         self._nb_copies = attack.nb_copies
@@ -118,6 +125,7 @@ class TransferAttack(EvasionAttack):
         self.verbose = verbose
         self._check_params()
 
+    @differentiating()
     def generate(
         self, x: np.ndarray, y: np.ndarray | None = None, *, mask: np.ndarray | None = None, **kwargs: Any
     ) -> np.ndarray:
@@ -132,13 +140,14 @@ class TransferAttack(EvasionAttack):
         if (labels == REJECTED).any():
             raise ValueError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
         device, stream, x_adv = surrogate.device, RandomStream(attack_seed(self)), np.empty_like(x)
+        members = [AttackedModel(model, None, nb_draws=1) for model in single_models(self.estimator)]
         starts = range(0, len(x), self.batch_size)
         with progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose) as bar:
             for rows in (slice(start, start + self.batch_size) for start in starts):
-                batch = Batch(self, torch.from_numpy(labels[rows]).to(device), stream)
+                batch = Batch(self, members, torch.from_numpy(labels[rows]).to(device), stream)
                 movable = None if free is None else to_tensor(free[rows], device)
                 x_adv[rows] = self._perturb(batch, to_tensor(x[rows], device), movable, bar.update).numpy(force=True)
-        return x_adv
+        return x_adv if free is None else np.where(free, x_adv, x)
 
     @abstractmethod
     def _gradient_function(self, batch: Batch, clean: Tensor) -> Callable[[Tensor], Tensor]:
@@ -169,8 +178,8 @@ class TransferAttack(EvasionAttack):
             check_number(name, getattr(self, name))
         if self.eps_step is not None:
             check_number("eps_step", self.eps_step, above=True)
-        if norm_order(self.norm) not in self.declaration.norms:
-            raise ValueError(f'{type(self).__name__} works in the `norm` "inf" or 2, not {self.norm!r}.')
+        check_norm(type(self).__name__, self.norm, self.declaration.norms)
+        check_limits({name: getattr(self, name) for name in self.attack_params})
         for name in ("max_iter", "nb_copies", "batch_size"):
             check_count(name, getattr(self, name))
         for name in ("targeted", "verbose"):
