@@ -14,6 +14,7 @@ from art_vit.data.streams import ImageStream
 from art_vit.estimators.views import Answers
 
 VIT, CNN = "google/vit-base-patch16-224", "timm/resnet50.a1_in1k"
+SMALL_VIT, SMALL_CNN = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "timm/resnet18.a1_in1k"
 
 
 def hardware(device: torch.device) -> str:

@@ -48,6 +48,7 @@ ATTACKS = {
     "BalancedSAGA": _small(attacks.BalancedSAGA, max_iter=2),
     "Boundary": _small(attacks.Boundary, **_QUERIES),
     "BSR": _small(attacks.BSR, max_iter=2, nb_copies=2, seed=0),
+    "FMN": _small(attacks.FMN, max_iter=8, norm=2),
     "GeoDA": _small(attacks.GeoDA, max_queries=60, seed=0),
     "GFCS": _small(_gfcs, transfer_steps=2, nb_copies=1, **_QUERIES),
     "HopSkipJump": _small(attacks.HopSkipJump, **_QUERIES),

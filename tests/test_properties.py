@@ -19,8 +19,8 @@ from art_vit.attacks.query.query_attack import QueryAttack
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 QUERY_ATTACKS = [name for name in ATTACKS if issubclass(getattr(attacks, name), QueryAttack)]
-# StockGeoDA has neither a radius nor a budget, and AutoAttack's 5,000 queries are TorchAttack's path at length.
-OTHER_ATTACKS = [name for name in ATTACKS if name not in (*QUERY_ATTACKS, "StockGeoDA", "AutoAttack")]
+# StockGeoDA and FMN have no radius, and AutoAttack's 5,000 queries are TorchAttack's path at length.
+OTHER_ATTACKS = [name for name in ATTACKS if name not in (*QUERY_ATTACKS, "StockGeoDA", "FMN", "AutoAttack")]
 SEEDS = st.integers(0, 2**16)
 
 

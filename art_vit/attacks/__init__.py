@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 
 from art_vit.attacks.adapters.auto_attack import AutoAttack
+from art_vit.attacks.adapters.fmn import FMN
 from art_vit.attacks.adapters.presets import white_box
 from art_vit.attacks.adapters.stock_geoda import StockGeoDA
 from art_vit.attacks.adapters.torchattacks_bridge import TorchAttack

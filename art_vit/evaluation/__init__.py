@@ -6,6 +6,7 @@ from typing import Any
 from art_vit.evaluation.attackers import attackers_of
 from art_vit.evaluation.audits import Audit, audit
 from art_vit.evaluation.constraint import Constraint
+from art_vit.evaluation.curves import QueryCurve, accuracy_by_queries, accuracy_by_radius
 from art_vit.evaluation.ensembles import compare_ensemble_attacks, ensemble_outcome, search_saga_weights
 from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, paired_p_value
@@ -22,8 +23,11 @@ __all__ = [
     "EvaluationWarning",
     "Goal",
     "Judge",
+    "QueryCurve",
     "Share",
     "Transfer",
+    "accuracy_by_queries",
+    "accuracy_by_radius",
     "attackers_of",
     "audit",
     "compare_defences",
