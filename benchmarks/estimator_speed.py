@@ -1,4 +1,4 @@
-"""`VisionClassifier`, PGD and SAGA beside the bare model and stock ART, in images a second."""
+"""`VisionClassifier` and the gradient attacks beside the bare model and stock ART, in images a second."""
 
 import argparse
 import copy
@@ -12,7 +12,7 @@ from art.estimators.classification import PyTorchClassifier
 from common import CNN, VIT, bare_model, hardware, median_and_quartiles, print_row, timed_rounds
 
 from art_vit import Ensemble, VisionClassifier
-from art_vit.attacks import SAGA, BalancedSAGA, TorchAttack
+from art_vit.attacks import BSR, FMN, MEF, SAGA, BalancedSAGA, TorchAttack
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--vit", default=VIT)
@@ -20,7 +20,8 @@ parser.add_argument("--cnn", default=CNN)
 parser.add_argument("--batch-size", type=int, help="by default 256 on a GPU, else 2")
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--rounds", type=int, default=7)
-parser.add_argument("--tasks", nargs="+", choices=["predict", "loss_gradient", "PGD step", "ViT and CNN step"])
+tasks = ["predict", "loss_gradient", "PGD step", "ViT and CNN step", "transfer", "FMN"]
+parser.add_argument("--tasks", nargs="+", choices=tasks)
 arguments = parser.parse_args()
 
 vit, cnn = (VisionClassifier.from_pretrained(name) for name in (arguments.vit, arguments.cnn))
@@ -42,7 +43,7 @@ quiet = {"batch_size": size, "verbose": False}
 
 def bare_gradients(*models: torch.nn.Module) -> None:
     for model in models:
-        point = images.clone().requires_grad_()
+        point = images.to(next(model.parameters()).dtype, copy=True).requires_grad_()
         torch.autograd.grad(F.cross_entropy(model(point), labels), point)
 
 
@@ -95,5 +96,23 @@ compare(
     {
         "SAGA": lambda: SAGA(ensemble, max_iter=steps, **quiet).generate(x, y),
         "BalancedSAGA": lambda: BalancedSAGA(ensemble, max_iter=steps, **quiet).generate(x, y),
+    },
+)
+copies = {"max_iter": 2, "nb_copies": steps, **quiet}
+compare(
+    "transfer",
+    2 * steps,
+    lambda: bare_gradients(bare_vit),
+    {"BSR": lambda: BSR(vit, **copies).generate(x, y), "MEF": lambda: MEF(vit, **copies).generate(x, y)},
+)
+# FMN stops at the boundary, so it always runs in float32.
+exact_vit = bare_model(vit).float()
+compare(
+    "FMN",
+    3 * steps,
+    lambda: bare_gradients(exact_vit),
+    {
+        "L∞": lambda: FMN(vit, max_iter=3 * steps, **quiet).generate(x, y),
+        "L2": lambda: FMN(vit, norm=2, max_iter=3 * steps, **quiet).generate(x, y),
     },
 )

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+from art.attacks import EvasionAttack
 from art.estimators.estimator import BaseEstimator
 
 from art_vit.attacks import white_box
@@ -183,8 +184,7 @@ def transfer_matrix(
             for a, attack in enumerate(attacks):
                 faults[name, attack] = fault_columns(len(x))
                 if len(chosen):
-                    make = partial(white_box, attack) if attack in STEPS else ATTACKS[attack].make
-                    crafter = make(sized[i], eps=constraint.eps, batch_size=batch_size, verbose=False)
+                    crafter = transfer_attack(attack, sized[i], constraint.eps, batch_size)
                     x_adv = craft(crafter, own, batch_size)
                     fooled[i, :, a, chosen] = 1 - np.array([each.verdict(x_adv).held.mean(0) for each in targets]).T
                     held = own.verdict(x_adv).held.mean(0) if name in copies else 1 - fooled[i, i, a, chosen]
@@ -195,6 +195,12 @@ def transfer_matrix(
     for name, reasons in found.void.items():
         warnings.warn(f"The transfer from {name} is void. {' '.join(reasons)}", EvaluationWarning, stacklevel=2)
     return found
+
+
+def transfer_attack(name: str, estimator: BaseEstimator, eps: float, batch_size: int = 32) -> EvasionAttack:
+    """One of `transfer_attacks()`, as the matrix runs it."""
+    make = partial(white_box, name) if name in STEPS else ATTACKS[name].make
+    return make(estimator, eps=eps, batch_size=batch_size, verbose=False)
 
 
 def transfer_attacks() -> list[str]:

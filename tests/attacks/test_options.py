@@ -33,9 +33,7 @@ def generate(attack, x=X, y=Y, **options):
     return attack.generate(x, y, **options)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in MAKERS if name not in ("BalancedSAGA", "Boundary", "GeoDA", "HopSkipJump")]
-)
+@pytest.mark.parametrize("name", [name for name in MAKERS if name not in ("Boundary", "GeoDA", "HopSkipJump")])
 def test_defaults_and_presets_scale_with_the_range(name):
     expected = generate(MAKERS[name](linear()))
     found = generate(MAKERS[name](linear(high=255.0)), X * 255) / 255
