@@ -49,10 +49,11 @@ torch.testing.assert_close(quick.predict(x), model.predict(x), atol=1e-4, rtol=0
 print(f"L∞ radius {arguments.eps:.4g}; {hardware(model.device)}")
 print_row("Images so far", "Clean accuracy", "Robust accuracy")
 attack = AutoAttack(quick, arguments.eps, batch_size=arguments.batch_size, seed=0, verbose=False)
-order, right, held = np.random.default_rng(0).permutation(len(x)), [], []
+order, right, held, void = np.random.default_rng(0).permutation(len(x)), [], [], False
 for start in range(0, len(x), arguments.batch_size):
     batch = order[start : start + arguments.batch_size]
     result = evaluate(model, attack, x[batch], y[batch], draws=1, seed=0)
     right += result.records["clean_correct"].tolist()
     held += result.held.tolist()
-    print_row(len(held), share(np.array(right)), share(np.array(held)))
+    void |= bool(result.void)
+    print_row(len(held), share(np.array(right)), share(np.array(held), void))

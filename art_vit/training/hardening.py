@@ -47,6 +47,7 @@ def before_and_after(before: Evaluation, after: Evaluation) -> str:
     lines = [f"{'':8}{'Clean accuracy':22}Robust accuracy"]
     for name, result in ("Before", before), ("After", after):
         lines.append(f"{name:8}{result.shares['clean_accuracy']!s:22}{result.shares['robust_accuracy']}")
+    lines += [f"Before, the figure is void. {reason}" for reason in before.void]
     return "\n".join([*lines, *(f"Warning: {text}" for text in after.warnings)])
 
 
@@ -105,13 +106,16 @@ class Hardener:
                 f"Robust accuracy collapsed to {watch.checks[-1].robust_accuracy:.1%} at step {watch.checks[-1].step} "
                 f"of {self._total}, so training stopped. Take more `attack_steps`, or a lower `learning_rate`."
             )
-        if standard_errors_below(after.held, before.held) > 1 and after.clean_accuracy <= before.clean_accuracy:
+        less_robust = not before.void and standard_errors_below(after.held, before.held) > 1
+        if less_robust and after.clean_accuracy <= before.clean_accuracy:
             _warn(
                 f"Training lowered robust accuracy from {before.robust_accuracy:.1%} to {after.robust_accuracy:.1%} "
                 "and did not raise clean accuracy, so the starting weights are kept. Lower the `learning_rate`."
             )
             classifier.model.load_state_dict(watch.start)
             watch.kept_step, after = 0, before
+        if after.void and not verbose:
+            _warn(f"The robust accuracy on the held-out images is void. {' '.join(after.void)}")
         if verbose:
             labelled = ", labelled by the starting model" if self._labels is None else ""
             print(f"Kept the weights of step {watch.kept_step} of {self._total}.")

@@ -76,7 +76,7 @@ class Watch:
         self.checks.append(Check(step, result.clean_accuracy, result.robust_accuracy))
         # A model that always names the commonest class is robust on that class, and of no use.
         is_useful = result.clean_accuracy > np.bincount(labels).max() / len(labels)
-        if is_useful and (not len(self._peak) or held.mean() >= self._peak.mean()):
+        if is_useful and not result.void and (not len(self._peak) or held.mean() >= self._peak.mean()):
             self._peak = held
         if len(self._peak):
             fall, peak = standard_errors_below(held, self._peak), self._peak.mean()

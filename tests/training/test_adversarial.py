@@ -160,6 +160,18 @@ def test_which_weights_are_kept(results, kept, collapsed):
     assert (watch.kept_step, watch.collapsed) == (kept, collapsed)
 
 
+def test_a_model_that_hides_its_gradient_is_not_called_robust(capsys):
+    class Rounded(nn.Module):
+        def forward(self, x):
+            return (x * 16).round() / 16
+
+    model = wrap(nn.Sequential(Rounded(), copy.deepcopy(trained("mlp").model.plain)), (1, 8, 8), 10)
+    finetune(model, X[:64], Y[:64], eps=0.3, held_out=16)
+    assert capsys.readouterr().out.count("void: ") == 2
+    with pytest.warns(EvaluationWarning, match=r"void\. The gradient is exactly zero"):
+        finetune(model, X[:64], Y[:64], eps=0.3, held_out=16, verbose=False)
+
+
 def test_a_collapse_stops_training_for_good_and_the_best_weights_return(monkeypatch, tmp_path):
     step, weights = Hardener.step, []
 
