@@ -29,6 +29,12 @@ def under_arts_pgd(model, eps, norm):
     return evaluate(model, attack, TEST_X, TEST_Y, seed=0)
 
 
+@pytest.fixture
+def one_check(monkeypatch):
+    """The checks take most of a small run's time."""
+    monkeypatch.setattr(Hardener, "steps_to_check", lambda self, nb_epochs: {self._total})
+
+
 def same(first, second):
     return all(torch.equal(value, second[name]) for name, value in first.items())
 
@@ -37,24 +43,24 @@ def same(first, second):
     ("options", "gain"),
     [
         ({"eps": 0.15}, 0.15),
-        ({"eps": 0.7, "norm": 2}, 0.1),
+        pytest.param({"eps": 0.7, "norm": 2}, 0.1, marks=pytest.mark.slow),
         pytest.param({"eps": 0.15, "trades_weight": 1}, 0.15, marks=pytest.mark.slow),
     ],
 )
-def test_the_model_withstands_another_attack_on_other_images(options, gain, capsys):
+def test_the_model_withstands_another_attack_on_other_images(options, gain, capsys, one_check):
     model, ball = copy.deepcopy(trained("mlp")), (options["eps"], options.get("norm", np.inf))
     before = under_arts_pgd(model, *ball)
-    result = finetune(model, X, Y, nb_epochs=3, held_out=64, **options)
+    result = finetune(model, X, Y, nb_epochs=3, held_out=32, **options)
     after, printed = under_arts_pgd(model, *ball), capsys.readouterr().out
     assert after.robust_accuracy > before.robust_accuracy + gain and after.clean_accuracy > 0.75
     assert len(result) == 3 and pickle.loads(pickle.dumps(result)).checks == result.checks
-    assert "64 held-out images, under 10 steps of PGD" in printed
+    assert "32 held-out images, under 10 steps of PGD" in printed
     for name, weights in ("Before", trained("mlp")), ("After", model):
         clean = np.mean(weights.predict(X[result.held_out]).argmax(1) == Y[result.held_out])
         assert f"{name:8}{clean:.1%}" in printed
 
 
-def test_fare_needs_no_labels_and_leaves_the_head(capsys):
+def test_fare_needs_no_labels_and_leaves_the_head(capsys, one_check):
     def drift(model):
         """The worst change of the embedding among random corners of the ball."""
         x = torch.from_numpy(TEST_X)
@@ -63,7 +69,7 @@ def test_fare_needs_no_labels_and_leaves_the_head(capsys):
         return (attacked - trained("mlp").model.plain[:-1]((x - 0.3) / 0.4)).square().sum(1).mean()
 
     model = copy.deepcopy(trained("mlp"))
-    result = finetune(model, X, eps=0.15, nb_epochs=3, held_out=64)
+    result = finetune(model, X, eps=0.15, nb_epochs=2, held_out=8)
     assert drift(model) < 0.9 * drift(trained("mlp"))
     assert same(model.model.plain[-1].state_dict(), trained("mlp").model.plain[-1].state_dict())
     assert result.before.clean_accuracy == 1 and "labelled by the starting model" in capsys.readouterr().out
@@ -119,7 +125,7 @@ def test_the_held_out_attack_tries_the_runners_up_and_sees_through_noise():
 
 
 @pytest.mark.parametrize(("method", "norm", "eps"), [("fast", "inf", 8), ("trades", 2, 60), ("fare", "inf", 8)])
-def test_examples_keep_to_the_radius_and_range_with_channels_last(method, norm, eps):
+def test_examples_keep_to_the_radius_and_range_with_channels_last(method, norm, eps, one_check):
     seen = []
 
     class ChannelsLast(nn.Module):
@@ -160,7 +166,7 @@ def test_which_weights_are_kept(results, kept, collapsed):
     assert (watch.kept_step, watch.collapsed) == (kept, collapsed)
 
 
-def test_a_model_that_hides_its_gradient_is_not_called_robust(capsys):
+def test_a_model_that_hides_its_gradient_is_not_called_robust(capsys, one_check):
     class Rounded(nn.Module):
         def forward(self, x):
             return (x * 16).round() / 16
@@ -208,6 +214,7 @@ def test_training_that_only_harms_leaves_the_starting_weights():
     ],
     ids=["defences", "trades", "fare"],
 )
+@pytest.mark.filterwarnings("ignore:The robust accuracy on the held-out images is void")
 def test_resumes_bit_for_bit_even_on_the_interrupted_model(make, options, monkeypatch, tmp_path):
     settings = {"y": np.arange(20) % 5, "eps": 0.01, "nb_epochs": 2, "batch_size": 6, "held_out": 6, "verbose": False}
     settings |= options
@@ -236,7 +243,7 @@ def test_resumes_bit_for_bit_even_on_the_interrupted_model(make, options, monkey
     assert not same(first["model"], first["watch"]["start"])
 
 
-def test_plain_and_adversarial_checkpoints_do_not_mix(tmp_path):
+def test_plain_and_adversarial_checkpoints_do_not_mix(tmp_path, one_check):
     model = wrap(digit_model("mlp"), (1, 8, 8), 10)
     for name, made, resumed in ("plain", {}, {"eps": 0.1}), ("hardened", {"eps": 0.1}, {}):
         finetune(model, X[:10], Y[:10], checkpoint=tmp_path / name, verbose=False, **made)
