@@ -1,7 +1,7 @@
 """ART classifiers."""
 
 from art_vit.estimators.classifier import VisionClassifier
-from art_vit.estimators.ensemble import Ensemble
+from art_vit.estimators.ensemble import Ensemble, load_classifier
 from art_vit.estimators.onnx import OnnxClassifier, open_onnx
 from art_vit.estimators.remote import RemoteClassifier
 from art_vit.estimators.surrogates import BPDA, GradientAveraging
@@ -13,5 +13,6 @@ __all__ = [
     "OnnxClassifier",
     "RemoteClassifier",
     "VisionClassifier",
+    "load_classifier",
     "open_onnx",
 ]

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ from art_vit.estimators.scores import check_scores
 from art_vit.estimators.single_score import BINARY_LOSSES, CLASS_LOSSES
 from art_vit.models import Pretrained
 from art_vit.models.shapes import check_input_shape
+from art_vit.models.stored import StoredEnsemble
 
 __all__ = [
     "Classifier",
@@ -164,6 +166,15 @@ class TensorClassifier(PyTorchClassifier):
         loss = self._loss_of(outputs if is_tensor else check_scores(outputs), labels, loss_function)
         return loss if is_tensor else loss.numpy(force=True)
 
+    def save_pretrained(self, folder: str | Path, *, own_module: bool = False) -> None:
+        """Store the weights, preprocessing, class names and defences, and check that they load to the same scores.
+
+        :param own_module: Store no architecture, even for a module of timm or transformers. Loading then needs `model`.
+        """
+        from art_vit.estimators.saving import save_classifier
+
+        save_classifier(self, Path(folder).expanduser(), own_module)
+
     def set_params(self, **kwargs: Any) -> None:
         # ART would put the model in place of its wrapper, which breaks `predict`.
         if kwargs.pop("model", self.model) is not self.model:
@@ -184,7 +195,7 @@ class TensorClassifier(PyTorchClassifier):
         if self._device.type == "mps":
             self.all_framework_preprocessing = False
 
-    def _describe_like(self, source: "TensorClassifier | Pretrained") -> None:
+    def _describe_like(self, source: "TensorClassifier | Pretrained | StoredEnsemble") -> None:
         self.class_names, self.crop_pct, self.interpolation = source.class_names, source.crop_pct, source.interpolation
 
     def _prepared(self, x: Tensor) -> Tensor:

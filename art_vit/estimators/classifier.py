@@ -22,6 +22,7 @@ from art_vit.estimators.inputs import checked_images
 from art_vit.estimators.precision import current_dtype, resolve_precision
 from art_vit.estimators.preprocessing import placed_on
 from art_vit.estimators.single_score import BINARY_LOSSES, CLASS_LOSSES
+from art_vit.estimators.stored_defences import restored_defence
 from art_vit.estimators.trial import any_images, try_out
 from art_vit.models import ModelLoadError, Pretrained, load_pretrained
 from art_vit.models.attention import AttentionRecorder
@@ -130,13 +131,25 @@ class VisionClassifier(TensorClassifier):
 
     @classmethod
     def from_pretrained(
-        cls, name: str | Path | Pretrained, *, model_args: Mapping[str, Any] | None = None, **kwargs: Any
+        cls,
+        name: str | Path | Pretrained,
+        *,
+        model_args: Mapping[str, Any] | None = None,
+        model: nn.Module | None = None,
+        defence_classes: Sequence[type] = (),
+        **kwargs: Any,
     ) -> Self:
         """Load a timm name, a Hugging Face repository or a local folder. It takes images in 0…1.
 
+        A folder from `save_pretrained` brings its own range and its defences, which `defences` replaces.
         `model_args` go to `timm.create_model`, and the rest to the constructor, where `precision` is now `"auto"`.
+
+        :param model: The module to fill, where the folder holds the weights of a class of your own.
+        :param defence_classes: Your own classes among the folder's defences. None is ever imported.
         """
-        loaded = name if isinstance(name, Pretrained) else load_pretrained(name, **(model_args or {}))
+        if isinstance(name, Pretrained) and model is not None:
+            raise ValueError("A `Pretrained` has its module already. Leave out `model`.")
+        loaded = name if isinstance(name, Pretrained) else load_pretrained(name, model=model, **(model_args or {}))
         if not loaded.nb_classes:
             raise ModelLoadError(f"{name} has no classification head. Train one with `art-vit finetune`.")
         found = {
@@ -145,9 +158,18 @@ class VisionClassifier(TensorClassifier):
             "preprocessing": (loaded.mean, loaded.std),
             "precision": "auto",
         }
+        stored = loaded.estimator
+        if stored is not None:
+            found |= {
+                "clip_values": stored.clip_values,
+                "channels_first": stored.channels_first,
+                "loss": getattr(nn, stored.loss)(),
+            }
+            if "defences" not in kwargs:
+                found["defences"] = [restored_defence(defence, defence_classes) for defence in stored.defences]
         classifier = cls(loaded.module, **{**found, **kwargs})
         classifier._describe_like(loaded)
-        if loaded.nb_classes == 1 and loaded.class_names:
+        if loaded.nb_classes == 1 and loaded.class_names and len(loaded.class_names) == 1:
             classifier.class_names = [f"not {loaded.class_names[0]}", *loaded.class_names]
         return classifier
 

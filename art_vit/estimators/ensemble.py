@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,11 +13,14 @@ from torch import Tensor, nn
 
 from art_vit.checks import check_choice
 from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier, ComposedModule, outputs
 from art_vit.estimators.inputs import REJECTED
 from art_vit.estimators.scores import AsLogits
 from art_vit.estimators.views import as_tensor_classifier
-from art_vit.randomness import RandomStream
+from art_vit.models.loading import ModelLoadError, stored_in
+from art_vit.models.stored import StoredEnsemble, member_folder
+from art_vit.randomness import RandomStream, derive_seed
 
 RULES = ("random", "majority", "consensus")
 
@@ -115,6 +120,32 @@ class Ensemble(ComposedClassifier):
         self.input_shapes = [self.input_shape, *(tuple(view.input_shape) for view in views)]
         self.reject_class = first.nb_classes if rule == "consensus" else None
 
+    @classmethod
+    def from_pretrained(
+        cls, folder: str | Path, *, models: Sequence[Any] | None = None, seed: int | None = None, **kwargs: Any
+    ) -> Self:
+        """Load what `save_pretrained` stored. Other arguments go to each member's `VisionClassifier.from_pretrained`.
+
+        :param models: For each member, the module of your own that its weights fill, or None.
+        """
+        folder = Path(folder).expanduser()
+        stored = stored_in(folder) if folder.is_dir() else None
+        if not isinstance(stored, StoredEnsemble):
+            raise ModelLoadError(f"{folder} is no folder with an ensemble. One model loads with `VisionClassifier`.")
+        if models is not None and len(models) != stored.nb_members:
+            raise ValueError(f"`models` needs a module or None for each of the {stored.nb_members} members.")
+        members = []
+        for index in range(stored.nb_members):
+            member = folder / member_folder(index)
+            if not member.is_dir() or member.resolve().parent != folder.resolve():
+                raise ModelLoadError(f"{member} is missing, or is a link that leaves the ensemble's folder.")
+            own = None if models is None else models[index]
+            own_seed = None if seed is None else derive_seed(seed, "member", index)
+            members.append(load_classifier(member, model=own, seed=own_seed, **kwargs))
+        ensemble = cls(members, stored.rule, seed=seed, input_shape=stored.input_shape)
+        ensemble._describe_like(stored)
+        return ensemble
+
     @property
     def rule(self) -> str:
         return self.model.rule
@@ -123,6 +154,14 @@ class Ensemble(ComposedClassifier):
         """The class of each image, or −1 where the ensemble rejects it."""
         labels = self.predict(x, batch_size).argmax(1)
         return np.where(labels == self.reject_class, REJECTED, labels)
+
+
+def load_classifier(name: str | Path, *, model: Any = None, **kwargs: Any) -> VisionClassifier | Ensemble:
+    """`from_pretrained` of the class that the name calls for. For an ensemble, `model` is its `models`."""
+    folder = Path(name).expanduser()
+    if folder.is_dir() and isinstance(stored_in(folder), StoredEnsemble):
+        return Ensemble.from_pretrained(folder, models=model, **kwargs)
+    return VisionClassifier.from_pretrained(name, model=model, **kwargs)
 
 
 def at_size(estimator: PyTorchClassifier, shape: Sequence[int]) -> PyTorchClassifier:

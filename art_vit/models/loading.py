@@ -1,8 +1,7 @@
-"""Loading and saving a classifier together with the size, normalisation and class names that belong to it."""
+"""Loading a classifier together with the size, normalisation and class names that belong to it."""
 
 import json
-import shutil
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,85 +16,49 @@ from torch import nn
 
 from art_vit.checks import import_extra, suggestion
 from art_vit.models import transformers_vit
+from art_vit.models.folders import CONFIG, WEIGHTS
+from art_vit.models.pretrained import Pretrained
 from art_vit.models.shapes import check_input_shape
+from art_vit.models.stored import KEY, StoredClassifier, StoredEnsemble, member_folder, read_stored
 from art_vit.models.transformers_processor import (
     ImageSettings,
     pair,
     per_channel,
-    processor_config,
     read_processor,
     taking_rgb,
 )
+
+# With these, transformers would read files, or run code, from elsewhere.
+_FOREIGN_KEYS = ("auto_map", "transformers_weights", "attn_implementation", "quantization_config")
 
 
 class ModelLoadError(ValueError):
     """A model could not be found, downloaded or read."""
 
 
-@dataclass
-class Pretrained:
-    """A module that takes normalised images, and how its images are made. `config` is timm's `config.json`."""
-
-    module: Any
-    input_shape: tuple[int, int, int]
-    nb_classes: int
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    crop_pct: float = 1.0
-    interpolation: str = "bicubic"
-    class_names: list[str] | None = None
-    config: dict[str, Any] | None = None
-
-    def replace_head(self, nb_classes: int, class_names: list[str] | None = None) -> None:
-        """Put a new, untrained head on the module."""
-        if self.config is not None:
-            self.module.reset_classifier(nb_classes)
-        else:
-            for layer in self.module.named_modules():
-                if isinstance(layer[1], nn.Linear) and "classifier" in layer[0]:
-                    self.module.set_submodule(layer[0], nn.Linear(layer[1].in_features, nb_classes))
-            self.module.num_labels = self.module.config.num_labels = nb_classes
-        self.nb_classes, self.class_names = nb_classes, class_names
-
-    def save(self, folder: str | Path) -> None:
-        """Write a folder that `load_pretrained` reads, as does timm or transformers."""
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        if self.config is None:
-            if self.class_names:
-                self.module.config.id2label = dict(enumerate(self.class_names))
-                self.module.config.label2id = {name: index for index, name in enumerate(self.class_names)}
-            self.module.save_pretrained(folder)
-            order = tuple(range(self.input_shape[0]))
-            settings = ImageSettings(
-                self.input_shape[1:], self.mean, self.std, order, self.crop_pct, self.interpolation
-            )
-            name, config = "preprocessor_config.json", processor_config(settings)
-        else:
-            safetensors.torch.save_model(self.module, str(folder / "model.safetensors"))
-            name, config = "config.json", {**self.config, **_timm_description(self)}
-        (folder / name).write_text(json.dumps(config, indent=2), encoding="utf-8")
-        # safetensors makes its files readable by their owner alone, whatever the umask.
-        for weights in folder.glob("model*.safetensors"):
-            shutil.copymode(folder / name, weights)
-
-
 @torch.inference_mode(False)
-def load_pretrained(name: str | Path, *, pretrained: bool = True, **model_args: Any) -> Pretrained:
+def load_pretrained(
+    name: str | Path, *, pretrained: bool = True, model: nn.Module | None = None, **model_args: Any
+) -> Pretrained:
     """Load a timm name, a Hugging Face repository or a local folder in either's format.
 
-    `model_args` go to `timm.create_model`. `pretrained=False` gives the architecture with random weights.
+    `model_args` go to `timm.create_model`. `pretrained=False` gives the architecture with random weights. `model` is
+    the module to fill, where `save_pretrained` stored one of the user's own.
     """
     name = str(name)
     if model_args.get("img_size") is not None:
         check_input_shape((model_args.get("in_chans", 3), *pair(model_args["img_size"])))
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a torch module for the weights to fill, not {model!r}.")
     try:
         if Path(name).expanduser().is_dir():
-            return _from_repository(str(Path(name).expanduser()), pretrained, model_args)
+            return _from_repository(str(Path(name).expanduser()), pretrained, model_args, model)
         if Path(name).is_file():
             raise ModelLoadError(f"{name} is a file. Pass the folder that holds config.json and the weights.")
         if "/" in name:
-            return _from_repository(name.removeprefix("hf-hub:"), pretrained, model_args)
+            return _from_repository(name.removeprefix("hf-hub:"), pretrained, model_args, model)
+        if model is not None:
+            raise ModelLoadError(f"There is no folder {name} with weights for `model`.")
         return _from_timm_name(name, pretrained, model_args)
     except LocalEntryNotFoundError as error:
         raise ModelLoadError(
@@ -107,7 +70,7 @@ def load_pretrained(name: str | Path, *, pretrained: bool = True, **model_args: 
             f"{name} is neither a local folder nor a Hugging Face model that can be downloaded. Check the spelling, "
             f"and log in if it is private. The hub said: {str(error).strip().splitlines()[0]}"
         ) from error
-    except (OSError, RuntimeError, json.JSONDecodeError, safetensors.SafetensorError) as error:
+    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         raise ModelLoadError(f"{name} could not be loaded: {error}") from error
 
 
@@ -121,8 +84,85 @@ def _from_timm_name(name: str, pretrained: bool, model_args: dict[str, Any]) -> 
     return _describe_timm(module, {"architecture": name.split(".")[0]}, model_args)
 
 
-def _from_repository(repository: str, pretrained: bool, model_args: dict[str, Any]) -> Pretrained:
-    config = _read_json(repository, "config.json")
+def stored_in(repository: str | Path) -> StoredClassifier | StoredEnsemble | None:
+    """What `save_pretrained` has noted in a folder."""
+    try:
+        return read_stored(_read_json(str(repository), CONFIG))
+    except (ValueError, FileNotFoundError, NotADirectoryError) as error:
+        if isinstance(error, ModelLoadError | HFValidationError | LocalEntryNotFoundError):
+            raise
+        raise ModelLoadError(f"{repository} could not be loaded: {error}") from error
+
+
+def described_as(module: nn.Module, stored: StoredClassifier) -> Pretrained:
+    return Pretrained(module, **{name: value for name, value in stored if name not in ("format", "kind", "own_module")})
+
+
+def _from_repository(
+    repository: str, pretrained: bool, model_args: dict[str, Any], model: nn.Module | None
+) -> Pretrained:
+    config = _read_json(repository, CONFIG)
+    stored = stored_in(repository) if KEY in config else None
+    if isinstance(stored, StoredEnsemble):
+        raise ModelLoadError(
+            f"{repository} holds an ensemble, and one model is needed here. Load it with `Ensemble.from_pretrained`, "
+            f"or name one of its members, such as {Path(repository, member_folder(0))}."
+        )
+    if model is not None and (stored is None or stored.own_module is None):
+        raise ModelLoadError(f"{repository} names its own architecture. Leave out `model`.")
+    if stored is None:
+        return _from_library(repository, config, pretrained, model_args)
+    # Without this file, the libraries would look for a pickle.
+    if not _has_safetensors(repository):
+        raise ModelLoadError(f"{repository} has lost its weights, {WEIGHTS}.")
+    if stored.own_module is None:
+        return _from_saved(repository, config, stored, pretrained, model_args)
+    if model is None or model_args or not pretrained:
+        raise ModelLoadError(
+            f"{repository} holds only the weights of a module of class {stored.own_module!r}. Build that module, and "
+            "call `VisionClassifier.from_pretrained(folder, model=module)` with no `model_args`."
+        )
+    return described_as(_filled(model, repository), stored)
+
+
+def _filled(module: nn.Module, repository: str) -> nn.Module:
+    """The module stays as it was unless all the weights fit."""
+    inner = getattr(module, "_orig_mod", module)
+    weights, state = _weights(repository), inner.state_dict()
+    misfits = sorted(weights.keys() ^ state.keys()) or [
+        name for name, value in state.items() if not nn.parameter.is_lazy(value) and value.shape != weights[name].shape
+    ]
+    if misfits:
+        raise ModelLoadError(f"The weights of {repository} do not fit this {type(inner).__name__}: {misfits[:3]}.")
+    inner.load_state_dict(weights)
+    return module
+
+
+def _from_saved(
+    repository: str, config: dict[str, Any], stored: StoredClassifier, pretrained: bool, model_args: dict[str, Any]
+) -> Pretrained:
+    foreign = [key for key in config if any(word in key for word in _FOREIGN_KEYS)]
+    if foreign:
+        raise ModelLoadError(f"The config.json of {repository} has {foreign[0]!r}, which may lead outside the folder.")
+    try:
+        built = _from_library(repository, config, pretrained, model_args)
+    except (ModelLoadError, ImportError, OSError):
+        raise
+    except Exception as error:  # The libraries check little, and fail on a damaged configuration in every way.
+        raise ModelLoadError(f"{repository} could not be loaded: {type(error).__name__}: {error}") from error
+    loaded = replace(described_as(built.module, stored), config=built.config)
+    if {"img_size", "in_chans"} & model_args.keys():
+        channels = built.input_shape[0]
+        mean, std = (per_channel(values, channels) for values in (loaded.mean, loaded.std))
+        loaded = replace(loaded, input_shape=built.input_shape, mean=mean, std=std)
+    if built.nb_classes == stored.nb_classes:
+        return loaded
+    if "num_classes" not in model_args:
+        raise ModelLoadError(f"{repository} should have {stored.nb_classes} classes, but has {built.nb_classes}.")
+    return replace(loaded, nb_classes=built.nb_classes, class_names=None)
+
+
+def _from_library(repository: str, config: dict[str, Any], pretrained: bool, model_args: dict[str, Any]) -> Pretrained:
     if "architecture" in config:
         return _from_timm_repository(repository, config, pretrained, model_args)
     if "model_type" not in config:
@@ -175,12 +215,12 @@ def _from_transformers(repository: str, config: dict[str, Any], settings: ImageS
 
 
 def _weights(repository: str) -> dict[str, torch.Tensor]:
-    return safetensors.torch.load_file(_fetch(repository, "model.safetensors"))
+    return safetensors.torch.load_file(_fetch(repository, WEIGHTS))
 
 
 def _has_safetensors(repository: str) -> bool:
     try:
-        return Path(_fetch(repository, "model.safetensors")).is_file()
+        return Path(_fetch(repository, WEIGHTS)).is_file()
     except huggingface_hub.errors.EntryNotFoundError:
         return False
 
@@ -192,7 +232,14 @@ def _fetch(repository: str, filename: str) -> str:
 
 
 def _read_json(repository: str, filename: str) -> dict[str, Any]:
-    return json.loads(Path(_fetch(repository, filename)).read_bytes())
+    content = Path(_fetch(repository, filename)).read_bytes()
+    try:
+        parsed = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ModelLoadError(f"{repository} could not be loaded: its {filename} is no JSON. {error}") from error
+    if not isinstance(parsed, dict):
+        raise ModelLoadError(f"{repository} could not be loaded: its {filename} holds no JSON object.")
+    return parsed
 
 
 def _set_layer_norm_eps(module: nn.Module, eps: float) -> None:
@@ -237,17 +284,3 @@ def _describe_transformers(
     names = [labels[str(index)] for index in range(nb_classes)] if len(labels) == nb_classes else None
     shape, geometry = (len(settings.mean), *settings.size), (settings.crop_pct, settings.interpolation)
     return Pretrained(module.eval(), shape, nb_classes, settings.mean, settings.std, *geometry, names)
-
-
-def _timm_description(model: Pretrained) -> dict[str, Any]:
-    data = {
-        "input_size": model.input_shape,
-        "mean": model.mean,
-        "std": model.std,
-        "crop_pct": model.crop_pct,
-        "interpolation": model.interpolation,
-        "num_classes": model.nb_classes,
-        **{key: model.module.pretrained_cfg.get(key) for key in ("first_conv", "classifier", "fixed_input_size")},
-    }
-    names = {"label_names": model.class_names} if model.class_names else {}
-    return {"num_classes": model.nb_classes, "pretrained_cfg": data, **names}
