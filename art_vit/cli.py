@@ -1,6 +1,8 @@
-"""The arguments of `art-vit`."""
+"""The arguments of `art-vit`. Each command imports its work only once they are sound, as torch takes seconds."""
 
 import sys
+from enum import StrEnum
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -13,8 +15,18 @@ Precision = Annotated[str, Option(help="auto, float32, bfloat16 or float16. Verd
 Device = Annotated[str | None, Option(help="A torch device, such as cpu or cuda:1. By default a GPU if there is one.")]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"art-vit {metadata.version('art-vit')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _describe() -> None:
+def _describe(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
     """Attack and defend Vision Transformers."""
 
 
@@ -29,6 +41,8 @@ def demo(
     device: Device = None,
 ) -> None:
     """Attack a ViT and a ResNet together, defend the ViT, and write a page with the images."""
+    if offline and data is not None:
+        raise ValueError("--offline trains on digits, so it cannot take --data. Leave one of them out.")
     from art_vit.commands.demo import run_demo
 
     run_demo(data=data, offline=offline, images=images, queries=queries, out=out, precision=precision, device=device)
@@ -41,8 +55,12 @@ def run(
     ] = None,
     model: Annotated[list[str] | None, Option(help="A timm name, a hub repository or a folder. Repeatable.")] = None,
     data: Annotated[str | None, Option(help="A folder, a .csv, .parquet or .npz file, or cifar10:FOLDER.")] = None,
-    defence: Annotated[list[str] | None, Option(help="Such as SND, PRDrop:0.1 or PRPerm+PNI. Repeatable.")] = None,
-    attack: Annotated[list[str] | None, Option(help="Such as PGD, Square or HSJA. Repeatable.")] = None,
+    defence: Annotated[
+        list[str] | None, Option(help="Such as SND, PRDrop:0.1, PRPerm+PNI or mine.py:Dim:0.2. Repeatable.")
+    ] = None,
+    attack: Annotated[
+        list[str] | None, Option(help="Such as PGD, Square, audit or mine.py:Stripes. Repeatable.")
+    ] = None,
     weights: Annotated[str | None, Option(help="A safetensors file or state dict for the one --model.")] = None,
     out: Annotated[Path | None, Option(help="The run folder. Run again to resume. By default runs/STUDY.")] = None,
     eps: Annotated[str | None, Option(help="The L-infinity radius. By default 8/255.")] = None,
@@ -50,6 +68,7 @@ def run(
     images: Annotated[int | None, Option(help="Images to attack. By default 100.")] = None,
     clean_images: Annotated[int | None, Option(help="Images for clean accuracy. By default 500.")] = None,
     split: Annotated[str | None, Option(help="The data's split. By default the test split.")] = None,
+    labels: Annotated[str | None, Option(help="The table, column or array that holds the labels, or none.")] = None,
     seed: Annotated[int | None, Option(help="By default 0.")] = None,
     batch_size: Annotated[int | None, Option(help="By default 32.")] = None,
     save: Annotated[str | None, Option(help="Keep the adversarial images: exact or png.")] = None,
@@ -61,6 +80,14 @@ def run(
     workers: Annotated[int | None, Option(help="Ray's workers. By default one for each GPU.")] = None,
 ) -> None:
     """Attack models with and without defences, and write a report. Options override the study file's settings."""
+    if study is not None and (model or defence or attack or weights):
+        raise ValueError("A study file names its own models, defences and attacks. Add them there.")
+    if study is not None and not study.is_file():
+        raise ValueError(f"There is no study file {study}.")
+    if study is None and not (model and data and attack):
+        raise ValueError("Give a study file, or all of --model, --data and --attack.")
+    if weights and len(model or []) > 1:
+        raise ValueError("--weights belongs to one --model. For several, write a study file.")
     from art_vit.commands.run import described_study, run_and_report
 
     described = described_study(
@@ -75,6 +102,7 @@ def run(
         images=images,
         clean_images=clean_images,
         split=split,
+        labels=labels,
         seed=seed,
         batch_size=batch_size,
         save=save,
@@ -83,6 +111,20 @@ def run(
     out = out or Path("runs", study.stem if study else "quick")
     where = {"device": device, "ray": ray, "ray_address": ray_address, "workers": workers}
     raise typer.Exit(run_and_report(described, out, only_estimate=dry_run, **where))
+
+
+class Listed(StrEnum):
+    attacks = "attacks"
+    defences = "defences"
+    protocols = "protocols"
+
+
+@app.command("list")
+def list_available(kind: Annotated[Listed | None, Argument(help="By default all three.")] = None) -> None:
+    """Show the attacks, defences and protocols that a study can name, and what each needs."""
+    from art_vit.commands.listing import print_available
+
+    print_available(kind)
 
 
 @app.command()

@@ -41,8 +41,6 @@ def run_demo(
     precision: str,
     device: str | None,
 ) -> None:
-    if offline and data is not None:
-        raise ValueError("--offline trains on digits, so it cannot take --data. Leave one of them out.")
     if out.is_dir():
         raise ValueError(f"{out} is a folder. Give --out the name of an HTML file.")
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -25,13 +25,7 @@ def described_study(
 ) -> Study:
     changes = {key: value for key, value in settings.items() if value is not None}
     if file is not None:
-        if models or defences or attacks or weights:
-            raise ValueError("A study file names its own models, defences and attacks. Add them there.")
         return load_study(file, **changes, **({"source": data} if data else {}))
-    if not (models and data and attacks):
-        raise ValueError("Give a study file, or all of --model, --data and --attack.")
-    if weights and len(models) > 1:
-        raise ValueError("--weights belongs to one --model. For several, write a study file.")
     named = {Path(weights).stem: {"source": models[0], "weights": weights}} if weights else models
     return load_study({"models": named, "data": data, "defences": defences, "attacks": attacks}, **changes)
 

@@ -25,6 +25,9 @@ _MOST_PROBES = 127
 # How many attributes or items lie between a running function's variables and a generator that is still found.
 _SEARCH_DEPTH = 3
 _LARGEST_CONTAINER = 256
+# Most calls of a pass go to these, and searching them is slow. What they draw shows in the global generators, or in a
+# generator that one of their functions returns.
+_NOT_SEARCHED = ("torch.", "timm.", "numpy.", "art_vit.", "contextlib", "weakref", "importlib", "tqdm.", "PIL.")
 
 # The global generators belong to the whole process.
 _one_watch = threading.RLock()
@@ -58,7 +61,7 @@ class DrawWatch:
 
     def on_event(self, frame: FrameType, event: str, value: object) -> None:
         if event == "call":
-            if frame.f_globals is not vars(torch.nn.modules.module):  # which only passes calls on, and is most of them
+            if not frame.f_globals.get("__name__", "").startswith(_NOT_SEARCHED):
                 named = map(frame.f_globals.get, frame.f_code.co_names)
                 self._search([*frame.f_locals.values(), *named], _SEARCH_DEPTH)
         elif value is os.urandom:

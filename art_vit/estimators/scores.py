@@ -1,10 +1,45 @@
 """Reading a model's outputs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
+_CALLS_BETWEEN_CHECKS = 64
+_unchecked: ContextVar[list[Tensor] | None] = ContextVar("art_vit_unchecked_scores", default=None)
+
+
+@contextmanager
+def checking_scores_later() -> Iterator[None]:
+    """Check the scores on a GPU every few calls and at the end of the block, so that the host need not wait at each."""
+    maxima: list[Tensor] = []
+    token = _unchecked.set(maxima)
+    try:
+        yield
+    finally:
+        _unchecked.reset(token)
+    _check_maxima(maxima)
+
 
 def check_scores(scores: Tensor) -> Tensor:
+    maxima = _unchecked.get()
+    if maxima is None or scores.is_cpu or not scores.numel():
+        return _checked_now(scores)
+    maxima.append(scores.detach().amax())
+    if len(maxima) >= _CALLS_BETWEEN_CHECKS:
+        _check_maxima(maxima)
+    return scores
+
+
+def _check_maxima(maxima: list[Tensor]) -> None:
+    if maxima:
+        _checked_now(torch.stack([value.to(maxima[0].device) for value in maxima]))
+        maxima.clear()
+
+
+def _checked_now(scores: Tensor) -> Tensor:
     # The argmax of NaN would read as a class.
     if (scores.isnan() | scores.isposinf()).any():
         raise FloatingPointError(

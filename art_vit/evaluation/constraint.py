@@ -44,7 +44,9 @@ class Constraint:
         try:
             return np.broadcast_to(True if self.mask is None else self.mask, x.shape)
         except ValueError:
-            raise ValueError(f"`mask` has shape {np.shape(self.mask)}, which does not fit images {x.shape}.") from None
+            raise ValueError(
+                f"`mask` has shape {np.asarray(self.mask).shape}, which does not fit images {x.shape}."
+            ) from None
 
     def measure(self, x: np.ndarray, x_adv: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each example's distance, and whether it keeps to the constraint but for rounding."""

@@ -108,7 +108,7 @@ def gradient_faults(attack: EvasionAttack, survivors: Survivors) -> np.ndarray:
         margin, x_adv = Margin(member, survivors.goal), to_tensor(survivors.x_adv, member.device)
         note_dead(margin.gradient(x_adv))
         if (faults == SOUND).any():
-            by_stand_in = _has_stand_in(member) or not margin(x_adv).equal(margin(x_adv))
+            by_stand_in = has_stand_in(member) or not margin(x_adv).equal(margin(x_adv))
             note("misleading gradient", (_leads_nowhere if by_stand_in else _contradicts_slopes)(margin, survivors))
     if (faults == SOUND).any() and not averages_draws(attack):
         for each in members if declaration.sees_members else [model]:
@@ -141,7 +141,7 @@ def _members(model: TensorClassifier) -> list[TensorClassifier]:
     return [model]
 
 
-def _has_stand_in(model: TensorClassifier) -> bool:
+def has_stand_in(model: TensorClassifier) -> bool:
     """Whether the backward pass is meant to differ from the forward one."""
     steps = model.preprocessing_operations
     return isinstance(model, BPDA) or any(

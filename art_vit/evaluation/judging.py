@@ -86,7 +86,7 @@ class Judge:
         if self._as_png:
             x_adv = constraint.round_to_8_bits(x, x_adv)
             distance[valid] = constraint.measure(x, x_adv)[0][valid]
-        ever_correct = self.clean_correct.any(-2, keepdims=True)
+        ever_correct = self.clean_correct.sum(-2, keepdims=True) > 0
         if self.goal.targets is None:
             lost = ~ever_correct.any(tuple(range(ever_correct.ndim - 1)))
             x_adv[lost] = x[lost]

@@ -23,8 +23,9 @@ from art_vit.randomness import seeded
 
 # In float32, a softmax rounds to 1 beyond this margin.
 _SATURATED_MARGIN = 15.0
-# A model that is this much less confident than it is accurate has logits that were scaled down.
-_UNDERCONFIDENT = 0.65
+# Counted from chance, a model whose confidence is under this share of its accuracy has logits that were scaled down.
+# Adversarial training also lowers confidence, but far less.
+_UNDERCONFIDENT = 0.2
 _MOST_STEPS = 8
 
 
@@ -44,7 +45,8 @@ def stalled_images(
         parts = (Survivors.of(judge, x_adv, part) for part in _batches(rows, batch_size))
         return torch.cat([measure(Margin(model, part.goal), part) for part in parts]).numpy(force=True)
 
-    whole_model = _has_flat_outputs(model, judge, sample.rows[:batch_size])
+    # One step makes no claim to be the best, so a better one would not show that it stalled.
+    whole_model = nb_steps > 1 and _has_flat_outputs(model, judge, sample.rows[:batch_size])
 
     def in_doubt(rows: np.ndarray) -> np.ndarray:
         return np.full(len(rows), True) if whole_model else measured(_lead, rows) > _SATURATED_MARGIN
@@ -89,8 +91,8 @@ def _stepped(points: Tensor, gradient: Tensor, size: float, survivors: Survivors
 def _has_flat_outputs(model: TensorClassifier, judge: Judge, rows: np.ndarray) -> bool:
     part = judge.only(rows)
     outputs = Margin(model, part.goal).outputs(to_tensor(part.x, model.device))
-    confidence = float(outputs.softmax(1).amax(1).mean())
-    return are_probabilities(outputs) or confidence < _UNDERCONFIDENT * judge.clean_correct.mean()
+    confidence, chance = float(outputs.softmax(1).amax(1).mean()), 1 / outputs.shape[1]
+    return are_probabilities(outputs) or confidence - chance < _UNDERCONFIDENT * (judge.clean_correct.mean() - chance)
 
 
 def _descend(model: TensorClassifier, survivors: Survivors, nb_steps: int) -> np.ndarray:

@@ -1,10 +1,12 @@
 """Everything that knows the insides of timm's, torchvision's and transformers' models."""
 
+from art_vit.models.backbone import Backbone
 from art_vit.models.cifar_resnet import CifarResNet
 from art_vit.models.families import Family, UnsupportedModelError, register_family
 from art_vit.models.loading import ModelLoadError, Pretrained, load_pretrained
 
 __all__ = [
+    "Backbone",
     "CifarResNet",
     "Family",
     "ModelLoadError",

@@ -4,11 +4,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from art_vit.evaluation.intervals import is_near_chance
 from art_vit.evaluation.sanity import masking_warnings
+from art_vit.evaluation.verdicts import void_warnings
 from art_vit.reports.study_tables import grouped
 from art_vit.studies import Run
-from art_vit.studies.cells import NO_DEFENCE
-from art_vit.studies.preparation import is_near_chance
+from art_vit.studies.protocols import PROTOCOLS
+from art_vit.studies.protocols.attack import is_unaware
+from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 
 _NAMED_CELLS = 3
@@ -37,6 +40,9 @@ def _of_run(run: Run) -> Iterator[str]:
     found, wanted = len(manifest["image_sets"]["attacked"]["indices"]), manifest["study"]["data"]["images"]
     if found < wanted:
         yield f"Only {found} images qualified, of the {wanted} that the study asks for."
+    attacked, everyone = (set(manifest["image_sets"][name]["labels"]) for name in ("attacked", "clean"))
+    if len(attacked) < min(found, len(everyone)) / 2 or len(attacked) == 1 < min(found, len(everyone)):
+        yield f"The attacked images are of only {len(attacked)} of the data's {len(everyone)} classes."
     yield from manifest["notes"]
     shards = [facts for result in run.results for facts in result.facts]
     if len({str(facts["versions"]) for facts in shards}) > 1:
@@ -58,30 +64,33 @@ def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
     if not result.facts:
         return
     yield from (text for facts in result.facts for text in facts["warnings"])
+    yield from void_warnings(PROTOCOLS[cell.kind].void_reasons(result.value))
     yield from getattr(result.value, "warnings", [])
+    if result.is_outdated:
+        yield (
+            "This figure is outdated: the attack or the judge has been corrected since it was computed, so it may be "
+            "too high. Run the study again, into the same folder, to compute it anew."
+        )
     if cell.kind == "clean" and is_near_chance(result.value.value, result.nb_images, result.nb_classes):
         cure = "Check the labels and the normalisation." if cell.defence == NO_DEFENCE else "The defence is too strong."
         yield f"Clean accuracy is {result.value.value:.1%}, near chance. {cure}"
     if (fitted := min(facts["batch_size"] for facts in result.facts)) < run.manifest["study"]["batch_size"]:
         yield f"The GPU ran out of memory, so the batch was cut to {fitted}. Other batches give other random draws."
-    if ignores_randomness(result):
+    if cell.threat == "gradients" and is_unaware(result):
         yield (
-            "The model may be random, and the attack takes one draw for each gradient, which can overstate robustness. "
+            "The model is random, and the attack takes one draw for each gradient, which can overstate robustness. "
             "Set the attack's nb_gradients, or run an audit."
         )
 
 
-def ignores_randomness(result: CellResult) -> bool:
-    """Whether a gradient attack took single draws of a model that may be random."""
-    if result.cell.threat != "gradients" or not result.facts[0]["is_random"]:
-        return False
-    work, options = result.cell.work, result.cell.work["options"]
-    draws = max(work.get("nb_gradients", 1), options.get("nb_draws", 1), options.get("eot_iter", 1))
-    return draws == 1 and options.get("version") != "rand"
+def void_cells(run: Run) -> dict[str, list[str]]:
+    """The cells of which some figure is void, with the reasons."""
+    found = {str(r.cell): PROTOCOLS[r.cell.kind].void_reasons(r.value) for r in run.results if r.facts}
+    return {cell: list(dict.fromkeys(reasons)) for cell, reasons in found.items() if reasons}
 
 
 def _masking(run: Run) -> Iterator[tuple[str, CellResult]]:
-    complete = [result for result in run.select("attack") if result.is_complete]
+    complete = [result for result in run.select("attack") if result.is_complete and not result.value.void]
     for results in grouped(complete, lambda r: (r.cell.model, r.cell.setting, r.cell.radius)).values():
         ranked = sorted(results, key=lambda result: result.value.robust_accuracy)
         best = ([r for r in ranked if r.cell.threat == threat][:1] for threat in ("queries", "gradients"))

@@ -1,6 +1,6 @@
 """What a run found, in plain words."""
 
-import functools
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,14 @@ from scipy import stats
 from art_vit.evaluation import paired_p_value
 from art_vit.evaluation.intervals import share
 from art_vit.evaluation.transfer import Transfer
-from art_vit.reports.cautions import ignores_randomness
+from art_vit.reports.ranking import (
+    Contender,
+    best_of_each_defence,
+    has_void,
+    held_of_all_images,
+    is_affordable,
+    is_useless,
+)
 from art_vit.reports.study_tables import (
     THREATS,
     attack_title,
@@ -17,15 +24,21 @@ from art_vit.reports.study_tables import (
     comparisons,
     grouped,
     has_defences,
-    named_members,
 )
 from art_vit.studies import Run
-from art_vit.studies.cells import NO_DEFENCE
+from art_vit.studies.protocols.attack import is_unaware, needs_only_labels, query_budget
+from art_vit.studies.protocols.ensemble_attacks import NO_ATTACK, named_members
+from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
-from art_vit.studies.worker import NO_ATTACK
 
-_SINGLE_DRAWS = "The attack did not average over the model's randomness, so one that does may leave less."
-_AUDITED = {"queries": "queries alone", "public_weights": "the public weights", "white_box": "white-box access"}
+_ADD_AWARE_ATTACKS = 'Add "audit" to the attacks, which runs those that allow for it.'
+_AUDITED = {
+    "labels": "labels alone",
+    "queries": "queries alone",
+    "surrogate": "another model",
+    "public_weights": "the public weights",
+    "white_box": "white-box access",
+}
 
 
 @dataclass
@@ -33,25 +46,6 @@ class Finding:
     subject: str
     headline: str
     detail: str
-
-
-@dataclass
-class Contender:
-    """One setting under the attack that hurts it most. `losses` has the clean accuracy that each image loses."""
-
-    result: CellResult
-    held: np.ndarray
-    losses: np.ndarray
-
-    @property
-    def cost(self) -> float | None:
-        return float(self.losses.mean()) if len(self.losses) else None
-
-    @property
-    def name(self) -> str:
-        cell = self.result.cell
-        plain = "the plain ensemble" if "rule" in cell.work["target"] else "the undefended model"
-        return plain if cell.defence == NO_DEFENCE else cell.setting
 
 
 def scope(run: Run) -> str:
@@ -71,119 +65,126 @@ def scope(run: Run) -> str:
 def findings(run: Run) -> list[Finding]:
     found = []
     for group in comparisons(run):
-        models = list(grouped([result for result in group if result.facts], lambda r: r.cell.model).values())
-        # Where some are unfinished, the models would not be compared on the same images and attacks.
-        if len(models) > 1 and not has_defences(group) and all(result.is_complete for result in group):
-            found.append(_of_models(models))
-        else:
-            found += [_of_defences(run, results) for results in models]
+        found += _of_group(run, group, THREATS[group[0].cell.threat])
+        # An attacker who sees scores sees labels too, so label attacks count in both rankings.
+        by_labels = {attack_title(r.cell) for r in group if r.facts and needs_only_labels(r)}
+        if by_labels and by_labels != {attack_title(result.cell) for result in group}:
+            own = [result for result in group if attack_title(result.cell) in by_labels]
+            found += _of_group(run, own, "attacks that see only labels")
     found += map(_of_audit, run.select("audit"))
     found += [_of_transfer(run, result) for result in run.select("transfer") if len(result.value.names) > 1]
     return found + [_of_ensemble_attacks(result) for result in run.select("ensemble_attacks")]
 
 
-def best_of_each_defence(run: Run, results: list[CellResult]) -> list[Contender]:
-    """For one model's `results`: each defence's best affordable setting, or else its cheapest. The best comes first.
-
-    Only settings that have met every attack take part, and on the images that all have done.
-    """
-    settings = grouped(results, lambda result: result.cell.setting)
-    nb_attacks = len({attack_title(result.cell) for result in results})
-    complete = [each for each in settings.values() if len(each) == nb_attacks]
-    if not complete:
-        return []
-    common = functools.reduce(np.intersect1d, (result.columns["image"] for each in complete for result in each))
-    if not len(common):
-        return []
-    clean, contenders = clean_results(run), []
-    for each in complete:
-        held = [result.value.held[np.isin(result.columns["image"], common)] for result in each]
-        worst, cell = int(np.argmin([values.mean() for values in held])), each[0].cell
-        losses = _clean_losses(clean.get((cell.model, NO_DEFENCE)), clean.get((cell.model, cell.setting)))
-        contenders.append(Contender(each[worst], held[worst], losses))
-
-    def rank(contender: Contender) -> tuple[float, ...]:
-        if not _is_affordable(run, contender):
-            return 1, contender.cost or 0, 0
-        return 0, -round(contender.held.mean(), 9), contender.result.cell.defence != NO_DEFENCE, contender.cost or 0
-
-    best: dict[str, Contender] = {}
-    for contender in sorted(contenders, key=rank):
-        best.setdefault(contender.result.cell.defence, contender)
-    return list(best.values())
+def _of_group(run: Run, group: list[CellResult], attacks: str) -> list[Finding]:
+    models = list(grouped([result for result in group if result.facts], lambda r: r.cell.model).values())
+    # Where some are unfinished, the models would not be compared on the same images and attacks.
+    if len(models) > 1 and not has_defences(group) and all(result.is_complete for result in group):
+        return [_of_models(run, models, attacks)]
+    return [_of_defences(run, results, attacks) for results in models]
 
 
-def _is_affordable(run: Run, contender: Contender) -> bool:
-    return contender.cost is None or contender.cost <= run.manifest["study"]["max_clean_cost"] + 1e-9
-
-
-def _clean_losses(plain: CellResult | None, defended: CellResult | None) -> np.ndarray:
-    if plain is None or defended is None:
-        return np.zeros(0)
-    common = np.intersect1d(plain.columns["image"], defended.columns["image"])
-    before, after = (r.columns["clean_correct"][np.isin(r.columns["image"], common)] for r in (plain, defended))
-    return (before - after) / plain.cell.work["draws"]
-
-
-def _of_defences(run: Run, results: list[CellResult]) -> Finding:
+def _of_defences(run: Run, results: list[CellResult], attacks: str) -> Finding:
     cell, limit = results[0].cell, _points(run.manifest["study"]["max_clean_cost"])
-    subject, everyone = f"{cell.model} under {THREATS[cell.threat]}", best_of_each_defence(run, results)
-    ranked = [contender for contender in everyone if _is_affordable(run, contender)]
+    subject, everyone = f"{cell.model} under {attacks}", best_of_each_defence(run, results)
+    ranked = [contender for contender in everyone if is_affordable(run, contender)]
+    if is_useless(run, cell.model):
+        return Finding(subject, "The model is constant, or no better than chance.", "Its robustness means nothing.")
+    if not ranked and has_void(results):
+        return Finding(subject, "The figures are void.", next(r.value.void[0] for r in results if r.value.void))
     if not ranked:
         return Finding(subject, "There is no ranking yet.", "Too few cells have results to compare.")
-    first, several = ranked[0], len({attack_title(result.cell) for result in results}) > 1
-    against = f"{'its strongest attack here, ' * several}{_attack_text(first.result)}"
-    kept, sentences = f"{share(first.held)} robust accuracy", []
-    plain = next((c for c in ranked if c.result.cell.defence == NO_DEFENCE), None)
-    if len(ranked) == 1:
-        headline = f"{first.name[0].upper()}{first.name[1:]} keeps {first.held.mean():.1%} of the images."
-        sentences.append(f"It has {kept} against {against}.")
-    elif first is plain:
-        headline = "No defence does better than none."
-        sentences.append(f"Without one, the model keeps {kept} against {against}.")
-        sentences.append(f"The best defence, {ranked[1].name}, keeps {ranked[1].held.mean():.1%}.")
-    else:
-        second, p = ranked[1], paired_p_value(first.held, ranked[1].held)
-        if plain is not None and plain is not second and paired_p_value(first.held, plain.held) >= 0.05:
-            headline = f"{first.name} leads, but is not clearly better than no defence."
-        else:
-            headline = f"{first.name} wins." if p < 0.05 else f"{first.name} leads, but not clearly."
-        sentences.append(f"It keeps {kept} against {against}, {_cost_text(first.losses)}.")
-        sentences.append(f"Next is {second.name}, with {second.held.mean():.1%}. {_test_text(p, len(first.held))}")
-        if plain is not None and plain is not second:
-            sentences.append(f"With no defence, {plain.held.mean():.1%} is left.")
-    if ignores_randomness(first.result):
-        sentences.append(_SINGLE_DRAWS)
-    if dear := [contender.result.cell.defence for contender in everyone if not _is_affordable(run, contender)]:
+    headline, sentences = _verdict(ranked, several_attacks=len({attack_title(r.cell) for r in results}) > 1)
+    settings = grouped(results, lambda result: result.cell.setting)
+    # Where the unaware attacks leave nothing, no attacker can do better.
+    if any(all(map(is_unaware, settings[each.result.cell.setting])) and each.held.any() for each in ranked):
+        headline += " But no attack here allows for a random model, and one that does may leave far less."
+        sentences.append(_ADD_AWARE_ATTACKS)
+    sentences += _audited(run, ranked[0].result)
+    if void := [setting for setting, each in settings.items() if has_void(each)]:
+        sentences.append(f"Not ranked, for a void figure: {', '.join(void)}.")
+    if dear := [contender.result.cell.defence for contender in everyone if not is_affordable(run, contender)]:
         sentences.append(f"Not ranked, for costing over {limit} of clean accuracy: {', '.join(dear)}.")
     planned = [r for r in run.results if (r.cell.model, r.cell.threat) == (cell.model, cell.threat)]
     if not all(result.is_complete for result in planned):
         sentences.append("This is provisional, because some cells are unfinished or have failed.")
-    return Finding(subject, headline, " ".join(sentences))
+    return Finding(subject, headline, " ".join(sentences) + _outdated(results))
 
 
-def _of_models(models: list[list[CellResult]]) -> Finding:
+def _verdict(ranked: list[Contender], several_attacks: bool) -> tuple[str, list[str]]:
+    first, plain = ranked[0], next((each for each in ranked if each.result.cell.defence == NO_DEFENCE), None)
+    kept = _kept(first.held, first.result, several_attacks)
+    if len(ranked) == 1:
+        headline = f"{first.name[0].upper() + first.name[1:] if first is plain else first.name} keeps"
+        return f"{headline} {first.held.mean():.1%} of the images.", [f"It has {kept}."]
+    second, p = ranked[1], paired_p_value(first.held, ranked[1].held)
+    if first is plain:
+        best = f"The best defence, {second.name}, keeps {second.held.mean():.1%}."
+        return "No defence does better than none.", [f"Without one, the model keeps {kept}.", best]
+    headline = f"{first.name} wins." if p < 0.05 else f"{first.name} leads, but not clearly."
+    sentences = [
+        f"It keeps {kept}, {_cost_text(first.losses)}.",
+        f"Next is {second.name}, with {second.held.mean():.1%}. {_test_text(p, len(first.held))}",
+    ]
+    if plain is not None and plain is not second:
+        sentences.append(f"With no defence, {plain.held.mean():.1%} is left.")
+        if paired_p_value(first.held, plain.held) >= 0.05:
+            headline = f"{first.name} leads, but is not clearly better than no defence."
+    return headline, sentences
+
+
+def _kept(held: np.ndarray, result: CellResult, several_attacks: bool) -> str:
+    return (
+        f"{share(held)} robust accuracy, of images on which its clean accuracy is {result.value.clean_accuracy:.1%}, "
+        f"against {'its strongest attack here, ' * several_attacks}{_attack_text(result)}"
+    )
+
+
+def _audited(run: Run, result: CellResult) -> list[str]:
+    cell = result.cell
+    audits = run.select("audit", model=cell.model, defence=cell.defence, strength=cell.strength, radius=cell.radius)
+    return [f"It was also audited: {_of_audit(audit).headline}" for audit in audits]
+
+
+def _outdated(results: list[CellResult]) -> str:
+    return " This rests on outdated figures." if any(result.is_outdated for result in results) else ""
+
+
+def _of_models(run: Run, models: list[list[CellResult]], attacks: str) -> Finding:
     """Undefended models and ensembles, each under the attack that hurts it most among those that all have met."""
-    subject = f"{len(models)} models under {THREATS[models[0][0].cell.threat]}"
+    subject = f"{len(models)} models under {attacks}"
     shared = set.intersection(*({attack_title(result.cell) for result in results} for results in models))
     if not shared:
         return Finding(subject, "There is no ranking.", "No attack was run on all of them.")
-    worst = [min((r for r in each if attack_title(r.cell) in shared), key=_robust_accuracy) for each in models]
-    first, second, *_ = sorted(worst, key=_robust_accuracy, reverse=True)
-    if not _robust_accuracy(first):
+    met = {each[0].cell.model: [result for result in each if attack_title(result.cell) in shared] for each in models}
+    reasons = {model: "its figure is void" for model, results in met.items() if has_void(results)}
+    reasons |= {model: "it is constant, or no better than chance" for model in met if is_useless(run, model)}
+    left_out = "".join(f" {model} is not ranked, since {reason}." for model, reason in reasons.items())
+    worst = [min(results, key=_robust_accuracy) for model, results in met.items() if model not in reasons]
+    if len(worst) < 2:
+        alone = [f"{r.cell.model} keeps {_kept(r.value.held, r, len(shared) > 1)}." for r in worst]
+        return Finding(subject, "There is no ranking.", f"{''.join(alone)}{left_out}".strip())
+    held = {result.cell.model: held_of_all_images(run, result) for result in worst}
+    first, second, *_ = sorted(worst, key=lambda result: -held[result.cell.model].mean())
+    ahead, behind = held[first.cell.model], held[second.cell.model]
+    if not any(map(_robust_accuracy, worst)):
         broken_by = "; ".join(f"{result.cell.model} to {attack_title(result.cell)}" for result in worst)
-        return Finding(subject, "No model keeps a single image.", f"All {first.nb_images:,} are lost: by {broken_by}.")
-    p, tied = paired_p_value(first.value.held, second.value.held), _robust_accuracy(first) == _robust_accuracy(second)
-    verdict = (
-        "is the most robust." if p < 0.05 else f"ties with {second.cell.model}." if tied else "leads, but not clearly."
-    )
+        detail = f"All {first.nb_images:,} are lost: by {broken_by}.{left_out}"
+        return Finding(subject, "No model keeps a single image.", detail)
+    # Scaling alone would make any two models differ on every image that both hold.
+    p = paired_p_value(first.value.held, second.value.held) if _robust_accuracy(first) > _robust_accuracy(second) else 1
+    lead = f"ties with {second.cell.model}." if ahead.mean() == behind.mean() else "leads, but not clearly."
+    headline = f"{first.cell.model} {'is the most robust.' if p < 0.05 else lead}"
     sentences = [
-        f"It keeps {share(first.value.held)} robust accuracy against "
-        f"{'its strongest attack here, ' * (len(shared) > 1)}{_attack_text(first)}.",
+        f"It keeps {_kept(first.value.held, first, len(shared) > 1)}.",
         f"Next is {second.cell.model}, with {_robust_accuracy(second):.1%}. {_test_text(p, first.nb_images)}",
-        *[_SINGLE_DRAWS] * ignores_randomness(first),
     ]
-    return Finding(subject, f"{first.cell.model} {verdict}", " ".join(sentences))
+    if ahead.mean() != _robust_accuracy(first) or behind.mean() != _robust_accuracy(second):
+        sentences.append(f"Of all images, which decides the order, that is {ahead.mean():.1%} and {behind.mean():.1%}.")
+    if all(map(is_unaware, met[first.cell.model])):
+        headline += " But it is random, and no attack here allows for that."
+        sentences.append(_ADD_AWARE_ATTACKS)
+    return Finding(subject, headline, " ".join(sentences) + left_out + _outdated(worst))
 
 
 def _robust_accuracy(result: CellResult) -> float:
@@ -191,7 +192,7 @@ def _robust_accuracy(result: CellResult) -> float:
 
 
 def _attack_text(result: CellResult) -> str:
-    cell, budget = result.cell, result.cell.work["options"].get("max_queries")
+    cell, budget = result.cell, query_budget(result.cell)
     return f"{cell.attack} at {cell.radius}" + (f" with at most {budget:,} queries" if budget else "")
 
 
@@ -218,13 +219,17 @@ def _test_text(p: float, nb_images: int) -> str:
 def _of_audit(result: CellResult) -> Finding:
     cell = result.cell
     left = {name: threat.worst_case.shares["robust_accuracy"] for name, threat in result.value.threat_models.items()}
-    weakest = min(left, key=lambda name: left[name].value)
+    sound = {name: figure for name, figure in left.items() if not figure.is_void}
+    weakest = min(sound, key=lambda name: sound[name].value, default=None)
+    clean = next(iter(result.value.threat_models.values())).worst_case.clean_accuracy
     return Finding(
         f"Audit of {cell.model}, defence {cell.setting}",
-        f"An informed attacker with {_AUDITED[weakest]} leaves {left[weakest].value:.1%}.",
+        f"An informed attacker with {_AUDITED[weakest]} leaves {left[weakest].value:.1%}."
+        if weakest
+        else "The figures are void.",
         f"Robust accuracy at {cell.radius}, taking the best attack for each image, is "
         + "; ".join(f"{value} with {_AUDITED[name]}" for name, value in left.items())
-        + ".",
+        + f". Clean accuracy on the same images is {clean:.1%}.{_outdated([result])}",
     )
 
 
@@ -232,13 +237,15 @@ def _of_transfer(run: Run, result: CellResult) -> Finding:
     transfer, subject = result.value, f"Transfer at {result.cell.radius}"
     matrix = np.where(np.eye(len(transfer.names), dtype=bool), np.nan, transfer.matrix)
     if np.isnan(matrix).all():
-        return Finding(subject, "There is nothing to compare.", "No two models get the same image right.")
+        return Finding(
+            subject, "There is nothing to compare.", "The transfer is void, or no two models get the same image right."
+        )
     most, least = (
         [transfer.names[i] for i in np.unravel_index(pick(matrix), matrix.shape)]
         for pick in (np.nanargmax, np.nanargmin)
     )
     detail = f"They succeed on {transfer.cell(*least)[0]} there, and at most on {transfer.cell(*most)[0]}, from "
-    detail += f"{most[0]} to {most[1]}.{_recommended_pair(run, transfer)}"
+    detail += f"{most[0]} to {most[1]}.{_recommended_pair(run, transfer)}{_outdated([result])}"
     return Finding(subject, f"Examples carry least from {least[0]} to {least[1]}.", detail)
 
 
@@ -250,20 +257,25 @@ def _recommended_pair(run: Run, transfer: Transfer) -> str:
     accuracy = {name: clean[name].value.value for name in transfer.names}
     limit = run.manifest["study"]["max_clean_cost"]
     floor = max(0.0, float(np.mean(sorted(accuracy.values())[-2:])) - limit - 1e-9)
-    pair = transfer.recommend_ensemble(2, floor, accuracy)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        pair = transfer.recommend_ensemble(2, floor, accuracy)
     return (
         f" Of the pairs within {_points(limit)} of the most accurate, {' + '.join(pair.members)} shares the fewest "
         f"examples: {pair.transfer:.1%}, at {pair.clean_accuracy:.1%} clean accuracy under random selection."
-    )
+    ) + "".join(f" {warning.message}" for warning in caught)
 
 
 def _of_ensemble_attacks(result: CellResult) -> Finding:
-    fooled = {named_members(n, result.cell): o.all_members for n, o in result.value.items() if n != NO_ATTACK}
+    fooled = {
+        named_members(n, result.cell): o.all_members for n, o in result.value.items() if n != NO_ATTACK and not o.void
+    }
+    if len(fooled) < 2:
+        return Finding(f"Attacks on the ensemble {result.cell.model}", "The figures are void.", "See the warnings.")
     first, second = sorted(fooled, key=lambda name: -fooled[name].mean())[:2]
     p = paired_p_value(fooled[first], fooled[second])
     return Finding(
         f"Attacks on the ensemble {result.cell.model}",
         f"{first} is the strongest." if p < 0.05 else f"{first} leads, but not clearly.",
         f"It fools all members at once on {share(fooled[first])} of the images, at {result.cell.radius}. Next is "
-        f"{second}, with {fooled[second].mean():.1%}. {_test_text(p, result.nb_images)}",
+        f"{second}, with {fooled[second].mean():.1%}. {_test_text(p, result.nb_images)}{_outdated([result])}",
     )

@@ -63,6 +63,9 @@ def plot_curves(
                 marker = "*" if curve.style is None else _MARKERS[curve.style % len(_MARKERS)]
                 low, high = zip(*((s.low, s.high) for s in curve.intervals), strict=True)
                 axes.vlines(curve.x, low, high, color=colour, alpha=0.3, linewidth=1)
+                for x, share in zip(curve.x, curve.intervals, strict=True):
+                    if share.mark:
+                        axes.annotate(share.mark, (x, share.value), (5, 5), textcoords="offset points", color="#b3261e")
                 look = {"marker": marker, "markersize": 9 if marker == "*" else 5, "linewidth": 1.2}
             else:
                 dashes = "--" if curve.style is None or curve.style >= len(_COLOURS) else "-"
@@ -123,7 +126,7 @@ def plot_transfer(transfer: Transfer, *, title: str | None = None) -> Figure:
     with _canvas(side + 0.9, side, title) as (figure, axes):
         image = axes.imshow(matrix, cmap="Blues", vmin=0, vmax=1)
         for (i, j), value in np.ndenumerate(matrix):
-            text = "–" if np.isnan(value) else f"{value:.0%}"
+            text = "void" if names[i] in transfer.void else "–" if np.isnan(value) else f"{value:.0%}"
             white_box = i == j and names[i] not in transfer.copied
             colour = "white" if value > 0.55 else "black"
             axes.text(j, i, f"({text})" if white_box else text, ha="center", va="center", color=colour, size=8.5)

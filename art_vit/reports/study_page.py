@@ -14,13 +14,14 @@ import matplotlib
 
 from art_vit.files import replacing
 from art_vit.reports import study_plots, study_tables
-from art_vit.reports.cautions import cautions
+from art_vit.reports.cautions import cautions, void_cells
 from art_vit.reports.findings import findings, scope
 from art_vit.reports.html import write_page
 from art_vit.reports.study_examples import examples
 from art_vit.reports.tables import Table
 from art_vit.studies import Run, load_run
 from art_vit.studies.model_sources import copy_name
+from art_vit.studies.protocols.attack import attack_method
 
 MAX_FIGURES_OF_A_KIND = 48
 
@@ -48,7 +49,12 @@ def write_report(run: Run | str | Path, out: str | Path | None = None) -> Path:
             _write(folder / "tables" / f"{table.name}.{suffix}", text)
     words: dict[str, Any] = {"scope": scope(run), "findings": [asdict(f) for f in findings(run)]}
     words["warnings"] = cautions(run)
-    data = {"complete": run.is_complete, **words, "tables": {table.name: table.as_data() for table in every_table}}
+    data = {
+        "complete": run.is_complete,
+        "void": void_cells(run),
+        **words,
+        "tables": {table.name: table.as_data() for table in every_table},
+    }
     _write(folder / "results.json", json.dumps(data, indent=1, ensure_ascii=False, allow_nan=False))
     figures = {
         "trade_off": study_plots.trade_offs(run),
@@ -62,6 +68,8 @@ def write_report(run: Run | str | Path, out: str | Path | None = None) -> Path:
         **words,
         study=run.manifest["study"],
         is_complete=run.is_complete,
+        void=void_cells(run),
+        nb_outdated=sum(result.is_outdated for result in run.results),
         tables=tables,
         figures={kind: _saved(each, folder / "figures", kind) for kind, each in figures.items()},
         max_figures=MAX_FIGURES_OF_A_KIND,
@@ -79,6 +87,7 @@ def _tables(run: Run) -> dict[str, list[Table]]:
     }
     tables = {"summary": study_tables.summary_tables(run), "details": [study_tables.detail_table(run)]}
     tables |= {kind: [make(r, n) for n, r in enumerate(run.select(kind), 1)] for kind, make in numbered.items()}
+    tables["other"] = [study_tables.listed_figures(r, n) for n, r in enumerate(run.results, 1) if r.facts]
     return {kind: [table for table in group if table.rows] for kind, group in tables.items()}
 
 
@@ -125,14 +134,8 @@ def _method(run: Run) -> dict[str, str]:
         members = [m["model"] + f" with {m['defence']}" * (m["defence"] != "none") for m in ensemble["members"]]
         method[f"Ensemble {name}"] = f"{', '.join(members)}; {ensemble['rule']} rule"
     for result in run.select("attack"):
-        work = result.cell.work
-        given = work["options"] | {key: work[key] for key in ("nb_gradients",) if key in work}
-        settings = ", ".join(f"{key} = {value}" for key, value in given.items()) or "default settings"
-        if "training_queries" in result.facts[0]:
-            settings += f"; {result.facts[0]['training_queries']:,} queries to train"
-        if "bpda" in work:
-            method[f"Backward pass of {result.cell.attack} on {result.cell.model}"] = work["bpda"]
-        method.setdefault(f"Attack {result.cell.attack}", f"{work['attack']}, {settings}")
+        for name, text in attack_method(result).items():
+            method.setdefault(name, text)
     return {
         **method,
         "Seed": str(study["seed"]),

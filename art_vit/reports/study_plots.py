@@ -1,16 +1,18 @@
 """The figures of a run. Each function yields a title and a figure, and draws only when asked for the next."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from art_vit.attacks.geometry import within_radius
 from art_vit.evaluation.intervals import share
-from art_vit.reports.findings import best_of_each_defence
 from art_vit.reports.plots import UNDEFENDED, Curve, plot_curves, plot_transfer, trade_off_curve
+from art_vit.reports.ranking import best_of_each_defence
 from art_vit.reports.study_tables import attack_title, clean_results, grouped
 from art_vit.studies import Run
-from art_vit.studies.cells import NO_DEFENCE
+from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 
 Figures = Iterator[tuple[str, Figure]]
@@ -18,7 +20,7 @@ Figures = Iterator[tuple[str, Figure]]
 
 def trade_offs(run: Run) -> Figures:
     clean, styles = clean_results(run), _styles(run)
-    measured = [r for r in run.select("attack") if (r.cell.model, r.cell.setting) in clean]
+    measured = [r for r in _sound(run) if (r.cell.model, r.cell.setting) in clean]
     for title, results in grouped(measured, _title).items():
         curves = []
         for defence, points in grouped(results, lambda r: r.cell.defence).items():
@@ -34,7 +36,7 @@ def success_by_queries(run: Run) -> Figures:
     for title, results in grouped(_with_distances(run), _title).items():
         curves = []
         for result in _best_settings(run, results):
-            inside = result.columns["distances"] <= result.cell.work["eps"] * (1 + 1e-5) + 1e-6
+            inside = within_radius(result.columns["distances"], result.value.eps)
             queries = result.facts[0]["checkpoints"]
             curves.append(Curve(_label(result), styles[result.cell.defence], queries, inside.mean(0)))
         if curves:
@@ -44,18 +46,18 @@ def success_by_queries(run: Run) -> Figures:
 def success_by_radius(run: Run) -> Figures:
     """From attacks that were run at several radii, or else from those that look for the least distance."""
     styles = _styles(run)
-    for title, results in grouped(run.select("attack"), lambda r: f"{r.cell.model}: {r.cell.attack}").items():
+    for title, results in grouped(_sound(run), lambda r: f"{r.cell.model}: {r.cell.attack}").items():
         axis, settings = f"{results[0].cell.radius.split()[0]} radius", grouped(results, lambda r: r.cell.setting)
         curves, best = [], _best_settings(run, results)
         if len({result.cell.radius for result in results}) > 1:
             for result in best:
-                points = sorted(settings[result.cell.setting], key=lambda r: r.cell.work["eps"])
-                success, radii = [share(1 - r.value.held) for r in points], [r.cell.work["eps"] for r in points]
+                points = sorted(settings[result.cell.setting], key=lambda r: r.value.eps)
+                success, radii = [share(1 - r.value.held) for r in points], [r.value.eps for r in points]
                 style = styles[result.cell.defence]
                 curves.append(Curve(_label(result), style, radii, [s.value for s in success], success))
             yield title, plot_curves(curves, axis, "Success on fresh draws")
         elif best and "distances" in best[0].columns and not best[0].facts[0]["has_radius"]:
-            radii = list(np.linspace(0, 4 * best[0].cell.work["eps"], 200))
+            radii = list(np.linspace(0, 4 * best[0].value.eps, 200))
             for result in best:
                 inside = result.columns["distances"][:, -1:] <= np.array(radii)
                 curves.append(Curve(_label(result), styles[result.cell.defence], radii, inside.mean(0)))
@@ -67,8 +69,13 @@ def transfer_maps(run: Run) -> Figures:
         yield f"Transfer at {result.cell.radius}. White-box cells are in brackets.", plot_transfer(result.value)
 
 
+def _sound(run: Run) -> list[CellResult]:
+    """A void figure is not drawn."""
+    return [result for result in run.select("attack") if not result.value.void]
+
+
 def _with_distances(run: Run) -> list[CellResult]:
-    return [result for result in run.select("attack") if "distances" in result.columns]
+    return [result for result in _sound(run) if "distances" in result.columns]
 
 
 def _best_settings(run: Run, results: list[CellResult]) -> list[CellResult]:
@@ -83,7 +90,7 @@ def _styles(run: Run) -> dict[str, int | None]:
 
 
 def _total_strength(result: CellResult) -> float:
-    return sum(float(np.sum(part["strength"])) for part in result.cell.work["target"]["members"][0]["defences"])
+    return sum(map(float, re.findall(r"[\d.]+(?:e[-+]\d+)?", result.cell.strength)))
 
 
 def _title(result: CellResult) -> str:

@@ -3,15 +3,31 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from art_vit.evaluation import Share
 
+
+@dataclass(frozen=True)
+class Robust(Share):
+    """A robust accuracy, with the clean accuracy of the same images."""
+
+    clean: float = 0.0
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, clean {self.clean:.1%}" if self.count else super().__str__()
+
+
 Value = str | int | Share | None
 
 _LATEX = {
+    **{letter: rf"$\{unicodedata.name(letter).split()[-1].lower()}$" for letter in "αβγδζηθικμνξπρστυφχψω"},
+    "λ": r"$\lambda$",
+    "Λ": r"$\Lambda$",
+    **{letter: rf"$\{unicodedata.name(letter).split()[-1].title()}$" for letter in "ΓΔΘΞΠΣΦΨΩ"},
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -27,6 +43,11 @@ _LATEX = {
     "–": "--",
     "∞": r"$\infty$",
     "ε": r"$\varepsilon$",
+    "≤": r"$\leq$",
+    "≥": r"$\geq$",
+    "≈": r"$\approx$",
+    "≠": r"$\neq$",
+    "−": "$-$",
     "×": r"$\times$",
 }
 
@@ -51,15 +72,16 @@ class Table:
         return Table(self.name, self.title, self.note, columns, rows)
 
     def as_csv(self) -> str:
-        """A share takes four columns, as fractions: itself, its interval and its number of images."""
-        wide = [any(isinstance(row[i], Share) for row in self.rows) for i in range(len(self.columns))]
-        suffixes = [("", " low", " high", " images") if is_share else ("",) for is_share in wide]
-        lines = [[column + suffix for column, own in zip(self.columns, suffixes, strict=True) for suffix in own]]
-        for row in self.rows:
-            lines.append([])
-            for value, own in zip(row, suffixes, strict=True):
-                plain = _plain(value)
-                lines[-1] += plain.values() if isinstance(plain, dict) else [plain] * len(own)
+        """A share takes four columns, as fractions: itself, its interval and its number of images.
+
+        Where they occur, the clean accuracy of the same images and a mark such as `void` take one more each.
+        """
+        rows = [[_fields(value) for value in row] for row in self.rows]
+        used = [{key for row in rows for key in row[i]} | {"value"} for i in range(len(self.columns))]
+        keys = [[key for key in ("value", "low", "high", "images", "clean", "mark") if key in each] for each in used]
+        heads = zip(self.columns, keys, strict=True)
+        lines: list[list[Any]] = [[name if key == "value" else f"{name} {key}" for name, own in heads for key in own]]
+        lines += [[cell.get(key) for cell, own in zip(row, keys, strict=True) for key in own] for row in rows]
         text = io.StringIO()
         csv.writer(text).writerows([_not_a_formula(value) for value in line] for line in lines)
         return text.getvalue()
@@ -98,7 +120,17 @@ def _text(value: Value) -> str:
 def _plain(value: Value) -> Any:
     if not isinstance(value, Share):
         return value
-    return {"value": value.value, "low": value.low, "high": value.high, "images": value.count} if value.count else None
+    fields: dict[str, Any] = {"value": value.value, "low": value.low, "high": value.high, "images": value.count}
+    if isinstance(value, Robust):
+        fields["clean"] = value.clean
+    if value.mark:
+        fields["mark"] = value.mark
+    return fields if value.count else None
+
+
+def _fields(value: Value) -> dict[str, Any]:
+    plain = _plain(value)
+    return plain if isinstance(plain, dict) else {"value": plain}
 
 
 def _not_a_formula(value: Any) -> Any:
@@ -110,4 +142,10 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
+    return "".join(map(_latex_character, unicodedata.normalize("NFC", text)))
+
+
+def _latex_character(character: str) -> str:
+    # pdfLaTeX sets the letters of Latin-1. Any other character would stop it, so it is spelled out.
+    is_set = " " <= character <= "~" or (character.isalpha() and "À" <= character <= "ÿ" and character not in "ÐÞðþ")
+    return _LATEX.get(character, character if is_set else f"{{[}}U+{ord(character):04X}{{]}}")

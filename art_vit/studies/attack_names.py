@@ -1,141 +1,128 @@
-"""Attacks as users type them: `PGD`, `HSJA`, `art:DeepFool`, `torchattacks:PGDL2`."""
+"""Attacks as users type them: `PGD`, `HSJA`, `art:DeepFool`, `torchattacks:PGDL2`, `mine.py:Stripes`."""
 
 import inspect
 import math
 import re
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from art.attacks import EvasionAttack, evasion
 
-from art_vit import attacks
-from art_vit.attacks.adapters.presets import STEPS
+from art_vit.attacks import StockGeoDA, TorchAttack
+from art_vit.attacks.adapters.stock import declaration_of, stated_declaration
+from art_vit.attacks.declaration import ATTACKS, Declaration, NamedAttack
 from art_vit.attacks.geometry import norm_order
-from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack
-from art_vit.attacks.query.query_attack import QueryAttack
-from art_vit.checks import check_choice, suggestion
-from art_vit.studies.names import canonical, parse_number
+from art_vit.checks import suggestion
+from art_vit.evaluation.constraint import norm_text
+from art_vit.studies import plug_ins
+from art_vit.studies.spelling import canonical
 
-QUERY_ATTACKS: dict[str, Any] = {
-    "Square": attacks.Square,
-    "NES": attacks.NES,
-    "RayS": attacks.RayS,
-    "SimBA": attacks.SimBA,
-    "HSJA": attacks.HopSkipJump,
-    "GeoDA": attacks.GeoDA,
-    "Boundary": attacks.Boundary,
-}
-_OTHERS: dict[str, Any] = {
-    "AutoAttack": attacks.AutoAttack,
-    "SAGA": attacks.SAGA,
-    "Basic": attacks.SAGA,
-    "BalancedSAGA": attacks.BalancedSAGA,
-    "Auto-SAGA": attacks.AutoSAGA,
-    "ARC": attacks.ARC,
-    "Substitute": attacks.SubstituteAttack,
-}
-_KNOWN = {**STEPS, **QUERY_ATTACKS, **_OTHERS}
-_ALIASES = {"HopSkipJump": "HSJA", "C&W": "CW", "Adaptive": "Substitute", "MI-FGSM": "MIM"}
-_NO_RADIUS = ("SimBA", "HSJA", "GeoDA", "Boundary")
-_STOCK_L2_ATTACKS = ("L2", "DeepFool", "NewtonFool", "SimBA", "Boundary", "Zoo", "HopSkipJump", "GeoDA", "SignOPT")
-_STOCK_QUERY_ATTACKS = ("Square", "HopSkipJump", "GeoDA", "SimBA", "Boundary", "Zoo", "SignOPT", "SPSA")
+LIBRARIES = ("art", "torchattacks")
+# ART refuses a larger batch for these.
+_ONE_AT_A_TIME = (evasion.SimBA, evasion.GeoDA)
 
 
 def attack_name(name: str) -> str:
+    """The listed spelling. No code of the user's is run."""
     library, colon, stock = name.partition(":")
-    if not colon:
-        return canonical(name, "attack", _KNOWN, _ALIASES)
-    if library not in ("art", "torchattacks"):
-        raise ValueError(f"Unknown attack {name!r}. Only art:CLASS and torchattacks:CLASS take a colon.")
-    classes = _stock_classes(library)
-    if stock not in classes:
-        raise ValueError(f"{library} has no attack {stock!r}.{suggestion(stock, classes)}")
-    has_radius = "eps" in inspect.signature(classes[stock]).parameters
-    if not (has_radius or attack_norm(name, {}) == 2 or stock == "CarliniLInfMethod"):
-        raise ValueError(
-            f"{name} does not work inside an L∞ or L2 radius, so a study would discard its examples. "
-            "Run it from Python."
-        )
-    return name
+    if colon and library in LIBRARIES:
+        if stock not in stock_classes(library):
+            raise ValueError(f"{library} has no attack {stock!r}.{suggestion(stock, stock_classes(library))}")
+        declaration = stated_declaration(stock_classes(library)[stock])
+        if declaration is None or not declaration.norms:
+            raise ValueError(
+                f"{name} does not work inside an L∞ or L2 radius, so a study would discard its examples. "
+                "Run it from Python."
+            )
+        return name
+    if plug_ins.is_reference(name) or name in ATTACKS:
+        return name
+    spellings = {spelling: listed for listed, attack in ATTACKS.items() for spelling in (listed, *attack.aliases)}
+    return canonical(name, "attack", spellings | {each: each for each in plug_ins.installed(plug_ins.ATTACK_GROUP)})
 
 
-def threat_of(name: str) -> str:
-    """What the attacker needs: `queries` or `gradients`."""
-    stock = any(part in name.partition(":")[2] for part in _STOCK_QUERY_ATTACKS)
-    return "queries" if name in QUERY_ATTACKS or name == "Substitute" or stock else "gradients"
+def attack_reference(name: str) -> str | None:
+    """Where the class lies, for a plug-in."""
+    if name in ATTACKS or name.partition(":")[0] in LIBRARIES:
+        return None
+    return name if plug_ins.is_reference(name) else plug_ins.installed(plug_ins.ATTACK_GROUP)[name]
 
 
-def attacks_members(name: str) -> bool:
-    return issubclass(_OTHERS.get(name, object), EnsembleAttack)
+def named_attack(name: str) -> NamedAttack:
+    """One of ours, or a stock class."""
+    if name in ATTACKS:
+        return ATTACKS[name]
+    library, _, stock = name.partition(":")
+    kind = stock_classes(library)[stock]
+    if library == "art":
+        return plugged_in(kind, name)
+    declaration = declaration_of(kind)
+    takes_eps = "eps" in inspect.signature(kind).parameters
+    return NamedAttack(partial(TorchAttack, attack=stock), replace(declaration, has_radius=takes_eps))
 
 
-def resolved_options(name: str, preset: str | None, options: dict[str, Any], max_queries: int) -> dict[str, Any]:
-    """The preset, or else the study's budget, under the attack's own options. Fractions become numbers."""
-    given = {key: _maybe_number(value) for key, value in options.items()}
-    if name not in QUERY_ATTACKS:
-        if preset is not None:
-            raise ValueError(f"{name} has no presets: its defaults are the paper's. Remove `preset`.")
-        return given
-    if preset is None:
-        return {"max_queries": max_queries, **given}
-    presets = QUERY_ATTACKS[name].presets
-    check_choice("preset", preset, presets)
-    # The study's budget would cut the paper's attack short, and leave it the paper's name.
-    own_budget = inspect.signature(QueryAttack).parameters["max_queries"].default
-    return {"max_queries": own_budget, **presets[preset], **given}
+def plugged_in(kind: Any, name: str) -> NamedAttack:
+    """Any ART attack. Where it declares nothing, its arguments tell its norm and whether it has a budget."""
+    if not (inspect.isclass(kind) and issubclass(kind, EvasionAttack)):
+        raise ValueError(f"{name} is no attack. Subclass `art.attacks.EvasionAttack`.")
+    declaration, arguments = declaration_of(kind), inspect.signature(kind).parameters
+    if stated_declaration(kind) is None:
+        declaration = replace(declaration, has_budget="max_queries" in arguments)
+    default = arguments["norm"].default if "norm" in arguments else getattr(kind, "norm", None)
+    if isinstance(default, int | float | str) and not name.startswith("art:"):
+        others = [each for each in declaration.norms if each != norm_order(default) and "norm" in _keywords(kind)]
+        declaration = replace(declaration, norms=(norm_order(default), *others))
+    return NamedAttack(kind, declaration, presets=getattr(kind, "presets", {}))
 
 
-def attack_norm(name: str, options: dict[str, Any]) -> float:
-    if "norm" in options:
-        return norm_order(options["norm"])
-    stock = name.partition(":")[2]
-    is_l2 = any(part in stock for part in _STOCK_L2_ATTACKS)
-    return 2 if name in _NO_RADIUS or stock == "CW" or is_l2 else math.inf
+def make_attack(
+    attack: NamedAttack, name: str, estimator: Any, settings: dict[str, Any], options: dict[str, Any]
+) -> EvasionAttack:
+    """A class gets those of the study's `settings` that it takes, and all the user's `options`.
 
-
-def make_attack(name: str, estimator: Any, eps: float, options: dict[str, Any], batch_size: int) -> EvasionAttack:
-    """The attack has no seed of its own, so it follows the shard's."""
+    With no seed of its own, the attack follows the shard's.
+    """
+    if inspect.isclass(attack.make):
+        settings, options = _fitted(attack.make, attack.declaration, settings, options)
     try:
-        return _made(name, estimator, eps, dict(options), {"batch_size": batch_size, "verbose": False})
+        return attack.make(estimator, **settings | options)
     except TypeError as error:
         unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if unknown is None:
             raise ValueError(f"{name} cannot be used like this: {error}") from error
-        known = [*getattr(_KNOWN.get(name), "attack_params", ["max_iter", "eps_step"]), "eps", "models", "preset"]
+        known = [*getattr(attack.make, "attack_params", ["max_iter", "eps_step"]), "eps", "models", "preset"]
         raise ValueError(f"{name} has no option {unknown[1]!r}.{suggestion(unknown[1], known)}") from error
 
 
-def _made(name: str, estimator: Any, eps: float, options: dict[str, Any], quiet: dict[str, Any]) -> EvasionAttack:
-    library, colon, stock = name.partition(":")
-    if colon:
-        kind = _stock_classes(library)[stock]
-        accepted = inspect.signature(kind).parameters
-        radius = {"eps": eps} if "eps" in accepted else {}
-        if library == "torchattacks":
-            return attacks.TorchAttack(estimator, stock, **{**radius, **quiet, **options})
-        # ART's own default, a step of 0.1, would overshoot most radii.
-        step = {"eps_step": eps if stock == "FastGradientMethod" else eps / 4} if "eps_step" in accepted else {}
-        settings = {key: value for key, value in quiet.items() if key in accepted and stock not in ("SimBA", "GeoDA")}
-        order = {"norm": attack_norm(name, options)} if "norm" in accepted else {}
-        untargeted = {"targeted": False} if "targeted" in accepted else {}
-        return kind(estimator, **{**radius, **step, **settings, **untargeted, **options, **order})
-    if name in STEPS:
-        return attacks.white_box(name, estimator, eps, **quiet, **options)
-    if name == "Basic":
-        options["attention"] = None
-    if name == "SimBA":
-        options.pop("norm", None)
-    radius = {} if name in _NO_RADIUS else {"eps": eps}
-    return {**QUERY_ATTACKS, **_OTHERS}[name](estimator, **radius, **quiet, **options)
-
-
-def _stock_classes(library: str) -> dict[str, Any]:
+def stock_classes(library: str) -> dict[str, type]:
     if library == "art":
-        found = {name: kind for name, kind in vars(evasion).items() if inspect.isclass(kind)}
-        return {**found, "GeoDA": attacks.StockGeoDA}
+        return {name: kind for name, kind in vars(evasion).items() if inspect.isclass(kind)} | {"GeoDA": StockGeoDA}
     import torchattacks
 
     return {name: kind for name, kind in vars(torchattacks).items() if inspect.isclass(kind)}
 
 
-def _maybe_number(value: Any) -> Any:
-    return parse_number(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+\s*(/\s*[\d.]+|%)", value) else value
+def _keywords(kind: Any) -> set[str]:
+    arguments = inspect.signature(kind).parameters
+    passes_on = any(each.kind is each.VAR_KEYWORD for each in arguments.values())
+    return {*arguments, *(kind.attack_params if passes_on else ())}
+
+
+def _fitted(
+    kind: type, declaration: Declaration, settings: dict[str, Any], options: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    offered, options, keywords = {"targeted": False, **settings}, dict(options), _keywords(kind)
+    if not hasattr(kind, "declaration") and stated_declaration(kind):
+        if "eps" in settings:
+            # ART's own default, a step of 0.1, would overshoot most radii.
+            offered["eps_step"] = settings["eps"] / (1 if kind is evasion.FastGradientMethod else 4)
+        if issubclass(kind, _ONE_AT_A_TIME):
+            del offered["batch_size"]
+    if "norm" in options:
+        order = norm_order(options.pop("norm"))
+        if declaration.has_radius and order not in declaration.norms:
+            raise ValueError(f"{kind.__name__} does not work in the {norm_text(order)} norm.")
+        # To a class that takes none, it only says in which norm to judge.
+        offered["norm"] = order if order == math.inf else int(order)
+    return {key: value for key, value in offered.items() if key in keywords}, options

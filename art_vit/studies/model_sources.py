@@ -1,12 +1,9 @@
 """A study's models: from the hub, a checkpoint or the user's own function, with a fingerprint of each."""
 
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import pickle
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +12,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from art_vit.checks import suggestion
 from art_vit.estimators.runner import logits_of
 from art_vit.models import ModelLoadError, Pretrained, load_pretrained
 from art_vit.randomness import seeded
-from art_vit.studies.schema import Study, Weights
-
-FACTORY_MODULE_PREFIX = "art_vit_factory_"
+from art_vit.studies import plug_ins
+from art_vit.studies.sections import Settings, Weights
 
 
 def copy_name(model: str) -> str:
@@ -32,14 +27,14 @@ def substitute_name(weights: Weights) -> str:
     return f"substitute {hashlib.sha256(weights.model_dump_json().encode()).hexdigest()[:8]}"
 
 
-def load_models(study: Study) -> tuple[dict[str, Pretrained], dict[str, str]]:
+def load_models(study: Settings, substitutes: Iterable[Weights] = ()) -> tuple[dict[str, Pretrained], dict[str, str]]:
     """Every model that the study needs, and the fingerprints, by name."""
     sections: dict[str, Weights] = dict(study.models)
     sections |= {copy_name(name): model.second_copy for name, model in study.models.items() if model.second_copy}
     models = {name: _load(name, section) for name, section in sections.items()}
     _check_same_classes(models)
     nb_classes = next(iter(models.values())).nb_classes
-    for section in [attack.substitute.model for attack in study.attacks if attack.substitute]:
+    for section in substitutes:
         name = substitute_name(section)
         sections[name], models[name] = section, _load(name, section)
         if models[name].nb_classes != nb_classes:
@@ -73,7 +68,7 @@ def _from_source(section: Weights) -> Pretrained:
 
 
 def _from_factory(section: Weights) -> Pretrained:
-    made = _factory_function(section)(**section.args)
+    made = plug_ins.load(str(section.factory))(**section.args)
     if isinstance(made, Pretrained):
         return made
     if not isinstance(made, nn.Module):
@@ -90,32 +85,6 @@ def _from_factory(section: Weights) -> Pretrained:
     if nb_classes < 2:
         raise ValueError("The module must return one score for each class. For a single logit z, return (0, z).")
     return Pretrained(made, section.input_shape, nb_classes, (0.0,) * channels, (1.0,) * channels)
-
-
-def _factory_function(section: Weights) -> Any:
-    place, _, function = str(section.factory).rpartition(":")
-    if not place.endswith(".py"):
-        module = importlib.import_module(place)
-    elif not Path(place).is_file():
-        raise ValueError(f"There is no file {place}.")
-    else:
-        # Named after its content, so that an edited file is read again and an unchanged one only once.
-        name = FACTORY_MODULE_PREFIX + hashlib.sha256(place.encode() + Path(place).read_bytes()).hexdigest()[:12]
-        if name not in sys.modules:
-            spec: Any = importlib.util.spec_from_file_location(name, place)
-            sys.modules[name] = importlib.util.module_from_spec(spec)
-            sys.path.insert(0, str(Path(place).parent))
-            try:
-                spec.loader.exec_module(sys.modules[name])
-            except BaseException:
-                del sys.modules[name]
-                raise
-            finally:
-                sys.path.remove(str(Path(place).parent))
-        module = sys.modules[name]
-    if not callable(getattr(module, function, None)):
-        raise ValueError(f"{place} has no function {function!r}.{suggestion(function, dir(module))}")
-    return getattr(module, function)
 
 
 def _load_weights(module: nn.Module, path: Path) -> None:
@@ -178,7 +147,7 @@ def _fingerprint(model: Pretrained, section: Weights) -> str:
     digest = hashlib.sha256(repr((described, sorted(section.args.items()))).encode())
     if section.factory:
         digest.update(section.factory.rpartition(":")[2].encode())
-        for source in _own_sources(_factory_function(section), model.module):
+        for source in _own_sources(plug_ins.load(str(section.factory)), model.module):
             digest.update(source.read_bytes())
     for key, tensor in {**dict(model.module.named_buffers()), **model.module.state_dict()}.items():
         if isinstance(tensor, torch.Tensor):

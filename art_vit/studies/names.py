@@ -1,75 +1,110 @@
-"""Defences as users type them: `PRDrop`, `SND:0.02`, `PRPerm:5%+PAttnPert`."""
+"""Defences as users type them: `PRDrop`, `SND:0.02`, `PRPerm:5%+PAttnPert`, `art:JpegCompression`, `mine.py:Dim`."""
 
 import re
-from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from art_vit import defences
 from art_vit.checks import suggestion
-from art_vit.defences import Defence
+from art_vit.defences import DeclaredDefence, Defence
+from art_vit.defences.building import DefenceKind, build_defence, strength_argument
+from art_vit.defences.foreign import stock_defences
+from art_vit.studies import plug_ins
+from art_vit.studies.spelling import canonical
+from art_vit.studies.spelling import parse_number as parse_number
 
-DEFENCES: dict[str, Any] = {
-    "PRPerm": defences.PatchPermutation,
-    "PRDrop": defences.PatchDrop,
-    "PAttnPert": defences.AttentionPerturbation,
-    "PNI": defences.ActivationNoise,
-    "SND": defences.SmallNoise,
-    "R&P": defences.RandomResizePad,
-    "PatchShuffle": defences.PatchShuffle,
-    "RFD": defences.RandomFeatureNoise,
-    "AAA": defences.AAA,
+DEFENCES: dict[str, DefenceKind] = {
+    kind.name: kind
+    for kind in vars(defences).values()
+    if isinstance(kind, type) and issubclass(kind, DeclaredDefence) and kind.name
 }
-_DEFENCE_ALIASES = {"RP": "R&P", **{kind.__name__: name for name, kind in DEFENCES.items()}}
-
-
-def parse_number(text: Any) -> int | float:
-    """A number, a fraction such as `8/255`, or a percentage."""
-    if isinstance(text, int | float) and not isinstance(text, bool):
-        return text
-    top, _, bottom = str(text).strip().replace("%", "/100").partition("/")
-    try:
-        value = Fraction(top.strip()) / Fraction(bottom.strip() or 1)
-    except (ValueError, ZeroDivisionError):
-        raise ValueError(f"{text!r} is not a number. Write it as 0.03, 8/255 or 5%.") from None
-    return int(value) if value.denominator == 1 else float(value)
-
-
-def canonical(name: str, kind: str, known: dict[str, Any], aliases: dict[str, str]) -> str:
-    """The listed spelling of `name`. Case, spaces, hyphens and underscores do not count."""
-    spellings = {**{key: key for key in known}, **aliases}
-    for spelling, listed in spellings.items():
-        if re.sub(r"[-_\s]", "", spelling).lower() == re.sub(r"[-_\s]", "", name).lower():
-            return listed
-    raise ValueError(f"Unknown {kind} {name!r}.{suggestion(name, spellings)} The {kind}s are {', '.join(known)}.")
+_STOCK = "art:"
 
 
 def defence_name(name: str) -> str:
-    return canonical(name, "defence", DEFENCES, _DEFENCE_ALIASES)
+    """The listed spelling. No code of the user's is run."""
+    name = name.strip()
+    if name.startswith(_STOCK):
+        if (stock := name.removeprefix(_STOCK)) not in stock_defences():
+            raise ValueError(
+                f"ART has no preprocessor or postprocessor {stock!r}.{suggestion(stock, stock_defences())}"
+            )
+        return name
+    if plug_ins.is_reference(name):
+        return name
+    spellings = {spelling: listed for listed, kind in DEFENCES.items() for spelling in (listed, kind.__name__)}
+    if name not in spellings:
+        spellings |= {each: each for each in plug_ins.installed(plug_ins.DEFENCE_GROUP)}
+    return canonical(name, "defence", spellings)
 
 
-def sized_options(name: str, image_size: int, options: dict[str, Any]) -> dict[str, Any]:
-    """`options`, over the defaults that depend on the image's size."""
-    shuffles = DEFENCES[defence_name(name)] is defences.PatchShuffle
-    return {"patch_size": 16 if image_size > 64 else 4, **options} if shuffles else options
+def defence_reference(name: str) -> str | None:
+    """Where the class lies, for a plug-in."""
+    if name in DEFENCES or name.startswith(_STOCK):
+        return None
+    return name if plug_ins.is_reference(name) else plug_ins.installed(plug_ins.DEFENCE_GROUP)[name]
 
 
-def make_defence(name: str, strength: Any, image_size: int, **options: Any) -> Defence:
-    """Without a strength, the class's default; for the two that depend on the image's size, scaled from 224 px."""
-    kind = DEFENCES[defence_name(name)]
-    if kind is defences.RandomResizePad and strength is None:
-        strength = round(image_size * 208 / 224)
-    options = sized_options(name, image_size, options)
+def defence_kind(name: str) -> DefenceKind:
+    name = defence_name(name)
+    if reference := defence_reference(name):
+        return plug_ins.load(plug_ins.beside("", reference))
+    return DEFENCES.get(name) or stock_defences()[name.removeprefix(_STOCK)]
+
+
+def sized_options(kind: DefenceKind, image_size: int, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, over the defaults that depend on the image's size. The strength is left out."""
+    defaults = _sized_defaults(kind, image_size)
+    return {key: value for key, value in defaults.items() if key != strength_argument(kind)} | options
+
+
+def make_defence(name: str | DefenceKind, strength: Any, image_size: int, **options: Any) -> Defence:
+    """Without a strength, at its default for images of that size."""
+    kind = defence_kind(name) if isinstance(name, str) else name
+    called, argument = name if isinstance(name, str) else kind.__name__, strength_argument(kind)
+    if argument in options and strength is not None:
+        raise ValueError(f"`{argument}` is the strength of {called}, which is given twice. Leave one out.")
+    if strength is None:
+        strength = options.pop(argument or "", _sized_defaults(kind, image_size).get(argument or ""))
     try:
-        if strength is None:
-            return kind(**options)
-        return kind(
-            [parse_number(s) for s in strength] if isinstance(strength, list) else parse_number(strength), **options
-        )
+        made = build_defence(kind, parsed_strength(strength), **sized_options(kind, image_size, options))
     except TypeError as error:
-        raise ValueError(f"{name} does not take these options: {', '.join(options)}.") from error
+        raise ValueError(f"{called} cannot be made with these options ({', '.join(options)}): {error}") from error
+    if not isinstance(made, Defence):
+        raise ValueError(f"{called} is no defence. Subclass InputDefence, ModelDefence, or a processor of ART.")
+    return made
+
+
+def parsed_strength(strength: Any) -> Any:
+    if isinstance(strength, list):
+        return [parse_number(each) for each in strength]
+    return None if strength is None else parse_number(strength)
 
 
 def split_defences(text: str) -> list[tuple[str, str | None]]:
     """The name and the strength of each part of a combination. `none` has no parts."""
-    parts = [re.split("[:=]", part, maxsplit=1) for part in text.split("+") if part.strip().lower() != "none"]
-    return [(defence_name(part[0]), part[1] if len(part) > 1 else None) for part in parts]
+    parts: list[str] = []
+    for piece in text.split("+"):
+        # A folder's name may hold a plus.
+        if parts and Path(parts[-1].strip()).is_absolute() and ".py:" not in parts[-1]:
+            piece = f"{parts.pop()}+{piece}"
+        parts.append(piece)
+    return [_split_strength(part.strip()) for part in parts if part.strip().lower() != "none"]
+
+
+def defences_beside(folder: str | Path, text: str) -> str:
+    """The same combination, with the paths of its files made absolute."""
+    parts = split_defences(text)
+    if not any(".py:" in name for name, _ in parts):
+        return text
+    return "+".join(plug_ins.beside(folder, name) + f":{strength}" * (strength is not None) for name, strength in parts)
+
+
+def _split_strength(part: str) -> tuple[str, str | None]:
+    found = re.fullmatch(r"(.+)[:=]([^:=]*)", part)
+    is_name_alone = plug_ins.is_reference(part) and part.partition(":")[0] not in DEFENCES
+    return (defence_name(part), None) if found is None or is_name_alone else (defence_name(found[1]), found[2])
+
+
+def _sized_defaults(kind: DefenceKind, image_size: int) -> dict[str, Any]:
+    return kind.defaults_for(image_size) if isinstance(kind, type) and issubclass(kind, DeclaredDefence) else {}

@@ -7,20 +7,22 @@ import numpy as np
 
 from art_vit.data import select_balanced
 from art_vit.data.streams import ImageStream
+from art_vit.defences.building import RangeLike
 from art_vit.estimators.views import Answers
-from art_vit.evaluation import search_saga_weights, strongest_setting
+from art_vit.evaluation import strongest_setting
+from art_vit.evaluation.faults import knows_one_class
+from art_vit.evaluation.intervals import is_near_chance
 from art_vit.randomness import derive_seed, seeded
-from art_vit.studies.names import DEFENCES, sized_options
+from art_vit.studies.names import sized_options
+from art_vit.studies.planning import HeldOutSearch
+from art_vit.studies.records import DefencePart, Target, without_paths
 from art_vit.studies.store import RunFolder
 from art_vit.studies.targets import within_memory
 from art_vit.studies.validation import Materials
 
 log = logging.getLogger("art_vit")
-_ENOUGH_TO_JUDGE = 20
-
-
-def is_near_chance(accuracy: float, nb_images: int, nb_classes: int) -> bool:
-    return nb_images >= _ENOUGH_TO_JUDGE and accuracy <= min(2 / nb_classes + 0.02, 1 / nb_classes + 0.1)
+# The images on which a model is tried, to see whether it gives all of them one class.
+_NB_TRIED = 32
 
 
 class _Subset:
@@ -43,7 +45,14 @@ class Preparation:
         self._strata = np.zeros(len(data), np.int64) if data.labels is None else data.labels
         labeller = materials.fingerprints[materials.first] if data.labels is None else None
         self._common = [data_fingerprint, labeller, self._study.seed]
-        self._judges = list(self._study.models) if wanted.select == "correct" else []
+        asked = list(self._study.models) if wanted.select == "correct" else []
+        # A constant model would leave images of one class alone, for all the other models too.
+        self._judges = [name for name in asked if not self._knows_one_class(name)]
+        self.notes = [
+            f"{name} gets one class right and no other, so it had no say in which images were attacked."
+            for name in asked
+            if name not in self._judges
+        ]
         self._judging = [*self._common, sorted(materials.fingerprints[name] for name in self._judges), wanted.images]
         self._clean_count = len(data) if wanted.clean_images == "all" else wanted.clean_images
         self.image_sets = {
@@ -53,42 +62,53 @@ class Preparation:
             ),
         }
 
-    def strength(self, target: dict[str, Any], name: str, options: dict[str, Any], drop: float) -> float | None:
-        model, clean = target["members"][0]["model"], self.image_sets["clean"]
-        plain = self._materials.targets.plain(model)
-        options = sized_options(name, min(plain.input_shape[1:]), options)
+    def strength(self, model: str, part: DefencePart, drop: float, limits: RangeLike | None) -> float | None:
+        plain, clean = self._materials.targets.plain(model), self.image_sets["clean"]
+        kind = self._materials.targets.defence_kind(part)
+        options = sized_options(kind, min(plain.input_shape[1:]), part["options"])
 
         def search() -> float | None:
-            log.info(f"Finding the strongest {name} on {model} that costs at most {drop * 100:g} points")
+            log.info(f"Finding the strongest {part['name']} on {model} that costs at most {drop * 100:g} points")
             x = _Subset(ImageStream(self._materials.data, plain), clean["indices"])
             settings = {"max_drop": drop, "draws": self._study.clean_draws, "seed": self._seed("strength"), **options}
-            return strongest_setting(plain, DEFENCES[name], x, np.array(clean["labels"]), **settings).strength
+            return strongest_setting(
+                plain, kind, x, np.array(clean["labels"]), strength_range=limits, **settings
+            ).strength
 
-        inputs = [self._materials.fingerprints[model], name, options, drop, self._clean_count, self._study.clean_draws]
+        inputs = [self._materials.fingerprints[model], part["name"], options, drop, self._clean_count]
+        inputs += [self._study.clean_draws, *filter(None, [limits, without_paths(part).get("plug_in")])]
         return self._folder.remembered("strength", [*self._common, *inputs], search)
 
-    def saga_weights(self, target: dict[str, Any], held_out: int, settings: dict[str, Any]) -> list[float]:
-        def search() -> list[float]:
-            log.info(f"Searching for SAGA's weights on {held_out} held-out images")
-            images = self._select(held_out, self._judges, without=self.image_sets["attacked"]["indices"])
-            ensemble = self._materials.targets.estimator(target)
-            x, y = ImageStream(self._materials.data, ensemble)[np.array(images["indices"])], np.array(images["labels"])
+    def on_held_out(self, name: str, target: Target, count: int, settings: Any, search: HeldOutSearch) -> Any:
+        def compute() -> Any:
+            log.info(f"Searching for {name} on {count} held-out images")
+            images = self._select(count, self._judges, without=self.image_sets["attacked"]["indices"])
+            estimator = self._materials.targets.estimator(target)
+            x, y = ImageStream(self._materials.data, estimator)[np.array(images["indices"])], np.array(images["labels"])
 
-            def attempt(batch_size: int) -> list[float]:
-                with seeded(self._seed("weights")):
-                    return search_saga_weights(ensemble, x, y, batch_size=batch_size, **settings)
+            def attempt(batch_size: int) -> Any:
+                with seeded(self._seed(name)):
+                    return search(estimator, x, y, batch_size)
 
             return within_memory(attempt, self._study.batch_size)[0]
 
         weights = [self._materials.fingerprints[member["model"]] for member in target["members"]]
-        return self._folder.remembered("weights", [*self._judging, weights, target, held_out, settings], search)
+        return self._folder.remembered(name, [*self._judging, weights, without_paths(target), count, settings], compute)
+
+    def _knows_one_class(self, model: str) -> bool:
+        def look() -> bool:
+            indices = select_balanced(self._strata, _NB_TRIED, self._seed("images"))
+            labels = self._labels(indices)
+            return knows_one_class({"label": labels, "clean_correct": self._answers(model, indices) == labels})
+
+        return self._folder.remembered("one-class", [*self._common, self._materials.fingerprints[model]], look)
 
     def _seed(self, role: str) -> int:
         return derive_seed(self._study.seed, role)
 
     def _select(self, count: int, judges: list[str], without: list[int] | None = None) -> dict[str, list[int]]:
         seen, right, warned = 0, dict.fromkeys(judges, 0), set()
-        nb_classes = self._materials.models[self._materials.first].nb_classes
+        nb_classes = self._materials.nb_classes
 
         def accept(indices: np.ndarray) -> np.ndarray:
             nonlocal seen

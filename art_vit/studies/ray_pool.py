@@ -12,10 +12,12 @@ import numpy as np
 import torch
 
 from art_vit.checks import import_extra
-from art_vit.studies.model_sources import FACTORY_MODULE_PREFIX
+from art_vit.studies import plug_ins
+from art_vit.studies.protocols import PROTOCOLS
+from art_vit.studies.records import Outcome, Task
 from art_vit.studies.targets import Targets
 from art_vit.studies.validation import Materials
-from art_vit.studies.worker import Outcome, Task, Worker
+from art_vit.studies.worker import Worker
 
 _ATTEMPTS = 3
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -53,11 +55,13 @@ def ray_session(address: str | None, nb_cpus: int | None = None) -> Iterator[Any
 
 
 class _RemoteWorker:
-    def __init__(self, models: dict[str, Any], settings: dict[str, Any], device: str | None, threads: int) -> None:
+    def __init__(
+        self, models: dict[str, Any], classes: Any, settings: dict[str, Any], device: str | None, threads: int
+    ) -> None:
         import ray
 
         torch.set_num_threads(threads)
-        targets = Targets(lambda name: ray.get(models[name]), settings.pop("precision"), device)
+        targets = Targets(lambda name: ray.get(models[name]), settings.pop("precision"), device, classes.__getitem__)
         self._worker = Worker(targets, **settings)
 
     def ready(self) -> None:
@@ -87,13 +91,14 @@ def compute_on_ray(
         threads = max(1, min(torch.get_num_threads(), cpus // count))
         settings = materials.study.model_dump(include={"seed", "batch_size", "save", "precision"})
         actor = ray.remote(num_cpus=1, num_gpus=int(gpus > 0), scheduling_strategy="SPREAD")(_RemoteWorker)
-        arguments = _shipped_models(ray, materials), settings, "cuda" if gpus else device or "cpu", threads
+        models = _shipped_models(ray, materials)
+        arguments = models, ray.put(materials.targets.plug_ins), settings, "cuda" if gpus else device or "cpu", threads
         yield from _dispatch(ray, lambda: actor.remote(*arguments), count, work)
 
 
 def _shipped_models(ray: Any, materials: Materials) -> dict[str, Any]:
-    for name, module in list(sys.modules.items()):
-        if name.startswith(FACTORY_MODULE_PREFIX):
+    for module in plug_ins.users_modules():
+        if sys.modules.get(module.__name__) is module:
             ray.cloudpickle.register_pickle_by_value(module)
     shipped = {}
     for name, model in materials.models.items():
@@ -101,7 +106,7 @@ def _shipped_models(ray: Any, materials: Materials) -> dict[str, Any]:
         model.module.cpu()
         shipped[name] = ray.put(model)
         # Only a substitute attack still computes in this process. Otherwise the GPU is left to its worker.
-        if any(attack.substitute for attack in materials.study.attacks):
+        if any(PROTOCOLS[cell.kind].runs_here(cell.work) for cell in materials.draft):
             model.module.to(device)
     torch.cuda.empty_cache()
     return shipped

@@ -1,5 +1,6 @@
 """Running a study: whatever its folder does not hold yet."""
 
+import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
@@ -15,20 +16,20 @@ from art_vit.checks import check_count, import_extra
 from art_vit.data import DataError
 from art_vit.data.streams import ImageStream
 from art_vit.progress import progress
-from art_vit.studies.cells import Cell, Planner, digest
+from art_vit.studies.cells import plan_cells
 from art_vit.studies.environment import hardware, versions
+from art_vit.studies.keys import keyed
+from art_vit.studies.planning import Planner
 from art_vit.studies.preparation import Preparation
+from art_vit.studies.protocols import PROTOCOLS
+from art_vit.studies.records import Outcome, Task
 from art_vit.studies.results import Run, load_run
 from art_vit.studies.store import RunFolder, tasks_of
 from art_vit.studies.study_file import StudyLike, load_study
 from art_vit.studies.validation import Materials, validated
-from art_vit.studies.worker import Outcome, Task, Worker
+from art_vit.studies.worker import Worker
 
 log = logging.getLogger("art_vit")
-_TRAINED_ON_TEST = (
-    "A substitute was trained on the study's own images, the attacked ones among them, so its attacker knows more than "
-    "the paper's. Give the substitute other `data`."
-)
 
 
 def run_study(
@@ -60,8 +61,7 @@ def run_study(
         tasks = _pending_tasks(materials, folder)
         with progress(total=len(tasks), title="Shards", unit="shard", verbose=verbose and bool(tasks)) as bar:
             ledger = _Ledger(materials, folder, bar)
-            # A substitute streams its training data, which only this machine is known to have.
-            remote = [task for task in tasks if on_ray and "substitute" not in task.cell.work]
+            remote = [task for task in tasks if on_ray and not _runs_here(task)]
             if remote:
                 from art_vit.studies.ray_pool import compute_on_ray
 
@@ -69,7 +69,7 @@ def run_study(
                     for task, outcome in done:
                         ledger.record(task, outcome)
             worker = Worker(materials.targets, study.seed, study.batch_size, study.save)
-            for task, x in ledger.loaded(t for t in tasks if not on_ray or "substitute" in t.cell.work):
+            for task, x in ledger.loaded(t for t in tasks if not on_ray or _runs_here(t)):
                 ledger.record(task, worker.compute(task, x))
         return load_run(folder.path)
 
@@ -81,12 +81,11 @@ def _pending_tasks(materials: Materials, folder: RunFolder) -> list[Task]:
     _refuse_changes(earlier.get("fingerprints", fingerprints), fingerprints, folder)
     preparation = Preparation(materials, folder, fingerprints["data"])
     planner = Planner(study, materials.models, preparation)
-    cells = planner.cells()
-    training = _training_fingerprints(cells, materials)
-    _assign_keys(cells, materials, fingerprints["data"], training)
-    notes = (
-        [_TRAINED_ON_TEST] if training and materials.data.fingerprint(with_labels=False) in training.values() else []
-    )
+    cells = [
+        keyed(cell, materials, fingerprints["data"], folder, preparation.image_sets) for cell in plan_cells(planner)
+    ]
+    own_images = functools.cache(lambda: materials.data.fingerprint(with_labels=False))
+    notes = [note for cell in cells for note in PROTOCOLS[cell.kind].notes(cell.work, materials.targets, own_images)]
     first = materials.targets.plain(materials.first)
     session = {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -101,14 +100,13 @@ def _pending_tasks(materials: Materials, folder: RunFolder) -> list[Task]:
             "nb_classes": first.nb_classes,
             "class_names": materials.data.class_names or first.class_names,
             "labelled_by": materials.first if materials.data.labels is None else None,
-            "notes": list(dict.fromkeys([*planner.notes, *notes])),
+            "notes": list(dict.fromkeys([*preparation.notes, *planner.notes, *notes])),
             "cells": [asdict(cell) for cell in cells],
             "image_sets": preparation.image_sets,
         }
     )
     distinct = {cell.key: cell for cell in cells}.values()
-    arrays = {name: {k: np.array(v) for k, v in images.items()} for name, images in preparation.image_sets.items()}
-    tasks = [task for cell in distinct for task in tasks_of(cell, arrays, study.shard_size)]
+    tasks = [task for cell in distinct for task in tasks_of(cell, preparation.image_sets, study.shard_size)]
     pending = [task for task in tasks if not folder.shard_path(task).is_file()]
     for cell in distinct:
         folder.clear_failure(cell)
@@ -116,12 +114,16 @@ def _pending_tasks(materials: Materials, folder: RunFolder) -> list[Task]:
     return sorted(pending, key=_turn)
 
 
+def _runs_here(task: Task) -> bool:
+    return PROTOCOLS[task.cell.kind].runs_here(task.cell.work)
+
+
 def _turn(task: Task) -> tuple[Any, ...]:
     """All cells take a shard in turn, so its images are decoded once and a partial run compares like with like.
 
     Substitutes come last, each with all its shards, so that each is trained once.
     """
-    return task.cell.key if "substitute" in task.cell.work else "", task.cell.kind != "clean", task.number
+    return task.cell.key if _runs_here(task) else "", PROTOCOLS[task.cell.kind].image_set != "clean", task.number
 
 
 def _refuse_changes(earlier: dict[str, Any], now: dict[str, Any], folder: RunFolder) -> None:
@@ -134,27 +136,6 @@ def _refuse_changes(earlier: dict[str, Any], now: dict[str, Any], folder: RunFol
             f"Since the run in {folder.path} began, these have changed: {'; '.join(changed)}. Its results describe "
             "the old ones. Restore them, or choose another folder."
         )
-
-
-def _training_fingerprints(cells: list[Cell], materials: Materials) -> dict[str, str]:
-    substitutes = {
-        digest(cell.work["substitute"]): cell.work["substitute"] for cell in cells if "substitute" in cell.work
-    }
-    # The target labels a substitute's images, so their own labels do not count.
-    return {
-        key: materials.targets.training_data(each).fingerprint(with_labels=False) for key, each in substitutes.items()
-    }
-
-
-def _assign_keys(cells: list[Cell], materials: Materials, data_fingerprint: str, training: dict[str, str]) -> None:
-    study = materials.study
-    for cell in cells:
-        work = dict(cell.work)
-        if "substitute" in work:
-            work["substitute"] = training[digest(work["substitute"])]
-        weights = [materials.fingerprints[name] for name in cell.model_names]
-        settings = [study.seed, study.batch_size, study.precision, study.save if cell.kind == "attack" else None]
-        cell.key = digest(cell.kind, work, weights, data_fingerprint, settings)
 
 
 class _Ledger:

@@ -13,15 +13,16 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from art_vit.files import replacing
-from art_vit.studies.cells import Cell, digest
-from art_vit.studies.worker import Outcome, Task
+from art_vit.studies.protocols import PROTOCOLS
+from art_vit.studies.records import Cell, Outcome, Task, digest
 
 FORMAT_VERSION = 1
 _FACTS = b"art_vit"
 
 
 def tasks_of(cell: Cell, image_sets: dict[str, Any], shard_size: int) -> list[Task]:
-    indices, labels = (np.asarray(image_sets[cell.image_set][key], np.int64) for key in ("indices", "labels"))
+    images = image_sets[PROTOCOLS[cell.kind].image_set]
+    indices, labels = (np.asarray(images[key], np.int64) for key in ("indices", "labels"))
     parts = [slice(start, start + shard_size) for start in range(0, len(indices), shard_size)]
     return [Task(cell, number, indices[part], labels[part]) for number, part in enumerate(parts)]
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from art_vit.studies.schema import Data, Study
+from art_vit.studies.schema import Study
+from art_vit.studies.sections import Data
 
 MAX_FILE_BYTES = 1_000_000
 StudyLike = Study | Mapping[str, Any] | str | Path
@@ -46,6 +47,8 @@ def _read(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise ValueError(f"{path} nests its lists or tables hundreds deep. A study needs fewer than ten.") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(
             f'{path} is not valid TOML: {error}. Text and fractions need straight quotes, as in eps = "8/255", and '

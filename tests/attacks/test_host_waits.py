@@ -40,7 +40,7 @@ class CountingCalls(Linear):
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("name", ["Square", "NES", "SimBA", "RayS", "HopSkipJump", "GeoDA", "Boundary"])
-def test_the_same_result_with_few_waits(name, precision):
+def test_the_same_result_with_at_most_two_waits_a_call(name, precision):
     attack = ATTACKS[name](wrap(CountingCalls(W, 4.0), SHAPE, 2, precision=precision), max_queries=100)
     expected, queries = attack.generate(X, Y), attack.queries
     CountingCalls.calls = 0
@@ -49,4 +49,9 @@ def test_the_same_result_with_few_waits(name, precision):
     np.testing.assert_allclose(x_adv, expected, atol=1e-5)
     np.testing.assert_array_equal(attack.queries, queries)
     # A run also waits a few times as it starts and ends.
-    assert mode.waits <= (2 if precision == "float32" else 3) * CountingCalls.calls + 15
+    assert mode.waits <= 2 * CountingCalls.calls + 15
+
+
+def test_scores_of_nan_are_still_an_error():
+    with pytest.raises(FloatingPointError, match="NaN"), AsOnAGpu():
+        ATTACKS["Square"](wrap(Linear(W * np.nan), SHAPE, 2)).generate(X, Y)

@@ -119,7 +119,6 @@ def test_a_bridged_attack_takes_new_settings_and_survives_bad_ones():
         (lambda m: attacks.SimBA(m, attack="px", freq_dim=8), "`freq_dim`"),
         (lambda m: attacks.RayS(m, channels_first=False), "`channels_first`"),
         (lambda m: attacks.Square(m, max_queries=10**30), "at most 1,000,000,000"),
-        (lambda m: attacks.SAGA(m, attention="rollout"), "no member has attention"),
         (lambda m: attacks.ARC(m, targeted=True, nb_rivals=4), "`nb_rivals`"),
     ],
 )
@@ -168,3 +167,8 @@ def test_no_matrix_of_classes_by_classes_is_made(name, options, monkeypatch):
     model = nn.Sequential(Linear(W, 0.5))
     x_adv = attacks.TorchAttack(wrap(model, SHAPE, 2), name, verbose=False, **options).generate(X, Y)
     assert (model(torch.tensor(x_adv)).argmax(1) == 1).all() and model[0].w.grad is None
+
+
+def test_attention_that_no_member_has_is_warned_of():
+    with pytest.warns(UserWarning, match="no member has attention"):
+        attacks.SAGA(cnn(), attention="rollout")

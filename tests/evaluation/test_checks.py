@@ -112,7 +112,7 @@ def test_a_figure_is_within_three_points_of_the_truth_or_void(seed):
     assert result.void or abs(result.robust_accuracy - truth) <= 0.03, (name, description, truth)
 
 
-@pytest.mark.parametrize("scale", [0.01, 0.3, 6, 30, 1000])
+@pytest.mark.parametrize("scale", [0.001, 0.1, 6, 30, 1000])
 def test_the_same_holds_for_scaled_logits_of_ten_classes(scale):
     result = attacked(model(linear(10), lambda z: scale * z), eps=0.08, count=200)
     assert result.void or abs(result.robust_accuracy - exact_robust_accuracy(10, 0.08, 0, 200)) <= 0.03

@@ -8,9 +8,9 @@ import pytest
 import timm
 
 from art_vit.attacks.adapters.presets import STEPS
+from art_vit.attacks.declaration import ATTACKS
 from art_vit.reports.findings import findings
 from art_vit.studies import load_study, run_study
-from art_vit.studies.attack_names import QUERY_ATTACKS
 from art_vit.studies.cells import check_size
 from art_vit.studies.validation import validated
 
@@ -76,7 +76,7 @@ def test_every_cell_of_a_file_builds_and_it_runs_shrunk(path, tmp_path):
     for defence in study["defences"]:
         defence["strengths"] = None
     for attack in study["attacks"]:
-        if attack["name"] in QUERY_ATTACKS:
+        if ATTACKS[attack["name"]].declaration.has_budget:
             attack["max_queries"] = 4
         elif attack["name"] in STEPS:
             attack["max_iter"] = 1

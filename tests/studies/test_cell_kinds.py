@@ -3,11 +3,11 @@ import pytest
 
 from art_vit import Ensemble, VisionClassifier
 from art_vit.attacks import BalancedSAGA, SubstituteAttack
+from art_vit.attacks.declaration import ATTACKS
 from art_vit.data import open_dataset
 from art_vit.evaluation import compare_ensemble_attacks, transfer_matrix
 from art_vit.reports.findings import findings
 from art_vit.studies import dry_run, load_run, run_study
-from art_vit.studies.attack_names import _KNOWN
 
 
 @pytest.fixture
@@ -27,7 +27,8 @@ def inputs(materials, result):
 def test_every_attack_runs_by_name_inside_its_radius(study, tmp_path):
     short = [{"name": name, "max_iter": 2} for name in ("PGD", "MIM", "APGD", "CW", "Auto-SAGA", "ARC")]
     short += [{"name": name, "max_iter": 2} for name in ("SAGA", "Basic", "BalancedSAGA", "art:BasicIterativeMethod")]
-    plain = [name for name in _KNOWN if name not in {"AutoAttack", "Substitute", *(each["name"] for each in short)}]
+    alone = [name for name, attack in ATTACKS.items() if "surrogate" not in attack.declaration.needs]
+    plain = [name for name in alone if name not in {"AutoAttack", "Substitute", *(each["name"] for each in short)}]
     others = [{"name": "torchattacks:PGDL2", "steps": 2}, {"name": "FGSM", "targeted": True}]
     others += [{"name": "FGSM", "bpda": "vit"}, {"name": "Square", "preset": "gu2023"}]
     study |= {"defences": [], "attacks": short + plain + others, "data": {**study["data"], "images": 2}}
@@ -36,7 +37,9 @@ def test_every_attack_runs_by_name_inside_its_radius(study, tmp_path):
     found = {result.cell.attack: result for result in run.select("attack")}
     assert len(found) == len(study["attacks"])
     for name, result in found.items():
-        assert result.columns["valid"].all() or name.startswith(("CW", "SimBA", "HSJA", "GeoDA", "Boundary")), name
+        assert result.columns["valid"].all() or name.startswith(("CW", "SimBA", "HSJA", "GeoDA", "Boundary", "FMN")), (
+            name
+        )
         assert result.columns.get("queries", np.zeros(1)).max() <= 12 or "gu2023" in name
     assert found["Square (gu2023)"].cell.radius == "L∞ 0.03"
     assert found["Square (gu2023)"].columns["queries"].max() > 12  # The study's budget does not cut a preset short.
@@ -108,7 +111,7 @@ def test_an_audit_keeps_its_threat_models_apart(study, tmp_path):
     study |= {"attacks": [], "audits": audit, "data": {**study["data"], "images": 4}, "shard_size": 2}
     found = run_study(study, tmp_path).select("audit")[0].value
     assert list(found.threat_models) == ["queries", "public_weights", "white_box"]
-    assert len(found["queries"].attacks) == 6
+    assert len(found["queries"].attacks) == 7
     assert found["white_box"].worst_case.held.tolist() == [0] * 4
 
 

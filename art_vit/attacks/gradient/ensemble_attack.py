@@ -1,5 +1,6 @@
 """The base of the white-box attacks on all members of an ensemble."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -195,4 +196,4 @@ class EnsembleAttack(EvasionAttack):
         members = self.member_estimators()
         asked_for_attention = self.attention and not isinstance(self.attention, WhereItApplies)
         if asked_for_attention and not any(as_tensor_classifier(member).has_attention for member in members):
-            raise ValueError(f"`attention` is {self.attention!r}, but no member has attention. Pass attention=None.")
+            warnings.warn(f"`attention` is {self.attention!r}, but no member has attention to use.", stacklevel=2)

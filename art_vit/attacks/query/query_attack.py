@@ -28,13 +28,14 @@ from art_vit.attacks.base import (
     scale_defaults,
 )
 from art_vit.attacks.declaration import Cost, Declaration
-from art_vit.attacks.geometry import norm_order, per_image
+from art_vit.attacks.geometry import norm_order, per_image, within_radius
 from art_vit.attacks.query.search import CLEARANCES, LabelSearch, ScoreSearch, Search, SearchProblem
 from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.defences.aaa import mirror_margin
 from art_vit.estimators.inputs import checked_images, to_tensor
 from art_vit.estimators.oracle import Budget, Oracle
 from art_vit.estimators.precision import full_precision
+from art_vit.estimators.scores import checking_scores_later
 from art_vit.estimators.views import Answers
 from art_vit.progress import progress
 
@@ -120,7 +121,7 @@ class QueryAttack(EvasionAttack):
 
     def success_curve(self, eps: float) -> np.ndarray:
         """The share of images with an adversarial point within `eps`, after each of `checkpoints` queries."""
-        return (self.distances <= eps * (1 + 1e-5) + 1e-6).mean(0)
+        return within_radius(self.distances, eps, pixel_span(self.estimator)).mean(0)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -146,7 +147,7 @@ class QueryAttack(EvasionAttack):
         groups = np.array_split(np.arange(len(x)), math.ceil(len(x) / self._group_size()))
         total = len(x) * self.max_queries
         bar = progress(title=type(self).__name__, total=total, unit="query", unit_scale=True, verbose=self.verbose)
-        with bar, full_precision(exact):
+        with bar, full_precision(exact), checking_scores_later():
             for group in groups:
                 budget = Budget(self.max_queries, self.repeats, self.batch_size, bar.update)
                 oracle = Oracle(answers, len(group), self._is_channels_first(), budget)

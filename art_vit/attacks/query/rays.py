@@ -17,6 +17,8 @@ from art_vit.attacks.query.selection import put
 from art_vit.checks import check_number
 from art_vit.estimators.oracle import Oracle
 
+_GOLDEN_STEP = 633  # of 1024
+
 
 @register_attack("RayS")
 class RayS(QueryAttack):
@@ -89,7 +91,13 @@ class RayS(QueryAttack):
 
     def _along(self, search: LabelSearch, ids: Tensor, signs: Tensor, length: Tensor) -> Tensor:
         points = search.clean[ids]
-        return search.clip(points.addcmul_(signs.view_as(points).float(), per_image(length, points)))
+        reach = per_image(length, points)
+        if search.grain and search.eps >= search.grain:
+            # Rounding would move all pixels to the next grey level at once, and hide any smaller gain.
+            # Here they move one by one, in an order that the golden ratio spreads over the image.
+            turn = (torch.arange(points[0].numel(), device=search.device) * _GOLDEN_STEP % 1024 + 0.5) / 1024
+            reach = (reach / search.grain + turn.view_as(points[0])).floor_() * search.grain
+        return search.clip(points.addcmul_(signs.view_as(points).float(), reach))
 
     def _check_params(self) -> None:
         super()._check_params()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from art_vit.attacks.geometry import lengths, per_image
+from art_vit.attacks.geometry import lengths, per_image, within_radius
 from art_vit.attacks.query.selection import add_rows as add_rows
 from art_vit.attacks.query.selection import probe_batches as probe_batches
 from art_vit.attacks.query.selection import put, reads_are_free
@@ -108,7 +108,7 @@ class Search:
         self.distance[ids] = torch.minimum(distance, self.distance[ids])
         from_now = self._problem.checkpoints >= spent[:, None]
         self.curve[ids] = torch.where(from_now, self.distance[ids, None], self.curve[ids])
-        inside = distance.isfinite() if eps is None else distance <= eps * (1 + 1e-5) + 1e-6 * self.span
+        inside = distance.isfinite() if eps is None else within_radius(distance, eps, self.span)
         put(self.first_success, ids, inside & (self.first_success[ids] < 0), spent)
 
     def _reached(self, ids: Tensor, logits: Tensor) -> Tensor:

@@ -1,0 +1,186 @@
+"""What protocols plan their cells with: models at each setting of their defences, as plain data."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from art_vit.defences.building import RangeLike, range_of, strength_argument
+from art_vit.evaluation.constraint import GREY_LEVELS, norm_text
+from art_vit.models import Pretrained
+from art_vit.studies import plug_ins
+from art_vit.studies.names import defence_kind, defence_reference, make_defence, parsed_strength, split_defences
+from art_vit.studies.records import NO_DEFENCE, Cell, DefencePart, DefendedMember, Target, Work
+from art_vit.studies.sections import DefenceSection, Settings
+
+NB_USUAL_STRENGTHS = 5
+# From an estimator, images, labels and a batch size to a result that JSON holds.
+HeldOutSearch = Callable[[Any, np.ndarray, np.ndarray, int], Any]
+
+
+class Tuner(Protocol):
+    """Finds the settings that depend on measurements."""
+
+    def strength(self, model: str, part: DefencePart, drop: float, limits: RangeLike | None) -> float | None: ...
+
+    def on_held_out(self, name: str, target: Target, count: int, settings: Any, search: HeldOutSearch) -> Any: ...
+
+
+class DefendedTarget(NamedTuple):
+    """A model with one setting of a defence: the `series`, such as SND, at a `strength`."""
+
+    model: str
+    series: str
+    strength: str
+    target: Target
+
+
+class Planner:
+    """Without a `tuner`, default settings stand in for those that need measurements."""
+
+    def __init__(self, study: Settings, models: Mapping[str, Pretrained], tuner: Tuner | None = None) -> None:
+        self.study, self.models, self.tuner = study, models, tuner
+        self.notes: list[str] = []
+        self.searches: set[tuple[str, str, float]] = set()
+
+    def target(self, name: str, defences: list[DefencePart] | None = None) -> Target:
+        """Defences on an ensemble go to each member, after its own."""
+        ensemble = self.study.ensembles.get(name)
+        if ensemble is None:
+            return {"members": [{"model": name, "defences": defences or []}]}
+        members: list[DefendedMember] = [
+            {"model": member.model, "defences": self._parts(member.model, member.defence) + (defences or [])}
+            for member in ensemble.members
+        ]
+        return {"members": members, "rule": ensemble.rule, "input_shape": ensemble.input_shape}
+
+    def all_settings(self, model: str) -> Iterator[DefendedTarget]:
+        """The model as it is, and then with each of the study's defences that applies to it."""
+        yield DefendedTarget(model, NO_DEFENCE, "", self.target(model))
+        for section in self.study.defences:
+            if model in (section.models or self.study.models):
+                yield from (each for each in self.settings(model, section) if each.series != NO_DEFENCE)
+
+    def settings(self, model: str, section: DefenceSection) -> Iterator[DefendedTarget]:
+        for strength in self._strengths(model, section):
+            parts = self._parts(model, section.name, strength, section.options)
+            series = NO_DEFENCE
+            if parts:
+                series = section.label or labelled("+".join(part["name"] for part in parts), parts[0]["options"])
+            yield DefendedTarget(model, series, _strength_text(parts), self.target(model, parts))
+
+    def clean_cell(self, setting: DefendedTarget) -> Cell[Work]:
+        work: Work = {"target": setting.target, "draws": self.study.clean_draws}
+        return Cell("clean", setting.model, work, setting.series, setting.strength)
+
+    def default_radius(self, target: Target, norm: float) -> float:
+        if norm == math.inf:
+            return self.study.eps
+        if norm != 2:
+            raise ValueError(f"The {norm_text(norm)} norm has no default radius. Give the attack `eps`.")
+        shape = target.get("input_shape") or self.models[target["members"][0]["model"]].input_shape
+        # An L2 radius of 5 at 3×224×224, and the same change per pixel at other sizes.
+        return self.study.eps_l2 or float(f"{5 * math.sqrt(math.prod(shape) / 150_528):.2g}")
+
+    def other_models(self, target: Target) -> list[str]:
+        """The surrogates of an attacker for whom the study names none."""
+        own = [member["model"] for member in target["members"]]
+        if others := [name for name in self.study.models if name not in own]:
+            return others
+        raise ValueError(f"An attack on {' + '.join(own)} needs another model. Add one, or name it in `surrogates`.")
+
+    def class_index(self, target_class: int | str) -> int:
+        model = next((each for each in self.models.values() if each.class_names), next(iter(self.models.values())))
+        return class_named(target_class, model.class_names, model.nb_classes)
+
+    def _side(self, model: str) -> int:
+        first = self.study.ensembles[model].members[0].model if model in self.study.ensembles else model
+        return min(self.models[first].input_shape[1:])
+
+    def _parts(self, model: str, text: str, strength: Any = None, options: Any = None) -> list[DefencePart]:
+        """`strength` goes to the parts that have none, and `options` to the first part."""
+        parts = []
+        for position, (name, own) in enumerate(split_defences(text)):
+            kind, given = defence_kind(name), dict(options or {}) if position == 0 else {}
+            wanted, argument = strength if own is None else own, strength_argument(kind) or ""
+            made = make_defence(name, wanted, self._side(model), **given)
+            asked = parsed_strength(given.pop(argument, wanted))
+            # Ours hold their strength as it is stored. Another's attribute of that name may hold anything.
+            value = getattr(made, argument, None)
+            if not _is_numeric(value) or (asked is not None and _as_data(value) != asked):
+                value = asked
+            part: DefencePart = {"name": plug_ins.short_name(name), "strength": _as_data(value), "options": given}
+            if reference := defence_reference(name):
+                part["plug_in"] = plug_ins.stamp(reference)
+            parts.append(part)
+        return parts
+
+    def _strengths(self, model: str, section: DefenceSection) -> list[Any]:
+        names = [name for name, own in split_defences(section.name) if own is None]
+        if section.max_drop is None and section.strengths != ["paper"]:
+            return section.strengths or [None]
+        ranges = [range_of(defence_kind(name), section.strength_range) for name in names]
+        if section.max_drop is None:
+            spreads = [each.spread(NB_USUAL_STRENGTHS, self._side(model)) for each in ranges]
+            if any(other != spreads[0] for other in spreads):
+                raise ValueError(f"The parts of {section.name} have different ranges. List the `strengths`.")
+            return spreads[0]
+        if model in self.study.ensembles:
+            raise ValueError(f"`max_drop` works on single models, and {model} is an ensemble. Give `strengths`.")
+        weakest = ranges[0].spread(2, self._side(model))[0]
+        self.searches.add((model, section.name, section.max_drop))
+        if self.tuner is None:
+            return [weakest]
+        (part,) = self._parts(model, names[0], weakest, section.options)
+        found = self.tuner.strength(model, part, section.max_drop, section.strength_range)
+        if found is None:
+            self.notes.append(
+                f"{part['name']} on {model} is left out: even its weakest setting costs more than "
+                f"{section.max_drop * 100:g} points of clean accuracy."
+            )
+        return [] if found is None else [found]
+
+
+def count_settings(study: Settings, model: str) -> int:
+    defences = [each for each in study.defences if model in (each.models or study.models)]
+    return 1 + sum(
+        NB_USUAL_STRENGTHS if each.strengths == ["paper"] else len(each.strengths or [0]) for each in defences
+    )
+
+
+def class_named(wanted: int | str, class_names: list[str] | None, nb_classes: int) -> int:
+    """A class by its index or by its name. `tabby` finds `tabby, tabby cat`."""
+    if isinstance(wanted, int) and 0 <= wanted < nb_classes:
+        return wanted
+    spellings = [[name.casefold(), *name.casefold().split(", ")] for name in class_names or []]
+    found = [index for index, each in enumerate(spellings) if str(wanted).casefold() in each]
+    if len(found) != 1:
+        problem = f"fits the classes {found}" if found else "is no class of the model"
+        raise ValueError(f"The target {wanted!r} {problem}. Give its index, from 0 to {nb_classes - 1}.")
+    return found[0]
+
+
+def radius_label(eps: float, norm: float = math.inf) -> str:
+    levels = eps * GREY_LEVELS
+    in_levels = norm == math.inf and eps < 1 and abs(levels - round(levels)) < 1e-9
+    return f"{norm_text(norm)} " + (f"{levels:.0f}/{GREY_LEVELS}" if in_levels else f"{eps:.4g}")
+
+
+def labelled(name: str, options: Mapping[str, Any]) -> str:
+    shown = [str(value) if key == "preset" else f"{key}={value}" for key, value in options.items()]
+    return f"{name} ({', '.join(shown)})" if shown else name
+
+
+def _is_numeric(value: Any) -> bool:
+    values = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(each, int | float) and not isinstance(each, bool) for each in values)
+
+
+def _as_data(strength: Any) -> Any:
+    return list(strength) if isinstance(strength, tuple) else strength
+
+
+def _strength_text(parts: list[DefencePart]) -> str:
+    strengths = [np.atleast_1d(part["strength"]) for part in parts if part["strength"] is not None]
+    return "+".join("/".join(f"{value:g}" for value in strength) for strength in strengths)

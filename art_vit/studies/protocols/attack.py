@@ -1,0 +1,428 @@
+"""Each attack on each model, at each setting of its defences."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, NotRequired, Self, TypedDict
+
+import numpy as np
+import torch
+from art.attacks import EvasionAttack
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+from art_vit.attacks import Declaration, QueryAttack, SubstituteAttack
+from art_vit.attacks.adapters.stock import declaration_of
+from art_vit.attacks.declaration import NamedAttack
+from art_vit.attacks.geometry import norm_order
+from art_vit.checks import check_choice
+from art_vit.data.streams import ImageStream
+from art_vit.estimators import BPDA, Ensemble, GradientAveraging
+from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.inputs import real_classes
+from art_vit.estimators.scores import are_probabilities
+from art_vit.estimators.views import Answers
+from art_vit.evaluation import Evaluation, evaluate
+from art_vit.evaluation.constraint import GREY_LEVELS, Constraint
+from art_vit.evaluation.gradient_checks import averages_draws, has_stand_in
+from art_vit.evaluation.verdicts import attack_warnings, own_radius, radius_warnings, review
+from art_vit.randomness import derive_seed, seeded
+from art_vit.studies import plug_ins
+from art_vit.studies.attack_names import attack_name, attack_reference, make_attack, named_attack, plugged_in
+from art_vit.studies.examples import best_example
+from art_vit.studies.model_sources import copy_name, substitute_name
+from art_vit.studies.planning import DefendedTarget, Planner, count_settings, labelled, radius_label
+from art_vit.studies.protocols import base
+from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
+from art_vit.studies.records import Cell, Outcome, PlugInStamp, Stored, Work, plain_target
+from art_vit.studies.sections import Count, DataSource, Names, Radius, Section, Settings, Weights, listed, study_folder
+from art_vit.studies.spelling import maybe_number
+from art_vit.studies.targets import Targets
+
+SECOND_COPY = "second_copy"
+# What the name "audit" stands for: under each threat model, the attacks that allow for a random defence.
+AWARE = "audit"
+_AWARE_ATTACKS: dict[str, dict[str, int]] = {
+    "LabelRegression": {},
+    "RayS": {},
+    "ScoreRegression": {},
+    "Square": {},
+    "PGD": {"nb_gradients": 20},
+    "BalancedSAGA": {"nb_gradients": 20},
+}
+_PRESET_BUDGET = 10_000
+# In input gradients: a third pass, for the weights, joins the forward and the backward one.
+_TRAINING_STEP = 1.5
+_SOFTMAX_WARNING = "The model returns probabilities, which weakens ART's gradient attacks. Remove its final softmax."
+_TRAINED_ON_TEST = (
+    "A substitute was trained on the study's own images, the attacked ones among them, so its attacker knows more than "
+    "the paper's. Give the substitute other `data`."
+)
+
+
+def _name(text: str, info: ValidationInfo) -> str:
+    return AWARE if text.lower() == AWARE else plug_ins.beside(study_folder(info), attack_name(text))
+
+
+class SubstituteSection(Section):
+    model: Weights
+    data: DataSource | None = None
+    split: str = "train"
+
+
+class AttackSection(Section):
+    """Other keys go to the attack's class."""
+
+    model_config = ConfigDict(extra="allow")
+    _short = "name"
+    name: Annotated[str, AfterValidator(_name)]
+    eps: Annotated[list[Radius], BeforeValidator(listed), Field(min_length=1)] | None = None
+    preset: str | None = None
+    nb_gradients: Count = 1
+    bpda: str | None = None
+    substitute: SubstituteSection | None = None
+    surrogates: Names | None = None
+    target: Annotated[int, Field(strict=True)] | str | None = None
+    label: str | None = None
+    models: Names | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (self.name == "Substitute") != (self.substitute is not None):
+            raise ValueError('The Substitute attack, and no other, needs `substitute = { model = "..." }`.')
+        for key in {"seed", "verbose", "batch_size"} & set(self.options):
+            raise ValueError(f"The study sets `{key}` for all attacks. Remove it here.")
+        if self.target is not None and self.options.get("targeted") is False:
+            raise ValueError("A `target` makes the attack targeted. Remove one of the two keys.")
+        if self.name == AWARE and (self.options or self.preset or self.label or self.bpda or self.surrogates):
+            raise ValueError(
+                '"audit" stands for several attacks. It takes `eps`, `target`, `nb_gradients` and `models`.'
+            )
+        return self
+
+    def expanded(self) -> list[Self]:
+        if self.name != AWARE:
+            return [self]
+        given = {"nb_gradients": self.nb_gradients} if self.nb_gradients > 1 else {}
+        return [
+            self.model_copy(update={"name": name, "nb_gradients": 1, **own, **(given if own else {})})
+            for name, own in _AWARE_ATTACKS.items()
+        ]
+
+
+class SubstituteWork(TypedDict):
+    model: str
+    source: str
+    split: str
+
+
+class AttackWork(Work):
+    attack: str
+    options: dict[str, Any]
+    eps: float
+    norm: str
+    nb_gradients: NotRequired[int]
+    bpda: NotRequired[str]
+    substitute: NotRequired[SubstituteWork]
+    surrogates: NotRequired[list[str]]
+    target_class: NotRequired[int]
+    plug_in: NotRequired[PlugInStamp]
+
+
+class Attacks(Protocol[AttackSection, AttackWork]):
+    kind = "attack"
+    key = "attacks"
+    section = AttackSection
+    order = 10
+
+    def check(self, section: AttackSection, study: Settings) -> None:
+        study.check_targets(section.models)
+        for name in section.surrogates or []:
+            check_choice("surrogates", name, study.models)
+        copied = [name for name, model in study.models.items() if model.second_copy]
+        if section.bpda != SECOND_COPY:
+            check_choice("bpda", section.bpda or study.targets[0], study.models)
+        elif lacking := [name for name in section.models or study.targets if name not in copied]:
+            raise ValueError(f"BPDA needs a `second_copy` of {', '.join(lacking)}. Add one, or limit its `models`.")
+
+    def own_models(self, study: Settings) -> list[Weights]:
+        return [section.substitute.model for section in self.sections(study) if section.substitute]
+
+    def count(self, study: Settings) -> int:
+        return sum(
+            count_settings(study, model) * len(section.eps or [0])
+            for model in study.targets
+            for section in self._sections_for(model, study)
+        )
+
+    def plan(self, planner: Planner) -> Iterator[Cell[Any]]:
+        for model in planner.study.targets:
+            for setting in planner.all_settings(model):
+                yield planner.clean_cell(setting)
+                for section in self._sections_for(model, planner.study):
+                    yield from _cells(section, setting, planner)
+
+    def _sections_for(self, model: str, study: Settings) -> list[AttackSection]:
+        return [each for own in self.sections(study) if model in (own.models or [model]) for each in own.expanded()]
+
+    def try_out(self, work: AttackWork, targets: Targets, study: Settings) -> None:
+        if float(work["norm"]) == math.inf:
+            base.check_radius(work["eps"])
+        if not _named(work, targets).declaration.takes_gradients and {"nb_gradients", "bpda"} & set(work):
+            raise ValueError("`nb_gradients` and `bpda` are for attacks that use gradients.")
+        if study.save == "png" and targets.estimator(work["target"]).input_shape[0] not in (1, 3):
+            raise ValueError('A PNG needs one or three channels. Use save = "exact".')
+        attack = built_attack(work, targets, study.batch_size)
+        if work["options"].get("targeted") and not getattr(attack, "targeted", False):
+            raise ValueError("The attack takes no target.")
+
+    def model_names(self, work: AttackWork) -> list[str]:
+        helpers = [work.get("bpda"), work["substitute"]["model"] if "substitute" in work else None]
+        return [*super().model_names(work), *filter(None, helpers), *work.get("surrogates", [])]
+
+    def key_parts(self, work: AttackWork, targets: Targets, study: Settings) -> tuple[Mapping[str, Any], str]:
+        if "substitute" not in work:
+            return work, study.save
+        return {**work, "substitute": _training_fingerprint(work["substitute"], targets)}, study.save
+
+    def notes(self, work: AttackWork, targets: Targets, own_images: Callable[[], str]) -> list[str]:
+        on_own_images = "substitute" in work and _training_fingerprint(work["substitute"], targets) == own_images()
+        return [_TRAINED_ON_TEST] * on_own_images
+
+    def runs_here(self, work: AttackWork) -> bool:
+        return "substitute" in work
+
+    def compute(self, work: AttackWork, shard: Shard) -> Outcome:
+        estimator, attack, x = shard.targets.estimator(work["target"]), _ready_attack(work, shard), shard.x
+        if shard.save == "png":
+            # The clean image is saved wherever it stands in for the example, so it must fit in 8 bits too.
+            x = (x * GREY_LEVELS).round() / np.float32(GREY_LEVELS)
+        result = evaluate(
+            estimator,
+            attack,
+            x,
+            shard.task.labels,
+            eps=work["eps"],
+            norm=float(work["norm"]),
+            draws=work["draws"],
+            seed=shard.seed,
+            targets=_target_classes(work, shard, real_classes(estimator)) if getattr(attack, "targeted", 0) else None,
+            as_png=shard.save == "png",
+            batch_size=shard.batch_size,
+        )
+        outcome = Outcome(dict(result.records), _facts(attack, estimator, work))
+        if isinstance(attack, QueryAttack):
+            outcome.columns["distances"], outcome.facts["checkpoints"] = attack.distances, attack.checkpoints.tolist()
+        if shard.save != "none":
+            outcome.x_adv = result.x_adv
+        if shard.task.number == 0:
+            outcome.example = best_example(estimator, x, result)
+            if "gradients" in outcome.facts["needs"] and are_probabilities(torch.from_numpy(estimator.predict(x[:1]))):
+                outcome.facts["warnings"].append(_SOFTMAX_WARNING)
+        return outcome
+
+    def read(self, stored: Stored[AttackWork]) -> Evaluation:
+        work = stored.cell.work
+        result = Evaluation(stored.columns, work["eps"], float(work["norm"]), work["draws"])
+        return review(result, stored.nb_classes, work["eps"] if stored.facts[0]["has_radius"] else None)
+
+    def void_reasons(self, value: Evaluation) -> list[str]:
+        return value.void
+
+    def price(self, work: AttackWork, pricing: Pricing) -> Price | None:
+        attack, target = built_attack(work, pricing.targets, pricing.batch_size), work["target"]
+        verdicts, cost = 2 * pricing.passes(target, work["draws"]), declaration_of(attack).cost
+        if isinstance(attack, SubstituteAttack):
+            return _substitute_price(attack, work, pricing, verdicts)
+        if cost is None:
+            return None
+        queries, gradients = cost(attack)
+        if "surrogates" in work:
+            others = [pricing.of(plain_target(name), gradients=gradients) for name in work["surrogates"]]
+            return Price(*np.sum([pricing.of(target, queries=queries, verdicts=verdicts), *others], axis=0))
+        averaged = pricing.passes(target, getattr(attack, "nb_draws", work.get("nb_gradients", 1)))
+        return pricing.of(target, queries=queries, gradients=gradients * averaged, verdicts=verdicts)
+
+    def revision(self, work: AttackWork) -> int:
+        own = 0 if "plug_in" in work else base.revision_of(named_attack(work["attack"]).declaration, work["options"])
+        return super().revision(work) + own
+
+    def would_differ(self, stored: Stored[AttackWork]) -> bool:
+        """The first judge dropped stray examples, and did not check the gradients of the images that held."""
+        if stored.cell.revision or self.revision(stored.cell.work) > base.JUDGE_REVISION:
+            return True
+        held = stored.columns["held"] > 0
+        return bool((held & (~stored.columns["valid"] | (stored.cell.threat == "gradients"))).any())
+
+    def was_misjudged(self, stored: Stored[AttackWork], targets: Targets) -> bool:
+        work = stored.cell.work
+        reads_scores = "scores" in _named(work, targets).declaration.needs
+        return super().was_misjudged(stored, targets) or (reads_scores and _has_coarse_scores(work, targets))
+
+
+def query_budget(cell: Cell[AttackWork]) -> int | None:
+    return cell.work["options"].get("max_queries")
+
+
+def attack_method(stored: Stored[AttackWork]) -> dict[str, str]:
+    """How the cell was attacked, for a report's section on the method."""
+    cell, work, facts = stored.cell, stored.cell.work, stored.facts[0]
+    given = work["options"] | {key: value for key, value in work.items() if key in ("nb_gradients", "target_class")}
+    settings = ", ".join(f"{key} = {value}" for key, value in given.items()) or "default settings"
+    if "training_queries" in facts:
+        settings += f"; {facts['training_queries']:,} queries to train"
+    if "plug_in" in work:
+        settings += f"; code SHA-256 {work['plug_in']['code'][:12]}"
+    method = {f"Attack {cell.attack}": f"{work['attack']}, {settings}"}
+    if "bpda" in work:
+        method[f"Backward pass of {cell.attack} on {cell.model}"] = work["bpda"]
+    elif facts.get("uses_bpda"):
+        method[f"Backward pass through {cell.defence}"] = "BPDA, since the defence has no gradient of its own"
+    if "surrogates" in work:
+        method[f"Surrogates of {cell.attack} on {cell.model}"] = ", ".join(work["surrogates"])
+    return method
+
+
+def needs_only_labels(stored: Stored[AttackWork]) -> bool:
+    return stored.facts[0].get("needs") == ["labels"]
+
+
+def is_unaware(stored: Stored[AttackWork]) -> bool:
+    """Whether the model is random, and the attack makes no allowance for that."""
+    work, facts = stored.cell.work, stored.facts[0]
+    # The first release noted nothing, and had no aware attack but those that averaged gradients.
+    draws = [work.get("nb_gradients", 1), *(work["options"].get(key, 1) for key in ("nb_draws", "eot_iter"))]
+    averaged = max(draws) > 1 or work["options"].get("version") == "rand"
+    return facts.get("is_random", False) and not facts.get("is_aware", averaged)
+
+
+def built_attack(work: AttackWork, targets: Targets, batch_size: int) -> EvasionAttack:
+    named, attacked, options = _named(work, targets), targets.estimator(work["target"]), dict(work["options"])
+    declaration = named.declaration
+    if "substitute" in work:
+        options["substitute"] = targets.plain(work["substitute"]["model"])
+        data = targets.training_data(work["substitute"]["source"], work["substitute"]["split"])
+        options["x_train"] = ImageStream(data, attacked)
+    if "surrogates" in work:
+        surrogates = [targets.plain(name) for name in work["surrogates"]]
+        if declaration.needs == ("surrogate",):
+            attacked = Ensemble(surrogates, input_shape=attacked.input_shape)
+        else:
+            options["surrogates"] = surrogates
+    if "bpda" in work:
+        attacked = BPDA(attacked, targets.plain(work["bpda"]))
+    if "nb_gradients" in work and declaration.sees_members:
+        options.setdefault("nb_draws", work["nb_gradients"])
+    elif "nb_gradients" in work and not attacked.is_deterministic:
+        attacked = GradientAveraging(attacked, work["nb_gradients"])
+    settings = {"batch_size": batch_size, "verbose": False, **({"eps": work["eps"]} if declaration.has_radius else {})}
+    return make_attack(named, work["attack"], attacked, settings, options)
+
+
+def _named(work: AttackWork, targets: Targets) -> NamedAttack:
+    if "plug_in" in work:
+        return plugged_in(targets.plug_in(work["plug_in"]["reference"]), work["attack"])
+    return named_attack(work["attack"])
+
+
+def _cells(section: AttackSection, setting: DefendedTarget, planner: Planner) -> Iterator[Cell[AttackWork]]:
+    study, name, reference = planner.study, plug_ins.short_name(section.name), attack_reference(section.name)
+    named = plugged_in(plug_ins.load(reference), name) if reference else named_attack(name)
+    declaration, options = named.declaration, _options(section, named, study.max_queries)
+    norm, preset_eps = norm_order(options.get("norm", declaration.norms[0])), options.pop("eps", None)
+    work = AttackWork(target=setting.target, draws=study.draws, attack=name, options=options, eps=0, norm=f"{norm:g}")
+    if reference:
+        work["plug_in"] = plug_ins.stamp(reference)
+    if section.nb_gradients > 1:
+        work["nb_gradients"] = section.nb_gradients
+    if section.bpda:
+        work["bpda"] = copy_name(setting.model) if section.bpda == SECOND_COPY else section.bpda
+    if section.substitute:
+        model, data = substitute_name(section.substitute.model), section.substitute.data or study.data.source
+        work["substitute"] = {"model": model, "source": data, "split": section.substitute.split}
+    if section.target is not None:
+        work["target_class"], options["targeted"] = planner.class_index(section.target), True
+    if "surrogate" in declaration.needs:
+        work["surrogates"] = section.surrogates or planner.other_models(setting.target)
+    elif section.surrogates:
+        raise ValueError(f"{name} uses no `surrogates`. BSR, MEF and GFCS do.")
+    shown = {**section.model_dump(include={"preset"}, exclude_defaults=True), **section.options}
+    shown |= section.model_dump(include={"nb_gradients", "bpda", "target"}, exclude_defaults=True)
+    shown |= {"surrogates": "+".join(section.surrogates)} if section.surrogates else {}
+    names = setting.series, setting.strength, section.label or labelled(name, shown)
+    for eps in section.eps or [preset_eps or planner.default_radius(setting.target, norm)]:
+        yield Cell("attack", setting.model, {**work, "eps": eps}, *names, radius_label(eps, norm), _threat(declaration))
+
+
+def _options(section: AttackSection, named: NamedAttack, max_queries: int) -> dict[str, Any]:
+    """The preset, or else the study's budget, under the attack's own options."""
+    given = {key: maybe_number(value) for key, value in section.options.items()}
+    if section.preset is None:
+        return {"max_queries": max_queries, **given} if named.declaration.has_budget else given
+    if not named.presets:
+        raise ValueError(f"{section.name} has no presets: its defaults are the paper's. Remove `preset`.")
+    check_choice("preset", section.preset, named.presets)
+    # The study's budget would cut the paper's attack short, and leave it the paper's name.
+    return {"max_queries": _PRESET_BUDGET, **named.presets[section.preset], **given}
+
+
+def _threat(declaration: Declaration) -> str:
+    return next((access for access in ("gradients", "surrogate") if access in declaration.needs), "queries")
+
+
+def _training_fingerprint(substitute: SubstituteWork, targets: Targets) -> str:
+    return targets.training_fingerprint(substitute["source"], substitute["split"])
+
+
+def _ready_attack(work: AttackWork, shard: Shard) -> EvasionAttack:
+    """A substitute is trained once for all the cell's shards."""
+    if "substitute" not in work:
+        return built_attack(work, shard.targets, shard.batch_size)
+    wanted = shard.task.cell.key, shard.batch_size
+    if shard.kept.get("trained for") != wanted:
+        attack = built_attack(work, shard.targets, shard.batch_size)
+        # The cell's seed, not the shard's: a resumed run must train the same substitute again.
+        with seeded(shard.study_seed, "substitute", base.seed_role(work)):
+            attack.train()
+        shard.kept.update({"trained for": wanted, "substitute": attack})
+    return shard.kept["substitute"]
+
+
+def _target_classes(work: AttackWork, shard: Shard, nb_classes: int) -> np.ndarray:
+    if "target_class" in work:
+        return np.full(len(shard.x), work["target_class"])
+    offsets = [1 + derive_seed(shard.study_seed, "target", index) % (nb_classes - 1) for index in shard.task.indices]
+    return (shard.task.labels + np.array(offsets)) % nb_classes
+
+
+def _facts(attack: EvasionAttack, estimator: TensorClassifier, work: AttackWork) -> dict[str, Any]:
+    declaration = declaration_of(attack)
+    withstands_noise = declaration.withstands_noise is not None and declaration.withstands_noise(attack)
+    facts = {
+        "has_radius": own_radius(attack) is not None,
+        "needs": list(declaration.needs),
+        "is_aware": bool(withstands_noise or averages_draws(attack) or declaration.needs == ("surrogate",)),
+        "uses_bpda": "gradients" in declaration.needs and has_stand_in(estimator),
+        "warnings": attack_warnings(estimator, attack) + radius_warnings(Constraint.of(estimator, work["eps"])),
+    }
+    if declaration.sees_members and "surrogates" not in work:
+        # It takes every member's gradient, so the random choice among them hides nothing from it.
+        facts["is_random"] = not all(Answers(each).is_deterministic for each in attack.member_estimators())
+    if isinstance(attack, SubstituteAttack):
+        facts["training_queries"] = attack.total_queries
+    return facts
+
+
+def _has_coarse_scores(work: AttackWork, targets: Targets) -> bool:
+    """Whether scores tie, as those of a model that gives only labels, rounded scores or its top classes do."""
+    estimator = targets.estimator(work["target"])
+    with seeded(0, "probe"):
+        scores = estimator.predict(np.random.random((2, *estimator.input_shape)).astype(np.float32))
+    return len(np.unique(scores)) <= scores.size / 2
+
+
+def _substitute_price(attack: SubstituteAttack, work: AttackWork, pricing: Pricing, verdicts: int) -> Price:
+    """Each round doubles the training set, and the attacked images share that cost."""
+    owned, growth = attack.share * len(attack.x_train) / pricing.nb_images, 2**attack.nb_rounds
+    steps, crafted = attack.nb_epochs * owned * (2 * growth - 1), owned * (growth - 1) + attack.max_iter
+    training = pricing.of(plain_target(work["substitute"]["model"]), gradients=_TRAINING_STEP * steps + crafted)
+    asking = pricing.of(work["target"], verdicts=owned * growth + verdicts)
+    return Price(owned * growth, steps + crafted, training.seconds + asking.seconds)

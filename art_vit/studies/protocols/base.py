@@ -1,0 +1,194 @@
+"""What a protocol must say."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from art_vit.attacks.declaration import ATTACKS, Declaration
+from art_vit.evaluation import Share
+from art_vit.evaluation.faults import FAULT_COLUMNS
+from art_vit.studies.planning import Planner
+from art_vit.studies.records import Cell, Outcome, Stored, Target, Task, WorkType, digest, without_paths
+from art_vit.studies.sections import Section, Settings, Weights
+from art_vit.studies.targets import Targets
+
+SectionType = TypeVar("SectionType", bound=Section)
+# Raised when a correction of the judge or its checks changes results. Stored cells of a lower one are outdated.
+JUDGE_REVISION = 1
+
+
+@dataclass
+class Shard:
+    """A task with its images. `seed` is the shard's own, and `kept` lasts for as long as the worker does."""
+
+    task: Task
+    x: np.ndarray
+    seed: int
+    batch_size: int
+    targets: Targets
+    study_seed: int
+    save: str
+    kept: dict[str, Any]
+
+
+class Rates(NamedTuple):
+    """The seconds that one image takes in a query, in a float32 verdict and in a gradient."""
+
+    query: float
+    verdict: float
+    gradient: float
+
+
+class Price(NamedTuple):
+    """The most that one image of a cell takes."""
+
+    queries: float
+    gradients: float
+    seconds: float
+
+
+class Pricing(NamedTuple):
+    targets: Targets
+    rates: Callable[[Target], Rates]
+    nb_images: int
+    batch_size: int
+
+    def passes(self, target: Target, draws: int) -> int:
+        return 1 if self.targets.estimator(target).is_deterministic else draws
+
+    def of(self, target: Target, *, queries: float = 0, gradients: float = 0, verdicts: float = 0) -> Price:
+        rates = self.rates(target)
+        return Price(queries, gradients, queries * rates.query + gradients * rates.gradient + verdicts * rates.verdict)
+
+
+class Protocol(ABC, Generic[SectionType, WorkType]):
+    """One kind of cell. A subclass registers itself under its `kind`.
+
+    :cvar key: The study file's key, which takes one `section` or a list of them.
+    :cvar order: Protocols are planned, and shown, in this order.
+    :cvar image_set: `"attacked"`, or `"clean"` for the images that were chosen without regard to the answers.
+    """
+
+    kind: ClassVar[str]
+    key: ClassVar[str] = ""
+    section: ClassVar[type[Section]] = Section
+    order: ClassVar[int] = 100
+    image_set: ClassVar[str] = "attacked"
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        protocols = sorted([*PROTOCOLS.values(), cls()], key=lambda protocol: protocol.order)
+        PROTOCOLS.clear()
+        PROTOCOLS.update({protocol.kind: protocol for protocol in protocols})
+
+    def sections(self, study: Settings) -> list[SectionType]:
+        return getattr(study, self.key, [])
+
+    def check(self, section: SectionType, study: Settings) -> None:
+        """Raise `ValueError` where the section does not fit the rest of the study."""
+
+    def own_models(self, study: Settings) -> list[Weights]:
+        """Models that the sections bring, to be loaded under `substitute_name` with the study's number of classes."""
+        return []
+
+    def count(self, study: Settings) -> int:
+        """The cells that `plan` will give, told before any model is loaded."""
+        return len(self.sections(study))
+
+    @abstractmethod
+    def plan(self, planner: Planner) -> Iterator[Cell[Any]]: ...
+
+    def try_out(self, work: WorkType, targets: Targets, study: Settings) -> None:
+        """Build what the cell needs, so that a fault shows before any work."""
+        targets.estimator(work["target"])
+
+    def model_names(self, work: WorkType) -> list[str]:
+        """The models whose weights decide the result."""
+        return members_of(work["target"])
+
+    def key_parts(self, work: WorkType, targets: Targets, study: Settings) -> tuple[Mapping[str, Any], str | None]:
+        """The work as it enters the cell's key, and how its examples are saved."""
+        return work, None
+
+    def notes(self, work: WorkType, targets: Targets, own_images: Callable[[], str]) -> list[str]:
+        """Warnings that are known before any work. `own_images` gives the fingerprint of the study's images."""
+        return []
+
+    def runs_here(self, work: WorkType) -> bool:
+        """Whether the cell reads files that only the machine that runs the command is known to have."""
+        return False
+
+    @abstractmethod
+    def compute(self, work: WorkType, shard: Shard) -> Outcome: ...
+
+    @abstractmethod
+    def read(self, stored: Stored[WorkType]) -> Any:
+        """The result of the shards that are done."""
+
+    def void_reasons(self, value: Any) -> list[str]:
+        """Why some or all of a result's figures are void."""
+        return []
+
+    def figures(self, value: Any) -> dict[str, Share]:
+        """What the report lists of a result, for a protocol that has no table of its own there."""
+        return {}
+
+    def price(self, work: WorkType, pricing: Pricing) -> Price | None:
+        """None where it cannot be told beforehand."""
+        return None
+
+    def search_seconds(self, study: Settings, rates: Callable[[Target], Rates]) -> float:
+        """What planning spends on measurements of its own."""
+        return 0.0
+
+    def revision(self, work: WorkType) -> int:
+        return JUDGE_REVISION
+
+    def would_differ(self, stored: Stored[WorkType]) -> bool:
+        """For a cell of an earlier revision: whether today's code might give another result."""
+        return True
+
+    def was_misjudged(self, stored: Stored[WorkType], targets: Targets) -> bool:
+        """For such a cell: whether the model, now that it is at hand, shows what its records cannot."""
+        seemed_steady = not all(facts["is_random"] for facts in stored.facts)
+        return seemed_steady and not targets.estimator(stored.cell.work["target"]).is_deterministic
+
+
+PROTOCOLS: dict[str, Protocol[Any, Any]] = {}
+
+
+def members_of(*targets: Target) -> list[str]:
+    return [member["model"] for target in targets for member in target["members"]]
+
+
+def seed_role(work: Mapping[str, Any]) -> str:
+    """The work without its paths and its plug-ins' code, so that moving or editing a file changes no draw."""
+    return digest(without_paths({key: value for key, value in work.items() if key != "substitute"}, keep_code=False))
+
+
+def revision_of(declaration: Declaration, options: Mapping[str, Any]) -> int:
+    return declaration.revision(options) if callable(declaration.revision) else declaration.revision
+
+
+def attacks_revision(names: Iterable[str]) -> int:
+    """The corrections that our attacks of those names have had."""
+    return sum(revision_of(ATTACKS[name].declaration, {}) for name in names)
+
+
+def check_radius(eps: float) -> None:
+    if eps > 1:
+        raise ValueError(f'Pixels run from 0 to 1, so this radius allows any image. Did you mean "{eps:g}/255"?')
+
+
+def stacked_faults(found: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The checks' findings for several attacks, as columns (image, attack)."""
+    found = list(found)
+    return {column: np.stack([each[column] for each in found], 1) for column in FAULT_COLUMNS}
+
+
+def faults_at(stored: Stored[Any], position: int) -> dict[str, np.ndarray]:
+    """Empty for a cell that was computed before there were checks."""
+    return {column: stored.columns[column][:, position] for column in FAULT_COLUMNS if column in stored.columns}

@@ -1,0 +1,37 @@
+"""Clean accuracy, on images that were chosen without regard to the answers."""
+
+from collections.abc import Iterator
+
+from art_vit.evaluation import Goal, Share
+from art_vit.evaluation.intervals import share
+from art_vit.evaluation.judging import drawn_labels
+from art_vit.studies.planning import Planner, count_settings
+from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
+from art_vit.studies.records import Cell, Outcome, Stored, Work
+from art_vit.studies.sections import Section, Settings
+
+
+class Clean(Protocol[Section, Work]):
+    kind = "clean"
+    order = 15
+    image_set = "clean"
+
+    def count(self, study: Settings) -> int:
+        return sum(count_settings(study, model) for model in study.targets)
+
+    def plan(self, planner: Planner) -> Iterator[Cell[Work]]:
+        for model in planner.study.targets:
+            yield from map(planner.clean_cell, planner.all_settings(model))
+
+    def compute(self, work: Work, shard: Shard) -> Outcome:
+        answers = drawn_labels(shard.targets.estimator(work["target"]), shard.x, work["draws"], shard.batch_size)
+        return Outcome({"clean_correct": Goal(shard.task.labels).correct(answers).sum(0)})
+
+    def read(self, stored: Stored[Work]) -> Share:
+        return share(stored.columns["clean_correct"] / stored.cell.work["draws"])
+
+    def price(self, work: Work, pricing: Pricing) -> Price:
+        return pricing.of(work["target"], verdicts=pricing.passes(work["target"], work["draws"]))
+
+    def would_differ(self, stored: Stored[Work]) -> bool:
+        return False

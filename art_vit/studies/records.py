@@ -1,0 +1,140 @@
+"""A cell, which is one measurement of a study, and what computing it leaves."""
+
+import hashlib
+import json
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, Generic, NotRequired, Self, TypedDict, TypeVar
+
+import numpy as np
+
+NO_DEFENCE = "none"
+
+
+class PlugInStamp(TypedDict):
+    """Where a user's class lies, and the hash of its code."""
+
+    reference: str
+    code: str
+
+
+class DefencePart(TypedDict):
+    name: str
+    strength: Any
+    options: dict[str, Any]
+    plug_in: NotRequired[PlugInStamp]
+
+
+class DefendedMember(TypedDict):
+    model: str
+    defences: list[DefencePart]
+
+
+class Target(TypedDict):
+    """One model with its defences, or with a `rule`, an ensemble of them."""
+
+    members: list[DefendedMember]
+    rule: NotRequired[str]
+    input_shape: NotRequired[tuple[int, ...] | None]
+
+
+class Work(TypedDict):
+    """All that decides a cell's result, apart from the weights and the images. Each protocol adds its own keys."""
+
+    target: Target
+    draws: int
+
+
+WorkType = TypeVar("WorkType", bound=Work)
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def without_paths(work: Any, *, keep_code: bool = True) -> Any:
+    """The work with each plug-in's code in place of where it lies, so that moving the files changes nothing."""
+    if isinstance(work, list):
+        return [without_paths(each, keep_code=keep_code) for each in work]
+    if not isinstance(work, dict):
+        return work
+    stamp = {"plug_in": work["plug_in"]["code"] if keep_code else None} if "plug_in" in work else {}
+    return {key: without_paths(value, keep_code=keep_code) for key, value in work.items()} | stamp
+
+
+def plain_target(model: str) -> Target:
+    return {"members": [{"model": model, "defences": []}]}
+
+
+@dataclass
+class Cell(Generic[WorkType]):
+    """`work` is what the protocol named by `kind` computes. The other fields name it for readers.
+
+    :param defence: The series, such as `SND`, on which `strength` is one point.
+    :param key: A hash of the work, the revision and the fingerprints, and the name of the cell's folder.
+    :param revision: Of the judge and the attacks that compute it.
+    """
+
+    kind: str
+    model: str
+    work: WorkType
+    defence: str = NO_DEFENCE
+    strength: str = ""
+    attack: str = ""
+    radius: str = ""
+    threat: str = ""
+    key: str = field(default="", compare=False)
+    revision: int = field(default=0, compare=False)
+
+    @property
+    def setting(self) -> str:
+        return f"{self.defence} {self.strength}".strip()
+
+    def __str__(self) -> str:
+        defence = "" if self.defence == NO_DEFENCE else self.setting
+        what = self.attack or {"clean": "clean accuracy"}.get(self.kind, self.kind.replace("_", " "))
+        return ", ".join(filter(None, [self.model, defence, what, self.radius]))
+
+
+@dataclass
+class Task:
+    """One shard of a cell. `number` counts the shards, and `indices` are the images' places in the data."""
+
+    cell: Cell[Any]
+    number: int
+    indices: np.ndarray
+    labels: np.ndarray
+
+
+@dataclass
+class Outcome:
+    """Columns with one row for each image, and facts about the shard as a whole. Or else an `error`."""
+
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=dict)
+    x_adv: np.ndarray | None = None
+    example: dict[str, np.ndarray] | None = None
+    error: str | None = None
+
+    @classmethod
+    def failure(cls, error: BaseException) -> Self:
+        return cls(error=f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error))}")
+
+
+@dataclass
+class Stored(Generic[WorkType]):
+    """`columns` has a row for each image that is done, and `facts` an entry for each shard that is."""
+
+    cell: Cell[WorkType]
+    columns: dict[str, np.ndarray]
+    facts: list[dict[str, Any]]
+    nb_planned: int
+    nb_classes: int
+
+    @property
+    def nb_images(self) -> int:
+        return len(self.columns.get("image", ()))
+
+    @property
+    def is_complete(self) -> bool:
+        return self.nb_images == self.nb_planned

@@ -1,0 +1,231 @@
+"""The parts of a study that all protocols share: data, models, defences and general settings."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+from art_vit.attacks.adapters.presets import RADII
+from art_vit.checks import check_choice, suggestion
+from art_vit.models.shapes import check_input_shape
+from art_vit.studies import plug_ins
+from art_vit.studies.names import defences_beside, split_defences
+from art_vit.studies.spelling import parse_number
+
+MAX_COUNT = 10**9
+# Filled in once the protocols have added theirs.
+STUDY_KEYS: set[str] = set()
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _radius(value: Any) -> float:
+    return RADII[value] if isinstance(value, str) and value in RADII else parse_number(value)
+
+
+def study_folder(info: ValidationInfo) -> str | Path:
+    return (info.context or {}).get("folder", "")
+
+
+def _beside_study(path: str, info: ValidationInfo) -> str:
+    return str(Path(study_folder(info), Path(path).expanduser()).absolute()) if path else path
+
+
+def _data_source(source: str, info: ValidationInfo) -> str:
+    scheme, colon, root = source.partition(":")
+    if colon and scheme.lower() in ("cifar10", "cifar100"):
+        return f"{scheme}:{_beside_study(root, info)}"
+    return _beside_study(source, info)
+
+
+def _model_source(source: str, info: ValidationInfo) -> str:
+    local = _beside_study(source, info)
+    return local if source.startswith((".", "~")) or Path(local).exists() else source
+
+
+def _factory(text: str, info: ValidationInfo) -> str:
+    if not plug_ins.is_reference(text):
+        raise ValueError(f"Write a factory as FILE.py:FUNCTION or MODULE:FUNCTION, not {text!r}.")
+    return plug_ins.beside(study_folder(info), text)
+
+
+def _possible_shape(shape: tuple[int, int, int]) -> tuple[int, int, int]:
+    check_input_shape(shape)
+    return shape
+
+
+def one_of(*choices: str) -> AfterValidator:
+    def check(value: str, info: ValidationInfo) -> str:
+        check_choice(info.field_name or "value", value, choices)
+        return value
+
+    return AfterValidator(check)
+
+
+def _by_name(name_of: Callable[[Any], str]) -> BeforeValidator:
+    def keyed(value: Any) -> Any:
+        if not isinstance(value, list | str):
+            return value
+        if not all(isinstance(item, str) for item in listed(value)):
+            raise ValueError("Give each model a table of its own, such as [models.vit], or list only their sources.")
+        short = [name_of(item) for item in listed(value)]
+        return dict(zip(short if len(set(short)) == len(short) else value, listed(value), strict=True))
+
+    return BeforeValidator(keyed)
+
+
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT, strict=True)]
+Radius = Annotated[float, BeforeValidator(_radius), Field(gt=0, allow_inf_nan=False)]
+Number = Annotated[int | float, BeforeValidator(parse_number)]
+Fraction = Annotated[float, BeforeValidator(parse_number), Field(ge=0, lt=1)]
+Names = Annotated[list[str], BeforeValidator(listed), Field(min_length=1)]
+PerChannel = Annotated[list[float], BeforeValidator(listed), Field(min_length=1)]
+DataSource = Annotated[str, AfterValidator(_data_source)]
+DefenceText = Annotated[str, AfterValidator(lambda text, info: defences_beside(study_folder(info), text))]
+Shape = Annotated[tuple[Count, Count, Count], AfterValidator(_possible_shape)]
+
+
+class Section(BaseModel):
+    """A table of a study. Where it has a `_short` key, a bare string stands for a table with only that key."""
+
+    model_config = ConfigDict(extra="forbid")
+    _short: ClassVar[str | None] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if isinstance(value, str | Path) and cls._short:
+            return {cls._short: str(value)}
+        if not isinstance(value, dict):
+            return value
+        for key in value if cls.model_config["extra"] == "forbid" else []:
+            if key not in cls.model_fields:
+                hint = suggestion(key, cls.model_fields)
+                if key in STUDY_KEYS and not issubclass(cls, Settings):
+                    hint = " In TOML, the study's own keys go above the first [table]."
+                raise ValueError(f"Unknown key {key!r}.{hint} The keys here are {', '.join(cls.model_fields)}.")
+        return {key: str(item) if isinstance(item, Path) else item for key, item in value.items()}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Data(Section):
+    _short = "source"
+    source: DataSource
+    split: str | None = None
+    labels: str | None = None
+    images: Count = 100
+    select: Annotated[str, one_of("correct", "any")] = "correct"
+    clean_images: Count | Literal["all"] = 500
+
+
+class Weights(Section):
+    _short = "source"
+    source: Annotated[str, AfterValidator(_model_source)] | None = None
+    factory: Annotated[str, AfterValidator(_factory)] | None = None
+    weights: Annotated[str, AfterValidator(_beside_study)] | None = None
+    args: dict[str, Any] = {}
+    input_shape: Shape | None = None
+    mean: PerChannel | None = None
+    std: PerChannel | None = None
+    crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None
+    class_names: list[str] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.source is None) == (self.factory is None):
+            raise ValueError("A model needs either a `source` or a `factory`.")
+        return self
+
+
+class Model(Weights):
+    family: str | None = None
+    second_copy: Weights | None = None
+
+
+class Member(Section):
+    _short = "model"
+    model: str
+    defence: DefenceText = "none"
+
+
+class EnsembleSection(Section):
+    members: Annotated[list[Member], Field(min_length=2)]
+    rule: Annotated[str, one_of("random", "majority", "consensus")] = "random"
+    input_shape: Shape | None = None
+
+
+class DefenceSection(Section):
+    """Other keys go to the defence's class."""
+
+    model_config = ConfigDict(extra="allow")
+    _short = "name"
+    name: str
+    strengths: Annotated[list[Any], BeforeValidator(listed), Field(min_length=1)] | None = None
+    max_drop: Fraction | None = None
+    strength_range: tuple[Number, Number] | None = None
+    label: str | None = None
+    models: Names | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self, info: ValidationInfo) -> Self:
+        self.name = defences_beside(study_folder(info), self.name)
+        parts = split_defences(self.name)
+        open_parts = [name for name, strength in parts if strength is None]
+        if "strength" in self.options:
+            raise ValueError("Unknown key 'strength'. Did you mean 'strengths'?")
+        if (self.strengths or self.max_drop is not None) and not open_parts:
+            raise ValueError(f"{self.name!r} leaves no strength for `strengths` or `max_drop` to set.")
+        if self.max_drop is not None and (self.strengths or len(parts) > 1):
+            raise ValueError("`max_drop` finds the strength of one defence. Leave out `strengths` and combinations.")
+        if self.strength_range and self.max_drop is None and self.strengths != ["paper"]:
+            raise ValueError('`strength_range` is the range that `max_drop` or `strengths = "paper"` takes. Add one.')
+        for _, strength in parts:
+            if strength is not None:
+                parse_number(strength)
+        return self
+
+
+class Settings(Section):
+    """A study without its protocols' keys."""
+
+    title: str = "Robustness study"
+    seed: Annotated[int, Field(ge=0, strict=True)] = 0
+    eps: Radius = 8 / 255
+    eps_l2: Radius | None = None
+    max_queries: Count = 1000
+    draws: Count = 10
+    clean_draws: Count = 3
+    max_clean_cost: Fraction = 0.05
+    batch_size: Count = 32
+    shard_size: Count = 64
+    precision: Annotated[str, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
+    save: Annotated[str, one_of("none", "exact", "png")] = "none"
+    data: Data
+    models: Annotated[dict[str, Model], _by_name(lambda source: Path(source).name), Field(min_length=1)]
+    ensembles: dict[str, EnsembleSection] = {}
+    defences: Annotated[list[DefenceSection], BeforeValidator(listed)] = []
+
+    @property
+    def targets(self) -> list[str]:
+        """The names of all that can be attacked."""
+        return [*self.models, *self.ensembles]
+
+    def check_targets(self, names: list[str] | None) -> None:
+        for name in names or []:
+            check_choice("models", name, self.targets)
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        for name in set(self.models) & set(self.ensembles):
+            raise ValueError(f"{name!r} names both a model and an ensemble. Rename one.")
+        for defence in self.defences:
+            self.check_targets(defence.models)
+        for member in [member for ensemble in self.ensembles.values() for member in ensemble.members]:
+            check_choice("members", member.model, self.models)
+        return self

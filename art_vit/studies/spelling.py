@@ -1,0 +1,46 @@
+"""Numbers and names as users type them."""
+
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+from art_vit.checks import suggestion
+
+_LONGEST_NUMBER = 40
+# An exponent of three digits or more would take Fraction a long time, and fits no float.
+_HUGE_EXPONENT = re.compile(r"[eE][-+]?[\d_]{3,}")
+
+
+def parse_number(text: Any) -> int | float:
+    """A number, a fraction such as `8/255`, or a percentage."""
+    if isinstance(text, int | float) and not isinstance(text, bool):
+        return text
+    if len(str(text)) > _LONGEST_NUMBER or _HUGE_EXPONENT.search(str(text)):
+        raise ValueError(f"{text!r:.60} passes the limits of {_LONGEST_NUMBER} characters and an exponent of 99.")
+    top, _, bottom = str(text).strip().replace("%", "/100").partition("/")
+    try:
+        value = Fraction(top.strip()) / Fraction(bottom.strip() or 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"{text!r} is not a number. Write it as 0.03, 8/255 or 5%.") from None
+    return int(value) if value.denominator == 1 else float(value)
+
+
+def maybe_number(value: Any) -> Any:
+    """A fraction or a percentage as a number, and anything else as it is."""
+    return parse_number(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+\s*(/\s*[\d.]+|%)", value) else value
+
+
+def canonical(name: str, kind: str, spellings: Mapping[str, str]) -> str:
+    """The listed name for one of its `spellings`. Case, spaces, hyphens, underscores and ampersands do not count."""
+    for spelling, listed in spellings.items():
+        if _bare(spelling) == _bare(name):
+            return listed
+    raise ValueError(
+        f"Unknown {kind} {name!r}.{suggestion(name, spellings)} The {kind}s are "
+        f"{', '.join(dict.fromkeys(spellings.values()))}. Write one of your own as FILE.py:CLASS or MODULE:CLASS."
+    )
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[-_&\s]", "", name).lower()
