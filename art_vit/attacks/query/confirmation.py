@@ -14,18 +14,23 @@ _STAGES = (1, 2, 4, 8, 16, 32)
 
 def confirm(
     search: Search, ids: Tensor, points: Tensor, fools: Callable[[Tensor, Tensor], Tensor], batch_size: int
-) -> None:
-    """Finish each image whose point `fools` the model 63 times running, or to the end of a budget of at least 1."""
-    rows = torch.arange(len(ids), device=ids.device)
+) -> Tensor:
+    """Finish each image whose point `fools` the model 63 times running, or to the end of a budget of at least 1.
+
+    :return: For each point, whether its first answer was wrong.
+    """
+    rows, first_was_wrong = torch.arange(len(ids), device=ids.device), torch.zeros_like(ids, dtype=torch.bool)
     for stage, count in enumerate(_STAGES):
         counts, misses = search.left()[ids[rows]].clamp_max(count), torch.zeros_like(rows)
         with full_precision():
             for part in probe_batches(counts, batch_size):
                 misses.index_add_(0, part, (~fools(ids[rows[part]], points[rows[part]])).long())
+        if not stage:
+            first_was_wrong = misses == 0
+            search.record(ids, points, first_was_wrong)
         rows = rows[(misses == 0).nonzero()[:, 0]]
         if not len(rows):
-            return
-        if not stage:
-            search.record(ids[rows], points[rows])
+            break
     search.best[ids[rows]] = points[rows]
     search.done.index_fill_(0, ids[rows], True)
+    return first_was_wrong

@@ -18,6 +18,7 @@ from art_vit.estimators.oracle import Oracle
 # The share of wrong answers to aim for, first and last. A label says most near one half. Above it, the attack works
 # on the draws that are hardest to fool, such as the stronger member of a random ensemble.
 _FIRST_SHARE, _LAST_SHARE = 0.4, 0.7
+_LEAST_REACH = 0.5
 # Between these reaches, the centre moves over to the image's start, if it has one.
 _LEAVE_FOR_START, _AT_START = 2.0, 6.0
 
@@ -121,8 +122,10 @@ class _OnLabels(Regression):
         self._speed[ids] = (self._speed[ids] * torch.where(overshot, 0.5, 1.2)).clamp(0.1, 1.5)
         self._last_error[ids] = error
         furthest = torch.where(self._has_start[ids], _AT_START, max(2.0, 0.3 * span / self.pixel_eps))
-        reach = (reach + self._speed[ids] * error * reach.abs().clamp_min(0.5)).clamp_min(-1).minimum(furthest)
-        # Probes widen until one gets a wrong answer, and narrow where they get too many on any centre.
-        is_stuck = ~self.has_hit[ids] | ((reach == furthest) & ~self._has_start[ids] & (error > 0.35))
-        width = torch.where(reach == -1, width / 1.5, torch.where(is_stuck, width * 1.5, width**0.8))
-        self._reach[ids], self._width[ids] = reach, width.clamp(0.05, LARGEST_SIZE * span / self.size)
+        moved = (reach + self._speed[ids] * error * reach.abs().clamp_min(0.5)).clamp_min(-1).minimum(furthest)
+        # Where the example goes further than the centre and still gets a right answer, the probes do the damage.
+        too_wide = ((moved < _LEAST_REACH) & (error < 0) & ~self.example_fools[ids]) | (moved == -1)
+        too_narrow = ~self.has_hit[ids] | ((moved == furthest) & ~self._has_start[ids] & (error > 0.35))
+        width = width * torch.where(too_wide, 2 ** (2 * error), torch.where(too_narrow, 1.5, width**-0.05))
+        self._reach[ids] = torch.where(too_wide, moved.clamp_min(0), moved)
+        self._width[ids] = width.clamp(0.05, LARGEST_SIZE * span / self.size)

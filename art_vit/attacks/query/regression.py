@@ -81,6 +81,8 @@ class Regression(ABC):
         self._sensitivity = Sensitivity(waves, n, self.budget // 2, search.device)
         # Any direction is better than none, until the answers show one.
         self._first_guess = 1e-12 * self._sensitivity.probes(1, search.signs)
+        # Whether the latest answer to each image's example, or at first to the image, was wrong.
+        self.example_fools = search.done.clone()
         self._directions = torch.empty_like(search.clean)
         self._update_directions(torch.arange(n, device=search.device))
 
@@ -99,7 +101,7 @@ class Regression(ABC):
             self._sensitivity.retire(nb_images - len(ids))
             nb_images = len(ids)
             self._probe(ids, nb_probes, progress=min(1.0, index * (nb_probes + 2) / self.budget))
-            confirm(search, ids, self._examples(ids), self._fools, self._batch_size)
+            self.example_fools[ids] = confirm(search, ids, self._examples(ids), self._fools, self._batch_size)
         examples = self._examples(torch.arange(len(search.clean), device=search.device))
         return torch.where(per_image(search.done, examples), search.best, examples)
 
