@@ -38,7 +38,29 @@ def ceiling() -> float:
     return 50 * len(x) / seconds(lambda: [bare(batch) for _ in range(50)])
 
 
+def guided_rate() -> float:
+    """The paper's search, with the model as its own surrogate. A gradient counts as the queries that it costs."""
+    surrogate, batches = model.with_defences(None, precision=model.precision), []
+    attack = attacks.GFCS(
+        model,
+        surrogate,
+        eps=arguments.eps / 8,
+        noisy=False,
+        max_queries=arguments.queries,
+        batch_size=len(x),
+        seed=0,
+        verbose=False,
+    )
+    with model.model.plain.register_forward_hook(lambda _, __, out: batches.append(len(out) * out.requires_grad)):
+        time = seconds(lambda: attack.generate(x, y))
+    inputs = batch.clone().requires_grad_()
+    one_gradient = seconds(lambda: [torch.autograd.grad(bare(inputs).sum(), inputs) for _ in range(20)]) / 20 / len(x)
+    return (attack.queries.sum() + sum(batches) * one_gradient * ceiling()) / time
+
+
 def our_rate(name: str) -> float:
+    if name == "GFCS":
+        return guided_rate()
     kind = getattr(attacks, name)
     radius = {"eps": arguments.eps} if "eps" in kind.attack_params else {}
     attack = kind(model, max_queries=arguments.queries, batch_size=len(x), seed=0, verbose=False, **radius)
@@ -48,7 +70,8 @@ def our_rate(name: str) -> float:
 
 print(f"{len(x)} images, {arguments.queries} queries, {model.precision}, {hardware(model.device)}")
 print_row("Attack", "Version", "Queries/s", "Share of ceiling")
-for name, others in peers(arguments.eps, arguments.queries).items():
+without_peers = {name: {} for name in ("LabelRegression", "ScoreRegression", "GFCS")}
+for name, others in {**peers(arguments.eps, arguments.queries), **without_peers}.items():
     if arguments.attacks and name not in arguments.attacks:
         continue
     # Each run of ours is set against the ceilings just before and after it, since a shared machine's speed drifts.

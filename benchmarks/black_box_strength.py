@@ -1,0 +1,55 @@
+"""What single query attacks leave of random defences, or of a random ensemble and its members, at equal queries."""
+
+import argparse
+import warnings
+
+from common import first_correct, hardware, print_row
+
+from art_vit import Ensemble, VisionClassifier, evaluate
+from art_vit.evaluation import attackers_of, judge, paired_p_value
+from art_vit.studies.names import make_defence, parse_number, split_defences
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data")
+parser.add_argument("--models", nargs="+", required=True, help="several are also attacked as a random ensemble")
+parser.add_argument("--defences", nargs="+", default=["none"], help="such as PRPerm:0.3")
+parser.add_argument("--attacks", nargs="+", default=["LabelRegression", "RayS"], help="as the audit names them")
+parser.add_argument("--images", type=int, default=128)
+parser.add_argument("--queries", type=int, default=2000)
+parser.add_argument("--eps", type=parse_number, default="8/255")
+parser.add_argument("--batch-size", type=int, default=64)
+arguments = parser.parse_args()
+warnings.filterwarnings("ignore")
+
+models = {name: VisionClassifier.from_pretrained(name) for name in arguments.models}
+x, y = first_correct(arguments.data, list(models.values()), arguments.images)
+settings = {"eps": arguments.eps, "batch_size": arguments.batch_size}
+
+
+def targets(defence: str) -> dict[str, VisionClassifier | Ensemble]:
+    parts = [make_defence(name, strength, min(x.shape[2:])) for name, strength in split_defences(defence)]
+    defended = {name: model.with_defences(parts) for name, model in models.items()}
+    return {**defended, "random ensemble": Ensemble(list(defended.values()))} if len(models) > 1 else {**defended}
+
+
+print(f"{len(x)} images, {arguments.queries} queries, {hardware(next(iter(models.values())).device)}")
+print_row(
+    "Model", "Defence", "Attack", "Robust accuracy", "In the attacker's view", "Mean queries", "p, with the first"
+)
+for defence in arguments.defences:
+    for name, target in targets(defence).items():
+        print_row(
+            name, defence, "none", judge(target, x, x, y, seed=0, **settings).shares["robust_accuracy"], "", "", ""
+        )
+        attackers = {
+            title: attack
+            for threat in ("labels", "queries")
+            for title, attack in attackers_of(threat, target, max_queries=arguments.queries, **settings).items()
+        }
+        first = None
+        for title in arguments.attacks:
+            result = evaluate(target, attackers[title], x, y, seed=0, **settings)
+            figures = (result.shares[figure] for figure in ("robust_accuracy", "robust_accuracy_attacker_view"))
+            p = "" if first is None else f"{paired_p_value(first.held, result.held):.2g}"
+            print_row(name, defence, title, *figures, f"{result.records['queries'].mean():.0f}", p)
+            first = first or result
