@@ -28,7 +28,7 @@ def example_models():
     return names
 
 
-@pytest.mark.parametrize("page", ["api", "attacks", "threat-models", "plug-ins", "hardening"])
+@pytest.mark.parametrize("page", ["api", "attacks", "black-box", "transfer", "threat-models", "plug-ins", "hardening"])
 def test_examples_run_on_the_example_models(page, example_models):
     names, blocks = dict(example_models), examples(f"docs/{page}.md")[page == "api" :]
     for block in blocks:

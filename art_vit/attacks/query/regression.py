@@ -26,6 +26,7 @@ _SIZE_TRIAL = 1.3
 _PROBES_TO_COMPARE_SIZES = 8
 # Between the two sizes' correlations, where the size is wrong.
 _USUAL_DIFFERENCE = 0.1
+_MOST_PROBES = 128
 _LARGEST_PATCH = 64
 
 Ask = Callable[[Tensor, Tensor], Tensor]
@@ -38,7 +39,7 @@ class RegressionAttack(QueryAttack):
     is stronger on many images than on one. It goes on past the first wrong answer, until one example has been
     answered wrongly 63 times running. The probes leave the radius, and the examples keep to it.
 
-    :param max_iter: The rounds. Each has about √`max_queries` probes.
+    :param max_iter: The rounds. Each has about √`max_queries` probes, and at most 128.
     :param patch_size: The side of the model's patches, if it is a ViT with unusual ones. It helps, but is not needed.
     """
 
@@ -88,7 +89,7 @@ class Regression(ABC):
 
     def run(self, rounds: Iterable[int]) -> Tensor:
         """The example of each image."""
-        search, nb_probes = self.search, 4 * max(1, round(math.sqrt(self.budget) / 4))
+        search, nb_probes = self.search, min(4 * max(1, round(math.sqrt(self.budget) / 4)), _MOST_PROBES)
         # One wrong answer to a clean image may be luck.
         wrong_at_once = (search.done & (search.left() > 0)).nonzero()[:, 0]
         search.done.index_fill_(0, wrong_at_once, False)
