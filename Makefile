@@ -3,7 +3,7 @@ BIN := .venv/bin
 # One thread a worker: the test models are too small to share.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
 
-.PHONY: demo test test-slow test-pretrained lint
+.PHONY: demo test test-slow test-pretrained test-gpu lint
 
 demo: .venv/.demo
 	$(BIN)/art-vit demo $(ARGS)
@@ -11,11 +11,14 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(PYTEST)
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev .venv/mlserver/bin/mlserver
 	$(PYTEST) -m slow
 
 test-pretrained: .venv/.dev
 	$(BIN)/pytest -q -m pretrained
+
+test-gpu: .venv/.dev
+	$(BIN)/python benchmarks/on_gpu.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -27,3 +30,8 @@ lint: .venv/.dev
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
+
+# A real server for the tests of deployed models. Its pins conflict with ours, so it has an environment of its own.
+.venv/mlserver/bin/mlserver: | .venv/.dev
+	$(PYTHON) -m venv .venv/mlserver
+	.venv/mlserver/bin/pip install --quiet mlserver==1.7.1
