@@ -10,6 +10,7 @@ from torch import Tensor
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import AsLogits
 from art_vit.estimators.views import Answers
+from art_vit.models.last_block import skipping_unread_tokens
 
 
 @dataclass
@@ -65,6 +66,6 @@ class Oracle:
         else:
             rows = torch.arange(len(ids), device=ids.device).repeat_interleave(repeats)
             batches = (points[part] for part in rows.tensor_split(nb_batches))
-        with full_precision(exact):
+        with full_precision(exact), skipping_unread_tokens(not exact):
             scores = torch.cat([self._answers(batch) for batch in batches])
         return allowed, self._as_logits(scores).unflatten(0, (len(ids), repeats))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from art_vit.defences.base import GeneratorSource, ModelDefence
 from art_vit.models.backbone import Backbone
+from art_vit.models.last_block import LastBlock
 from art_vit.models.recomputation import Conditions, recomputing_faithfully
 from art_vit.models.sites import Draws, Sampler
 from art_vit.models.twin import CastWeights, Mode, held_in_mode, lock_of, make_twin
@@ -68,6 +69,7 @@ class Runner:
             except ValueError as error:
                 raise type(error)(f"{defence!r}: {error}") from error
         self._cast = CastWeights(self.module, dtype, nb_classes) if casts else None
+        self._last_block = None if self.module is plain else LastBlock(self.module)
         self._modules = list(self.module.modules())
         self._proven = self.backbone is None
         self._samplers: dict[torch.Size, list[tuple[Sampler, tuple[int, ...]]]] = {}
@@ -79,6 +81,8 @@ class Runner:
         # Always a copy: some models normalise their input in place.
         x = x.to(self.dtype, copy=True)
         with held_in_mode(self._modules, mode), recomputing_faithfully(partial(self._present_conditions, mode)):
+            if self._last_block is not None:
+                self._last_block.prepare_pass()
             return self._eager(x) if compile_options is None else self._run_compiled(x, compile_options)
 
     def _present_conditions(self, mode: Mode) -> Conditions:

@@ -1,0 +1,93 @@
+import numpy as np
+import pytest
+import timm
+import torch
+from tiny import enliven, images, tiny_vit, wrap
+from torch.overrides import TorchFunctionMode
+
+from art_vit import defences
+from art_vit.attacks import Square
+from art_vit.models.last_block import skipping_unread_tokens
+
+X = images()
+SMALL = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 2, "num_classes": 5}
+MODELS = {
+    "plain": tiny_vit,
+    "registers, norms and scales": lambda: tiny_vit(reg_tokens=2, qk_norm=True, init_values=0.5),
+    "distilled": lambda: enliven(timm.create_model("deit_tiny_distilled_patch16_224", **SMALL)),
+}
+DEFENCES = [
+    defences.PatchDrop(0.3),
+    defences.PatchDrop(0.3, fixed_count=True),
+    defences.AttentionPerturbation(0.3),
+    [defences.ActivationNoise(0.3), defences.RandomFeatureNoise(0.3, relative=True)],
+]
+
+
+class LinearOutputs(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.count += result.numel() if func is torch.nn.functional.linear else 0
+        return result
+
+
+def answers(model, defence, skips):
+    classifier = wrap(model, defences=defence, seed=0)
+    with LinearOutputs() as counter, skipping_unread_tokens(skips):
+        logits = classifier.predict(X)
+    return logits, classifier.predict(X), counter.count
+
+
+def share_of_the_work(model, defence):
+    quick, whole = answers(model, defence, True), answers(model, defence, False)
+    np.testing.assert_allclose(quick[0], whole[0], atol=1e-5)
+    np.testing.assert_array_equal(quick[1], whole[1])
+    return quick[2] / whole[2]
+
+
+@pytest.mark.parametrize("defence", DEFENCES, ids=repr)
+@pytest.mark.parametrize("name", MODELS)
+def test_less_work_gives_the_same_logits(name, defence):
+    assert share_of_the_work(MODELS[name](), defence) < 0.8
+
+
+class ReadsPatches(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.vit = tiny_vit()
+
+    def forward(self, x):
+        return self.vit.head(self.vit.forward_features(x).mean(1))
+
+
+def mixing_mlp():
+    model = tiny_vit()
+    model.blocks[-1].mlp.act = torch.nn.Softmax(dim=1)
+    return model
+
+
+@pytest.mark.parametrize("make", [ReadsPatches, mixing_mlp, lambda: tiny_vit(global_pool="avg")])
+def test_a_model_that_reads_its_patch_tokens_gets_them(make):
+    assert share_of_the_work(make(), DEFENCES[2]) == 1
+
+
+def test_a_users_hook_sees_every_token():
+    model, seen = tiny_vit(), []
+    classifier = wrap(model, defences=defences.AttentionPerturbation(1e-9))
+    with skipping_unread_tokens():
+        classifier.predict(X)
+        with model.norm.register_forward_hook(lambda _, __, output: seen.append(output.detach())):
+            classifier.predict(X), model(torch.tensor(X))
+    torch.testing.assert_close(seen[-2], seen[-1])
+
+
+def test_a_query_costs_less_than_a_verdict():
+    classifier = wrap(tiny_vit(), defences=DEFENCES[2], seed=0)
+    attack = Square(classifier, eps=1e-4, max_queries=50, margin=100.0, seed=0, verbose=False)
+    with LinearOutputs() as verdicts:
+        labels = classifier.predict(X).argmax(1)
+    with LinearOutputs() as queries:
+        attack.generate(X, labels)
+    assert queries.count / attack.queries.sum() < 0.9 * verdicts.count / len(X)
