@@ -3,16 +3,17 @@
 import argparse
 import warnings
 
-from common import first_correct, hardware, print_row
+from common import first_correct, hardware, labelled_images, print_row
 
 from art_vit import Ensemble, VisionClassifier, evaluate
-from art_vit.evaluation import attackers_of, judge, paired_p_value
-from art_vit.studies.names import make_defence, parse_number, split_defences
+from art_vit.evaluation import attackers_of, judge, paired_p_value, strongest_setting
+from art_vit.studies.names import DEFENCES, make_defence, parse_number, split_defences
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")
 parser.add_argument("--models", nargs="+", required=True, help="several are also attacked as a random ensemble")
 parser.add_argument("--defences", nargs="+", default=["none"], help="such as PRPerm:0.3")
+parser.add_argument("--max-drop", type=parse_number, help="find the strengths that cost this much clean accuracy")
 parser.add_argument("--attacks", nargs="+", default=["LabelRegression", "RayS"], help="as the audit names them")
 parser.add_argument("--images", type=int, default=128)
 parser.add_argument("--queries", type=int, default=2000)
@@ -32,11 +33,19 @@ def targets(defence: str) -> dict[str, VisionClassifier | Ensemble]:
     return {**defended, "random ensemble": Ensemble(list(defended.values()))} if len(models) > 1 else {**defended}
 
 
+def at_its_cost(name: str) -> str:
+    first = next(iter(models.values()))
+    clean = labelled_images(arguments.data, first, "test")
+    setting = strongest_setting(first, DEFENCES[name], *clean, max_drop=arguments.max_drop, seed=0)
+    print(f"{name} {setting.strength}: clean accuracy {setting.clean_accuracy}, from {setting.undefended_accuracy}")
+    return f"{name}:{setting.strength}"
+
+
 print(f"{len(x)} images, {arguments.queries} queries, {hardware(next(iter(models.values())).device)}")
 print_row(
     "Model", "Defence", "Attack", "Robust accuracy", "In the attacker's view", "Mean queries", "p, with the first"
 )
-for defence in arguments.defences:
+for defence in map(at_its_cost, arguments.defences) if arguments.max_drop else arguments.defences:
     for name, target in targets(defence).items():
         print_row(
             name, defence, "none", judge(target, x, x, y, seed=0, **settings).shares["robust_accuracy"], "", "", ""
