@@ -4,15 +4,19 @@ from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import Ensemble, load_classifier
 from art_vit.estimators.onnx import OnnxClassifier, open_onnx
 from art_vit.estimators.remote import RemoteClassifier
+from art_vit.estimators.serving import ExportCheck, ExportError, export_model
 from art_vit.estimators.surrogates import BPDA, GradientAveraging
 
 __all__ = [
     "BPDA",
     "Ensemble",
+    "ExportCheck",
+    "ExportError",
     "GradientAveraging",
     "OnnxClassifier",
     "RemoteClassifier",
     "VisionClassifier",
+    "export_model",
     "load_classifier",
     "open_onnx",
 ]

@@ -175,6 +175,12 @@ class TensorClassifier(PyTorchClassifier):
 
         save_classifier(self, Path(folder).expanduser(), own_module)
 
+    def to_module(self) -> nn.Module:
+        """A copy of all that `predict` does, as one module in eval mode. Its draws are fresh, whatever the seed."""
+        from art_vit.estimators.serving.module import served_model
+
+        return served_model(self)
+
     def set_params(self, **kwargs: Any) -> None:
         # ART would put the model in place of its wrapper, which breaks `predict`.
         if kwargs.pop("model", self.model) is not self.model:

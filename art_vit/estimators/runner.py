@@ -96,7 +96,7 @@ class Runner:
         return conditions
 
     def _eager(self, x: Tensor) -> Tensor:
-        self._draws.begin(len(x))
+        self._draws.begin(x.shape[0])  # `len` would fix the batch size of an exported graph
         with nullcontext() if self._proven or self.backbone is None else self.backbone.proving_sites():
             logits = logits_of(self.module(x))
         self._proven = True

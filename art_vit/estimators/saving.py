@@ -128,7 +128,7 @@ def _described(classifier: VisionClassifier) -> Pretrained:
     mean, std = _normalisation(classifier)
     estimator = EstimatorSettings.model_validate(settings)
     return Pretrained(
-        module, nb_classes=_width(classifier), mean=mean, std=std, estimator=estimator, **_images_of(classifier)
+        module, nb_classes=output_width(classifier), mean=mean, std=std, estimator=estimator, **_images_of(classifier)
     )
 
 
@@ -153,7 +153,7 @@ def _normalisation(classifier: VisionClassifier) -> list[tuple[Any, ...]]:
 
 
 @torch.no_grad()
-def _width(classifier: VisionClassifier) -> int:
+def output_width(classifier: VisionClassifier) -> int:
     """The number of scores that the module itself gives."""
     if classifier.nb_classes != 2:
         return int(classifier.nb_classes)

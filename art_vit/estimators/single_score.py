@@ -65,8 +65,12 @@ class SingleScore:
         if self.is_probability and ((scores < 0) | (scores > 1)).any():
             self.is_probability = False
         if "before_sigmoid" in vars(scores):
-            scores = vars(scores)["before_sigmoid"].to(scores.device)
-        elif self.is_probability:
-            tiny = torch.finfo(torch.float32).tiny
-            scores = scores.clamp_min(tiny).log() - (1 - scores).clamp_min(tiny).log()
-        return torch.cat([torch.zeros_like(scores), scores], dim=1)
+            return as_two_logits(vars(scores)["before_sigmoid"].to(scores.device), is_probability=False)
+        return as_two_logits(scores, bool(self.is_probability))
+
+
+def as_two_logits(scores: Tensor, is_probability: bool) -> Tensor:
+    if is_probability:
+        tiny = torch.finfo(torch.float32).tiny
+        scores = scores.clamp_min(tiny).log() - (1 - scores).clamp_min(tiny).log()
+    return torch.cat([torch.zeros_like(scores), scores], dim=1)

@@ -1,0 +1,158 @@
+"""Whether an exported file answers as the classifier does."""
+
+import math
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy.spatial.distance import cdist
+
+from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.precision import full_precision
+from art_vit.estimators.trial import any_images
+
+_NB_IMAGES = 6
+_NB_DRAWS = 16
+_BATCH_SIZE = 32
+# Of the largest score. Rounding in float32 stays far below it.
+_TOLERANCE = 1e-3
+# Two answers of one runtime that lie closer than this share of the largest score are the same draw.
+_SAME_DRAW = 1e-5
+# A defence that rounds, or folds as AAA does, now and then turns a difference in the last digit into a jump.
+_MOST_JUMPS = 0.02
+# Freshness is asked for where the classifier's own draws differ so often that a right file cannot fail by chance.
+_CLEARLY_RANDOM = 0.2
+_MOST_STANDARD_ERRORS = 6
+_NB_SHUFFLES = 200
+
+
+class ExportError(ValueError):
+    """A model cannot be exported, or its file failed the check."""
+
+
+@dataclass(frozen=True)
+class ExportCheck:
+    """What the check of a file saw. The accuracies are there if it had labelled images.
+
+    :ivar is_random: Whether the answers were seen to vary, afresh for each image, each call and each process.
+    :ivar largest_difference: Between the file's scores and the classifier's, where those do not vary.
+    """
+
+    nb_images: int
+    is_random: bool
+    largest_difference: float | None = None
+    accuracy: float | None = None
+    file_accuracy: float | None = None
+
+    def __str__(self) -> str:
+        if self.is_random:
+            lines = ["It draws afresh for each image, each call and each process, and its scores vary as the model's."]
+        elif self.largest_difference is None:
+            lines = ["Its scores vary as the model's, but too seldom on these images to tell how fresh the draws are."]
+        else:
+            lines = [f"On {self.nb_images} images, its scores are within {self.largest_difference:.1e} of the model's."]
+        if self.accuracy is not None:
+            lines += [
+                f"Clean accuracy on {self.nb_images} images: file {self.file_accuracy:.1%}, model {self.accuracy:.1%}."
+            ]
+        return "\n".join(lines)
+
+
+def check_file(path: Path, classifier: TensorClassifier, x: np.ndarray | None, y: np.ndarray | None) -> ExportCheck:
+    images = any_images(classifier, _NB_IMAGES).numpy(force=True) if x is None else x
+    few = images[np.linspace(0, len(images) - 1, _NB_IMAGES).round().astype(int)]
+    repeated = [np.repeat(image[None], _NB_DRAWS, axis=0) for image in few]
+    with full_precision():
+        drawn = np.stack([classifier.predict(batch) for batch in repeated])
+        expected = classifier.predict(images, _BATCH_SIZE)
+    variety = _share_that_differs(drawn, np.roll(drawn, 1, axis=1))
+    # A batch of one is among them, since tracers treat that size apart.
+    batches = [images[:1], *np.array_split(images[1:], math.ceil(len(images) / _BATCH_SIZE))]
+    batches = [batch for batch in batches if len(batch)]
+    answers = _run(path, [*repeated, *(repeated if variety else []), *batches])
+    first, found = np.stack(answers[:_NB_IMAGES]), np.concatenate(answers[-len(batches) :])
+    if first.shape != drawn.shape or found.shape != expected.shape or np.isnan(first).any() or np.isnan(found).any():
+        raise ExportError("The file returns NaN, or scores of another shape than the model's.")
+    largest = None
+    if variety or not classifier.is_deterministic:
+        _check_same_distribution(drawn, first)
+    else:
+        largest = _check_equal(expected, found, may_jump=_has_processors(classifier))
+        _check_equal(drawn[:, 0], first[:, -1], may_jump=_has_processors(classifier))
+    is_random = variety >= _CLEARLY_RANDOM
+    if is_random:
+        repeats = {
+            "image": np.roll(first, 1, axis=1),
+            "call": np.stack(answers[_NB_IMAGES : 2 * _NB_IMAGES]),
+            "process": np.stack(_run(path, repeated)),
+        }
+        for unit, again in repeats.items():
+            if _share_that_differs(first, again) < variety / 5:
+                raise ExportError(f"The file repeats its draws for each {unit}, where the model draws afresh.")
+    right = [] if y is None else [_labels(scores, classifier) == y for scores in (expected, found)]
+    accuracies = _checked_accuracies(*right) if right else (None, None)
+    return ExportCheck(len(images), is_random, largest, *accuracies)
+
+
+def _labels(scores: np.ndarray, classifier: TensorClassifier) -> np.ndarray:
+    return classifier._paired(torch.from_numpy(scores)).argmax(1).numpy()
+
+
+def _has_processors(classifier: TensorClassifier) -> bool:
+    members = vars(classifier.model).get("estimators", [])
+    return bool(classifier.preprocessing_defences or classifier.postprocessing_defences or members)
+
+
+def _run(path: Path, batches: list[np.ndarray]) -> list[np.ndarray]:
+    with tempfile.TemporaryDirectory() as folder:
+        questions, answers = Path(folder, "questions.npz"), Path(folder, "answers.npz")
+        np.savez(questions, *batches)
+        script = Path(__file__).with_name("run_file.py")
+        command = [sys.executable, "-P", script, path, questions, answers, torch.get_num_threads()]
+        process = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+        if process.returncode:
+            reason = (process.stderr.strip() or f"It ended with status {process.returncode}.").splitlines()[-1]
+            raise ExportError(f"The file does not run in a new process. {reason:.400}")
+        with np.load(answers) as stored:
+            return list(stored.values())
+
+
+def _scale(scores: np.ndarray) -> float:
+    return float(np.abs(scores[np.isfinite(scores)]).max(initial=0))
+
+
+def _share_that_differs(first: np.ndarray, second: np.ndarray) -> float:
+    return float((~np.isclose(first, second, 0, _SAME_DRAW * _scale(first))).any(-1).mean())
+
+
+def _check_equal(expected: np.ndarray, found: np.ndarray, may_jump: bool) -> float:
+    gaps = np.abs(np.nan_to_num(found).astype(float) - np.nan_to_num(expected)).max(1)
+    too_far = int((gaps > _TOLERANCE * _scale(expected)).sum())
+    if too_far > (math.ceil(_MOST_JUMPS * (len(gaps) - 1)) if may_jump else 0):
+        raise ExportError(f"The file's scores differ from the model's by up to {gaps.max():.3g}.")
+    return float(gaps.max())
+
+
+def _check_same_distribution(expected: np.ndarray, found: np.ndarray) -> None:
+    """A permutation test of the energy distance between draws (images, draws, classes), summed over the images."""
+    generator, signs = np.random.default_rng(0), np.repeat([1.0, -1.0], _NB_DRAWS)
+    energies = np.zeros(1 + _NB_SHUFFLES)
+    for draws in np.nan_to_num(np.concatenate([expected, found], axis=1), neginf=-_scale(expected)):
+        distances = np.maximum(cdist(draws, draws, "chebyshev") - _SAME_DRAW * _scale(expected), 0)
+        if distances.max() > _TOLERANCE * _scale(expected):
+            groups = np.stack([signs, *(generator.permutation(signs) for _ in range(_NB_SHUFFLES))])
+            energies -= ((groups @ distances) * groups).sum(1) / distances.mean()
+    observed, by_chance = energies[0], energies[1:]
+    if observed - by_chance.mean() > _MOST_STANDARD_ERRORS * by_chance.std() + 1e-6:
+        raise ExportError("The file's scores are not distributed as the model's, so a defence has changed.")
+
+
+def _checked_accuracies(expected: np.ndarray, found: np.ndarray) -> tuple[float, float]:
+    """McNemar's test: only the images that one of the two gets right tell them apart."""
+    if abs(int(expected.sum()) - int(found.sum())) > 4 * math.sqrt((expected != found).sum()):
+        raise ExportError(f"The file's clean accuracy is {found.mean():.1%}, but the model's {expected.mean():.1%}.")
+    return float(expected.mean()), float(found.mean())
