@@ -144,6 +144,10 @@ def finetune(
     data: Annotated[str, Option(help="The images to train on. With --eps, they need no labels.")],
     out: Annotated[Path, Option(help="The folder for the model and its checkpoint. Run again to resume.")],
     defence: Annotated[list[str] | None, Option(help="A defence to keep on, such as PRDrop:0.1. Repeatable.")] = None,
+    save_defences: Annotated[
+        bool | None,
+        Option(help="Store the defences in the folder. By default, with --eps or if the model was saved with some."),
+    ] = None,
     new_head: Annotated[bool, Option("--new-head", help="Give the model a new head for the data's classes.")] = False,
     from_scratch: Annotated[bool, Option("--from-scratch", help="Start from random weights.")] = False,
     model_arg: Annotated[list[str] | None, Option(help="NAME=VALUE for timm.create_model. Repeatable.")] = None,
@@ -180,6 +184,7 @@ def finetune(
         data=data,
         out=out,
         defences=defence or [],
+        save_defences=save_defences,
         new_head=new_head,
         from_scratch=from_scratch,
         model_args=model_arg or [],
@@ -204,6 +209,28 @@ def finetune(
         weight_decay=weight_decay,
         augment=augment,
     )
+
+
+@app.command()
+def export(
+    model: Annotated[str, Argument(help="A saved model or ensemble, a timm name or a Hugging Face repository.")],
+    out: Annotated[Path, Option(help="The file to write: .onnx, or .pt2 for torch.export.")],
+    data: Annotated[str | None, Option(help="Images on which to check the file. By default, a few of noise.")] = None,
+    images: Annotated[int | None, Option(min=1, help="How many of them. By default 256.")] = None,
+    split: Annotated[str | None, Option(help="The data's split. By default the test split.")] = None,
+    labels: Annotated[str | None, Option(help="Where its labels are: a column, a table, folders or none.")] = None,
+    defence: Annotated[
+        list[str] | None, Option(help="In place of the saved defences: such as SND:0.02, or none. Repeatable.")
+    ] = None,
+    defence_class: Annotated[
+        list[str] | None, Option(help="FILE.py:CLASS of a saved defence of your own. Repeatable.")
+    ] = None,
+) -> None:
+    """Write a model with its normalisation and its defences as one file for a server, and check that file."""
+    from art_vit.commands.export import run_export
+
+    where = {"data": data, "split": split, "labels": labels}
+    run_export(model, out, images=images, defences=defence or [], defence_classes=defence_class or [], **where)
 
 
 def main() -> None:

@@ -28,8 +28,11 @@ def example_models():
     return names
 
 
-@pytest.mark.parametrize("page", ["api", "attacks", "black-box", "transfer", "threat-models", "plug-ins", "hardening"])
-def test_examples_run_on_the_example_models(page, example_models):
+@pytest.mark.parametrize(
+    "page", ["api", "attacks", "black-box", "transfer", "threat-models", "plug-ins", "hardening", "serving"]
+)
+def test_examples_run_on_the_example_models(page, example_models, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names, blocks = dict(example_models), examples(f"docs/{page}.md")[page == "api" :]
     for block in blocks:
         exec(block, names)

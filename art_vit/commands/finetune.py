@@ -10,6 +10,8 @@ from art_vit.attacks.geometry import norm_order
 from art_vit.data import DataError, Dataset, open_dataset
 from art_vit.data.streams import ImageStream
 from art_vit.estimators.classifier import VisionClassifier
+from art_vit.estimators.saving import estimator_settings
+from art_vit.estimators.stored_defences import restored_defence
 from art_vit.estimators.views import Answers
 from art_vit.models import load_pretrained
 from art_vit.randomness import seeded
@@ -37,6 +39,7 @@ def run_finetune(
     precision: str,
     device: str | None,
     seed: int,
+    save_defences: bool | None = None,
     split: str = "train",
     labels: str | None = None,
     test_labels: str | None = None,
@@ -51,6 +54,8 @@ def run_finetune(
         raise ValueError("--test-labels belongs to --test-data. Give that too.")
     with seeded(seed, "initial weights"):
         loaded = load_pretrained(model, pretrained=not from_scratch, **dict(map(_model_argument, model_args)))
+        if loaded.estimator is not None and not loaded.estimator.takes_plain_images:
+            raise ValueError(f"{model} was saved for pixels that are not in 0…1. Fine-tune it in Python.")
         needs_head = new_head or from_scratch or not loaded.nb_classes
         if needs_head:
             train = open_dataset(data, split=split, labels=labels)
@@ -73,9 +78,17 @@ def run_finetune(
             raise DataError(f"{test_data} has no labels, so it cannot measure accuracy.")
     size = min(loaded.input_shape[1:])
     chosen = [make_defence(name, strength, size) for text in defences for name, strength in split_defences(text)]
+    stored = () if loaded.estimator is None else loaded.estimator.defences
+    if stored and not defences:
+        chosen = [restored_defence(defence) for defence in stored]
+    if save_defences and not chosen:
+        raise ValueError("There is no defence to save. Give --defence, or leave out --save-defences.")
     classifier = VisionClassifier.from_pretrained(
         loaded, defences=chosen, seed=seed, precision=precision, device=device
     )
+    # The folder of a plain run has always loaded undefended, and scripts add the defences themselves.
+    saves_defences = (radius is not None or bool(stored)) if save_defences is None else save_defences
+    loaded.estimator = estimator_settings(classifier) if saves_defences and chosen else None
     start = {} if radius is None or test is None else copied_weights(classifier)
     losses = finetune(
         classifier,
@@ -91,6 +104,9 @@ def run_finetune(
     count = min(len(train), training.get("max_images") or len(train))
     count -= len(losses.held_out) if isinstance(losses, Hardening) else 0
     print(f"Trained on {count} images; last epoch's loss {losses[-1]:.3f}. The model is in {out}.")
+    if chosen:
+        names = " + ".join(type(defence).__name__ for defence in chosen)
+        print(f"It loads with {names} on." if saves_defences else f"It loads without {names}; see --save-defences.")
     if test is not None:
         answers = Answers(classifier)
         verdicts = np.concatenate([answers.labels(batch, 128) for batch in ImageStream(test, classifier).batches(128)])

@@ -116,8 +116,7 @@ def _write_one(classifier: VisionClassifier, folder: Path, own_module: bool) -> 
     _check_defences(classifier, loaded)
 
 
-def _described(classifier: VisionClassifier) -> Pretrained:
-    module = getattr(classifier.model.plain, "_orig_mod", classifier.model.plain)
+def estimator_settings(classifier: VisionClassifier) -> EstimatorSettings:
     loss, bounds = type(classifier.loss).__name__, classifier.clip_values
     settings = {
         "clip_values": None if bounds is None else np.asarray(bounds).tolist(),
@@ -125,11 +124,14 @@ def _described(classifier: VisionClassifier) -> Pretrained:
         "loss": loss if loss in get_args(Loss) else "CrossEntropyLoss",
         "defences": [stored_defence(defence) for defence in classifier.defences],
     }
+    return EstimatorSettings.model_validate(settings)
+
+
+def _described(classifier: VisionClassifier) -> Pretrained:
+    module = getattr(classifier.model.plain, "_orig_mod", classifier.model.plain)
     mean, std = _normalisation(classifier)
-    estimator = EstimatorSettings.model_validate(settings)
-    return Pretrained(
-        module, nb_classes=output_width(classifier), mean=mean, std=std, estimator=estimator, **_images_of(classifier)
-    )
+    width, settings = output_width(classifier), estimator_settings(classifier)
+    return Pretrained(module, nb_classes=width, mean=mean, std=std, estimator=settings, **_images_of(classifier))
 
 
 def _images_of(classifier: TensorClassifier) -> dict[str, Any]:

@@ -121,7 +121,7 @@ class Hardener:
             print(f"Kept the weights of step {watch.kept_step} of {self._total}.")
             print(f"On {len(held_out)} held-out images{labelled}, under {self._examination.described(classifier)}:")
             print(before_and_after(before, after))
-            if standard_errors_below(before.held, after.held) <= 1:
+            if not (before.void or after.void) and standard_errors_below(before.held, after.held) <= 1:
                 print(
                     "Robust accuracy did not clearly rise. Try more images, epochs or attack steps, or a smaller eps."
                 )

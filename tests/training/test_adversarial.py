@@ -173,7 +173,8 @@ def test_a_model_that_hides_its_gradient_is_not_called_robust(capsys, one_check)
 
     model = wrap(nn.Sequential(Rounded(), copy.deepcopy(trained("mlp").model.plain)), (1, 8, 8), 10)
     finetune(model, X[:64], Y[:64], eps=0.3, held_out=16)
-    assert capsys.readouterr().out.count("void: ") == 2
+    printed = capsys.readouterr().out
+    assert printed.count("void: ") == 2 and "Before, the figure is void" in printed and "clearly rise" not in printed
     with pytest.warns(EvaluationWarning, match=r"void\. The gradient is exactly zero"):
         finetune(model, X[:64], Y[:64], eps=0.3, held_out=16, verbose=False)
 

@@ -10,6 +10,7 @@ import torch
 
 from art_vit.checks import import_extra
 from art_vit.estimators.black_box import QueryOnlyClassifier
+from art_vit.estimators.onnx.description import Description
 from art_vit.estimators.onnx.graph import last_operator, load_model, random_nodes, reseed, tensor_specs
 from art_vit.estimators.scores import check_scores
 from art_vit.estimators.signature import ImageInput, MeanAndStd, chosen_output, only_input
@@ -32,6 +33,8 @@ def score_rows(output: torch.Tensor, count: int, is_sigmoid: bool) -> torch.Tens
 class OnnxClassifier(QueryOnlyClassifier):
     """Takes images (N, C, H, W) in 0…1, whatever the file's layout and type, and runs on the CPU.
 
+    A file from `export_model` brings its own pixel range, layout and classes.
+
     :param input_shape: (C, H, W), where the file leaves a size free.
     :param preprocessing: The (mean, std) to apply to pixels in 0…1, where the file does not do so itself.
     :param layout: `"NCHW"` or `"NHWC"`, where the input's shape leaves it open.
@@ -43,6 +46,8 @@ class OnnxClassifier(QueryOnlyClassifier):
     """
 
     why_no_gradients: str | None = None
+    reject_class: int | None = None
+    _draws_per_image = False
 
     def __init__(
         self,
@@ -56,6 +61,12 @@ class OnnxClassifier(QueryOnlyClassifier):
     ) -> None:
         self.path = Path(path)
         self._model_proto = model = load_model(self.path)
+        if described := Description.read(model, self.path):
+            preprocessing, layout = described.preprocessing(preprocessing), layout or described.layout
+            class_names = described.class_names if class_names is None else class_names
+            self.crop_pct, self.interpolation = described.crop_pct, described.interpolation
+            # The export has checked that each image of a batch gets its own draws.
+            self.reject_class, self._draws_per_image = described.reject_class, True
         weights = {tensor.name for tensor in model.graph.initializer}
         inputs = tensor_specs([value for value in model.graph.input if value.name not in weights])
         self._input = ImageInput.read(only_input(inputs), input_shape, layout, preprocessing)
@@ -73,8 +84,11 @@ class OnnxClassifier(QueryOnlyClassifier):
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise ModelLoadError(f"onnxruntime cannot run {path}: {error}") from error
         super().__init__(self._input.image_shape, first.shape[1])
-        if class_names is not None and len(class_names) != self.nb_classes:
-            raise ValueError(f"There are {len(class_names)} `class_names`, but {path} has {self.nb_classes} classes.")
+        if self.reject_class not in (None, self.nb_classes - 1):
+            raise ModelLoadError(f"The metadata of {path} is damaged: `reject_class` must be its last score.")
+        count = self.reject_class or self.nb_classes
+        if class_names is not None and len(class_names) != count:
+            raise ValueError(f"There are {len(class_names)} `class_names`, but {path} has {count} classes.")
         self.class_names = None if class_names is None else list(class_names)
 
     @property
@@ -83,7 +97,7 @@ class OnnxClassifier(QueryOnlyClassifier):
 
     def _scores(self, x: np.ndarray, batch_size: int) -> np.ndarray:
         # A graph may draw once for a whole batch, and the verdicts on different images must not share a draw.
-        step = 1 if self.random_operators else self._input.batch or batch_size
+        step = 1 if self.random_operators and not self._draws_per_image else self._input.batch or batch_size
         return check_scores(torch.cat([self._run(x[at : at + step]) for at in range(0, len(x), step)])).numpy()
 
     def _run(self, x: np.ndarray) -> torch.Tensor:

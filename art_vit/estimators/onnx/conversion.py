@@ -58,8 +58,8 @@ def open_onnx(
         preprocessing=(runtime._input.mean.ravel(), runtime._input.std.ravel()),
         device=device,
     )
-    classifier.class_names = runtime.class_names
-    classifier.quantised = runtime.quantised
+    for name in "class_names", "quantised", "reject_class", "crop_pct", "interpolation":
+        setattr(classifier, name, getattr(runtime, name))
     return classifier
 
 

@@ -1,7 +1,6 @@
 """`export_model`: writing a classifier as ONNX or through `torch.export`, and checking the file."""
 
 import importlib.util
-import json
 import os
 import tempfile
 from pathlib import Path
@@ -11,13 +10,15 @@ import torch
 from numpy.typing import ArrayLike
 
 from art_vit.checks import import_extra
-from art_vit.estimators.base import Classifier, TensorClassifier
+from art_vit.estimators.base import Classifier
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
+from art_vit.estimators.onnx.description import Description
 from art_vit.estimators.serving.checking import ExportCheck, ExportError, check_file
 from art_vit.estimators.serving.module import served_model
 from art_vit.estimators.serving.tracing import write_graph
 from art_vit.estimators.trial import any_images
 from art_vit.estimators.views import as_tensor_classifier
+from art_vit.models.stored import KEY
 from art_vit.randomness import seeded
 
 
@@ -54,15 +55,9 @@ def export_model(
     with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path.parent) as folder, seeded(None):
         draft = Path(folder, f"model{path.suffix}")
         module = served_model(model).to("cpu", torch.float32)
-        write_graph(module, any_images(model, 2).cpu(), draft, {"art_vit": json.dumps(_description(model))})
+        write_graph(module, any_images(model, 2).cpu(), draft, {KEY: Description.of(model).model_dump_json()})
         check = check_file(draft.absolute(), model, images, labels)
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     return check
-
-
-def _description(model: TensorClassifier) -> dict[str, object]:
-    """What a client must know. The defences' settings are not among it."""
-    names = ("channels_first", "crop_pct", "interpolation", "class_names", "reject_class", "clip_values")
-    return {name: np.asarray(getattr(model, name)).tolist() for name in names}
