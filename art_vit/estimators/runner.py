@@ -33,7 +33,7 @@ def logits_of(output: Any) -> Tensor:
             f"The model returned a {type(output).__name__} with no logits in it. Return a tensor, a tuple that starts "
             "with one, or a dict or an object with `logits`."
         )
-    return (logits[:, None] if logits.dim() == 1 else logits).float()
+    return (logits.reshape(-1, 1) if logits.dim() < 2 else logits).float()
 
 
 def _forward_with_draws(module: nn.Module, draws: Draws, x: Tensor, prepared: list[Tensor]) -> Tensor:

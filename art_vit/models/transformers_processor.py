@@ -52,7 +52,10 @@ def read_processor(repository: str, config: dict[str, Any], stored: dict[str, An
         return _from_plain(settings, channels)
     transformers = import_extra("transformers", "transformers")
     processor = transformers.AutoImageProcessor.from_pretrained(repository, trust_remote_code=False)
-    return _observed(processor, channels, config.get("image_size"))
+    try:
+        return _observed(processor, channels, config.get("image_size"))
+    except (AttributeError, TypeError) as error:
+        raise ValueError(f"its image processor fails with the settings in preprocessor_config.json: {error}") from error
 
 
 def processor_config(settings: ImageSettings) -> dict[str, Any]:

@@ -66,6 +66,11 @@ def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
     yield from (text for facts in result.facts for text in facts["warnings"])
     yield from void_warnings(PROTOCOLS[cell.kind].void_reasons(result.value))
     yield from getattr(result.value, "warnings", [])
+    if result.example_path.is_file() and result.example is None:
+        yield (
+            f"{result.example_path.relative_to(run.folder).as_posix()} is damaged, so its picture is left out. No "
+            "figure depends on it. Delete it and the Parquet file of its name, and run the study again."
+        )
     if result.is_outdated:
         yield (
             "This figure is outdated: the attack or the judge has been corrected since it was computed, so it may be "

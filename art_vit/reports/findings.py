@@ -51,14 +51,15 @@ class Finding:
 def scope(run: Run) -> str:
     """What the figures are shares of."""
     study, sets = run.manifest["study"], run.manifest["image_sets"]
-    which = "the undefended model gets" if len(study["models"]) == 1 else "all the undefended models get"
+    kind = "saved" if any(result.cell.saved for result in run.results) else "undefended"
+    which = f"the {kind} model gets" if len(study["models"]) == 1 else f"all the {kind} models get"
     chosen = f" that {which} right" if study["data"]["select"] == "correct" else ", right or wrong at first"
     text = (
         f"Attacks ran on {len(sets['attacked']['indices']):,} images{chosen}, and robust accuracy is a share of those. "
         f"Clean accuracy is measured on {len(sets['clean']['indices']):,} images chosen without regard to the answers."
     )
     if labeller := run.manifest["labelled_by"]:
-        text += f" The images are model-labelled, so accuracy means agreeing with the undefended {labeller}."
+        text += f" The images are model-labelled, so accuracy means agreeing with the {kind} {labeller}."
     return text
 
 
@@ -120,6 +121,8 @@ def _verdict(ranked: list[Contender], several_attacks: bool) -> tuple[str, list[
     second, p = ranked[1], paired_p_value(first.held, ranked[1].held)
     if first is plain:
         best = f"The best defence, {second.name}, keeps {second.held.mean():.1%}."
+        if first.result.cell.saved:
+            return f"No defence does better than {first.name}.", [f"As saved, it keeps {kept}.", best]
         return "No defence does better than none.", [f"Without one, the model keeps {kept}.", best]
     headline = f"{first.name} wins." if p < 0.05 else f"{first.name} leads, but not clearly."
     sentences = [
@@ -127,9 +130,10 @@ def _verdict(ranked: list[Contender], several_attacks: bool) -> tuple[str, list[
         f"Next is {second.name}, with {second.held.mean():.1%}. {_test_text(p, len(first.held))}",
     ]
     if plain is not None and plain is not second:
-        sentences.append(f"With no defence, {plain.held.mean():.1%} is left.")
+        baseline = plain.name if plain.result.cell.saved else "no defence"
+        sentences.append(f"With {baseline}, {plain.held.mean():.1%} is left.")
         if paired_p_value(first.held, plain.held) >= 0.05:
-            headline = f"{first.name} leads, but is not clearly better than no defence."
+            headline = f"{first.name} leads, but is not clearly better than {baseline}."
     return headline, sentences
 
 

@@ -18,7 +18,7 @@ def write_page(path: Path, template: str, **content: Any) -> None:
         loader=jinja2.PackageLoader("art_vit.reports"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     with replacing(path) as file:
-        file.write(templates.get_template(template).render(content).encode())
+        file.write(templates.get_template(template).render(content).encode(errors="backslashreplace"))
 
 
 def image_uri(image: np.ndarray) -> str:

@@ -29,6 +29,7 @@ class Contender:
     def name(self) -> str:
         cell = self.result.cell
         plain = "the plain ensemble" if "rule" in cell.work["target"] else "the undefended model"
+        plain = f"the model {cell.shown_setting}" if cell.saved else plain
         return plain if cell.defence == NO_DEFENCE else cell.setting
 
 

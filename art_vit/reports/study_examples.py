@@ -22,9 +22,10 @@ def examples(run: Run) -> dict[str, list[Picture]]:
     """One row for each model and attack, from its first setting that has one."""
     chosen: dict[tuple[str, str], CellResult] = {}
     for result in run.select("attack"):
-        if result.example_path.is_file() and result.columns["image"][0] == _first_image(run):
-            chosen.setdefault((result.cell.model, result.cell.attack), result)
-    return dict(_row(run, result) for result in list(chosen.values())[:_MAX_EXAMPLES])
+        is_wanted = (result.cell.model, result.cell.attack) not in chosen and len(chosen) < _MAX_EXAMPLES
+        if is_wanted and result.columns["image"][0] == _first_image(run) and result.example:
+            chosen[result.cell.model, result.cell.attack] = result
+    return dict(_row(run, result) for result in chosen.values())
 
 
 def _first_image(run: Run) -> int:
@@ -32,8 +33,7 @@ def _first_image(run: Run) -> int:
 
 
 def _row(run: Run, result: CellResult) -> tuple[str, list[Picture]]:
-    with np.load(result.example_path) as stored:
-        example = dict(stored)
+    example = result.example or {}
     row, names = int(example["row"]), run.manifest["class_names"]
     shown = slice(None) if len(example["clean"]) in (1, 3) else slice(1)
     clean, change = (example[key][shown].astype(np.float32) for key in ("clean", "change"))

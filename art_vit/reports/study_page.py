@@ -36,7 +36,17 @@ def write_report(run: Run | str | Path, out: str | Path | None = None) -> Path:
     """Write the report of a run, finished or not, to `out` (by default `report` in its folder). Return the page."""
     run = run if isinstance(run, Run) else load_run(run)
     folder = run.folder / "report" if out is None else Path(out)
-    if out is None:
+    try:
+        return _write_into(folder, run, replace_all=out is None)
+    except OSError as error:
+        raise OSError(
+            f"The report cannot be written to {folder}: {error}. The results are kept. Mend that and run `art-vit "
+            f"report {run.folder}`, or add `--out` with another folder."
+        ) from error
+
+
+def _write_into(folder: Path, run: Run, replace_all: bool) -> Path:
+    if replace_all:
         # Files of an earlier, larger study must not pass for this one's.
         for stale in [*folder.glob("tables/*.*"), *folder.glob("figures/*.pdf")]:
             stale.unlink()

@@ -26,7 +26,9 @@ def trade_offs(run: Run) -> Figures:
         for defence, points in grouped(results, lambda r: r.cell.defence).items():
             points.sort(key=_total_strength)
             pairs = [(clean[r.cell.model, r.cell.setting].value, r.value.shares["robust_accuracy"]) for r in points]
-            curves.append(trade_off_curve(UNDEFENDED if defence == NO_DEFENCE else defence, styles[defence], pairs))
+            curves.append(
+                trade_off_curve(_label(points[0]) if defence == NO_DEFENCE else defence, styles[defence], pairs)
+            )
         if len(curves) > 1:
             yield title, plot_curves(curves, "Clean accuracy", "Robust accuracy", x_kind="percent")
 
@@ -98,4 +100,4 @@ def _title(result: CellResult) -> str:
 
 
 def _label(result: CellResult) -> str:
-    return UNDEFENDED if result.cell.defence == NO_DEFENCE else result.cell.setting
+    return UNDEFENDED if result.cell.shown_setting == NO_DEFENCE else result.cell.shown_setting

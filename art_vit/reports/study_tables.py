@@ -93,10 +93,10 @@ def summary_tables(run: Run) -> list[Table]:
         for key, results in grouped(group, lambda r: (r.cell.model, r.cell.setting)).items():
             figures = {attack_title(r.cell): robust(r.value, r) for r in results if r.facts}
             unshown.pop(key, None)
-            rows.append([*key, clean.get(key), *map(figures.get, titles)])
+            rows.append([key[0], results[0].cell.shown_setting, clean.get(key), *map(figures.get, titles)])
         title = f"Clean and robust accuracy under {THREATS[group[0].cell.threat]}"
         tables.append(Table(f"summary-{number}", title, f"{note}{_budgets(group)}", [*_CLEAN_COLUMNS, *titles], rows))
-    rest = [[*key, value] for key, value in unshown.items()]
+    rest = [[key[0], clean_results(run)[key].cell.shown_setting, value] for key, value in unshown.items()]
     return [*tables, Table("clean", "Clean accuracy", "In brackets, 95% intervals.", _CLEAN_COLUMNS, rest)]
 
 
@@ -111,7 +111,8 @@ def detail_table(run: Run) -> Table:
     rows: list[list[Value]] = []
     for result in run.select("attack"):
         cell, shares, spent = result.cell, result.value.shares, result.columns.get("queries")
-        names: list[Value] = [cell.model, cell.defence, cell.strength, cell.attack, cell.radius, result.nb_images]
+        defence = cell.shown_setting if cell.saved else cell.defence
+        names: list[Value] = [cell.model, defence, cell.strength, cell.attack, cell.radius, result.nb_images]
         figures = [marked(shares[key], result) if key in shares else None for key in _FIGURES]
         mean_queries = None if spent is None else round(float(np.mean(spent)))
         rows.append([*names, *figures, mean_queries, result.value.nb_projected or None])
@@ -174,7 +175,7 @@ def audit_table(result: CellResult, number: int) -> Table:
     ]
     note = f"{' '.join(threats)} Each query attack has {result.value.max_queries:,} queries."
     note += " The worst case is chosen on some draws and scored on others, so by chance one attack can lie below it."
-    title = f"Audit of {cell.model}, defence {cell.setting}, {cell.radius}"
+    title = f"Audit of {cell.model}, defence {cell.shown_setting}, {cell.radius}"
     return Table(f"audit-{number}", title, note, ["Threat model", "Attack", "Robust accuracy"], rows)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from art_vit.studies.planning import Planner
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.records import Cell, digest
+from art_vit.studies.records import NO_DEFENCE, Cell, digest
 from art_vit.studies.schema import Study
 
 MAX_CELLS = 20_000
@@ -21,6 +21,7 @@ def plan_cells(planner: Planner) -> list[Cell[Any]]:
     unique: dict[tuple[str, ...], Cell[Any]] = {}
     for cell in (cell for protocol in PROTOCOLS.values() for cell in protocol.plan(planner)):
         cell.revision = PROTOCOLS[cell.kind].revision(cell.work)
+        cell.saved = planner.saved_setting(cell.model) if cell.defence == NO_DEFENCE else ""
         first = unique.setdefault((cell.kind, cell.model, cell.setting, cell.attack, cell.radius), cell)
         if digest(first.work) != digest(cell.work):
             raise ValueError(f"Two different cells are both called '{cell}'. Give one a `label`, or remove it.")

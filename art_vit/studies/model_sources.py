@@ -6,17 +6,24 @@ import pickle
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import safetensors.torch
 import torch
 from torch import nn
 
+from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.runner import logits_of
 from art_vit.models import ModelLoadError, Pretrained, load_pretrained
+from art_vit.models.folders import WEIGHTS
+from art_vit.models.loading import stored_in
+from art_vit.models.stored import StoredClassifier, StoredEnsemble, member_folder
 from art_vit.randomness import seeded
 from art_vit.studies import plug_ins
 from art_vit.studies.sections import Settings, Weights
+from art_vit.studies.study_model import StudyModel, study_model
+
+_OF_ONE_MODEL = ("weights", "args", "input_shape", "mean", "std")
 
 
 def copy_name(model: str) -> str:
@@ -24,35 +31,81 @@ def copy_name(model: str) -> str:
 
 
 def substitute_name(weights: Weights) -> str:
-    return f"substitute {hashlib.sha256(weights.model_dump_json().encode()).hexdigest()[:8]}"
+    # Keys that came after the first release count only where they are set, so that its folders keep their names.
+    unset = {"saved_defences", "defence_classes"} - set(weights.model_dump(exclude_defaults=True))
+    return f"substitute {hashlib.sha256(weights.model_dump_json(exclude=unset).encode()).hexdigest()[:8]}"
 
 
-def load_models(study: Settings, substitutes: Iterable[Weights] = ()) -> tuple[dict[str, Pretrained], dict[str, str]]:
-    """Every model that the study needs, and the fingerprints, by name."""
-    sections: dict[str, Weights] = dict(study.models)
-    sections |= {copy_name(name): model.second_copy for name, model in study.models.items() if model.second_copy}
-    models = {name: _load(name, section) for name, section in sections.items()}
-    _check_same_classes(models)
-    nb_classes = next(iter(models.values())).nb_classes
-    for section in substitutes:
-        name = substitute_name(section)
-        sections[name], models[name] = section, _load(name, section)
-        if models[name].nb_classes != nb_classes:
+def load_models(
+    study: Settings, substitutes: Iterable[Weights] = ()
+) -> tuple[dict[str, StudyModel], dict[str, Weights]]:
+    """Every model that the study needs, and the section that it came from, by name."""
+    named: dict[str, Weights] = dict(study.models)
+    named |= {copy_name(name): model.second_copy for name, model in study.models.items() if model.second_copy}
+    loaded = [each for name, section in named.items() for each in _load(name, section)]
+    _check_same_classes({name: model for name, model, _ in loaded if name in named})
+    nb_classes = loaded[0][1].nb_classes
+    for name, section in {substitute_name(section): section for section in substitutes}.items():
+        loaded += _load(name, section)
+        if loaded[-1][1].members:
+            raise ValueError(f"A substitute is one model, but {section.source} holds an ensemble.")
+        if loaded[-1][1].nb_classes != nb_classes:
             with seeded(0, "new head"):
-                models[name].replace_head(nb_classes)
-    return models, {name: _fingerprint(models[name], section) for name, section in sections.items()}
+                loaded[-1][1].replace_head(nb_classes)
+    return {name: model for name, model, _ in loaded}, {name: section for name, _, section in loaded}
 
 
-def _load(name: str, section: Weights) -> Pretrained:
+def _load(name: str, section: Weights) -> list[tuple[str, StudyModel, Weights]]:
+    """The model, after its members if it is a saved ensemble."""
     try:
-        # What a factory or a new head draws must not differ from one start to the next.
-        with seeded(0, "initial weights"):
-            model = _from_factory(section) if section.factory else _from_source(section)
-        if section.weights:
-            _load_weights(model.module, Path(section.weights))
-        return _described(model, section)
+        folder = Path(section.source or "")
+        stored = stored_in(folder) if section.source and folder.is_dir() else None
+        if not isinstance(stored, StoredEnsemble):
+            return [(name, _load_one(section), section)]
+        if fixed := [key for key in _OF_ONE_MODEL if getattr(section, key)]:
+            raise ValueError(f"`{fixed[0]}` is for one model, but {folder} holds an ensemble. Remove it.")
+        members = {f"{name} (member {i})": folder / member_folder(i) for i in range(stored.nb_members)}
+        for member in members.values():
+            if not member.is_dir() or member.resolve().parent != folder.resolve():
+                raise ValueError(f"{member} is missing, or is a link that leaves the ensemble's folder.")
     except (ValueError, TypeError) as error:
         raise ModelLoadError(f"Model {name!r}: {error}") from error
+    loaded = []
+    for member_name, path in members.items():
+        loaded += _load(member_name, section.model_copy(update={"source": str(path)}))
+        # An ensemble takes its images as its first member does.
+        model = loaded[-1][1]
+        model.crop_pct, model.interpolation = section.crop_pct or stored.crop_pct, stored.interpolation
+        model.class_names = section.class_names or stored.class_names
+    whole = replace(model, module=nn.Module(), input_shape=cast(Any, stored.input_shape), estimator=None, defences=[])
+    return [*loaded, (name, replace(whole, members=list(members), rule=stored.rule), section)]
+
+
+def _load_one(section: Weights) -> StudyModel:
+    # What a factory or a new head draws must not differ from one start to the next.
+    with seeded(0, "initial weights"):
+        model = _from_factory(section) if section.factory else _from_source(section)
+    if section.weights and not _fills_a_factory(section):
+        _load_weights(model.module, Path(section.weights))
+        if section.saved_defences and model.estimator is None:
+            _refuse_to_drop_defences(Path(section.weights))
+    return _described(study_model(model, section.saved_defences, section.defence_classes), section)
+
+
+def _fills_a_factory(section: Weights) -> bool:
+    return bool(section.factory and section.weights and Path(section.weights).is_dir())
+
+
+def _refuse_to_drop_defences(weights: Path) -> None:
+    try:
+        stored = stored_in(weights.parent) if weights.name == WEIGHTS else None
+    except ModelLoadError:
+        return  # The file lies in no model's folder.
+    if isinstance(stored, StoredClassifier) and stored.estimator.defences:
+        raise ValueError(
+            f"{weights} was saved with defences, which the file alone does not hold. Name its folder instead, or set "
+            "saved_defences = false."
+        )
 
 
 def _from_source(section: Weights) -> Pretrained:
@@ -68,11 +121,21 @@ def _from_source(section: Weights) -> Pretrained:
 
 
 def _from_factory(section: Weights) -> Pretrained:
-    made = plug_ins.load(str(section.factory))(**section.args)
+    factory = plug_ins.load(str(section.factory))
+    try:
+        made = factory(**section.args)
+    except Exception as error:  # The user's code may raise anything.
+        raise ValueError(
+            f"{section.factory} raised {type(error).__name__}: {error}. Mend it, or its `args`."
+        ) from error
     if isinstance(made, Pretrained):
-        return made
+        return load_pretrained(str(section.weights), model=made.module) if _fills_a_factory(section) else made
     if not isinstance(made, nn.Module):
         raise ValueError(f"The factory must return a torch module, not {type(made).__name__}.")
+    if isinstance(made, DefendedModel) and made.defences:
+        raise ValueError("The factory returns a part of a defended classifier. Name its folder from `save_pretrained`.")
+    if _fills_a_factory(section):
+        return load_pretrained(str(section.weights), model=made)
     if section.input_shape is None:
         raise ValueError("A factory's module needs `input_shape`, and `mean` and `std` unless it takes 0…1.")
     channels = section.input_shape[0]
@@ -80,10 +143,8 @@ def _from_factory(section: Weights) -> Pretrained:
         like = next(made.parameters(), torch.zeros(0))
         with torch.no_grad():
             nb_classes = logits_of(made.eval()(like.new_zeros(1, *section.input_shape))).shape[1]
-    except RuntimeError as error:
+    except Exception as error:
         raise ValueError(f"The module fails on images of shape {section.input_shape}: {error}") from error
-    if nb_classes < 2:
-        raise ValueError("The module must return one score for each class. For a single logit z, return (0, z).")
     return Pretrained(made, section.input_shape, nb_classes, (0.0,) * channels, (1.0,) * channels)
 
 
@@ -113,7 +174,7 @@ def _load_weights(module: nn.Module, path: Path) -> None:
         raise ValueError(f"{path} does not fit the model. Check `args`, such as num_classes. {error!s:.400}") from error
 
 
-def _described(model: Pretrained, section: Weights) -> Pretrained:
+def _described(model: StudyModel, section: Weights) -> StudyModel:
     changes = section.model_dump(include={"input_shape", "crop_pct", "class_names"}, exclude_none=True)
     channels = (section.input_shape or model.input_shape)[0]
     for key, values in {"mean": section.mean, "std": section.std}.items():
@@ -124,7 +185,7 @@ def _described(model: Pretrained, section: Weights) -> Pretrained:
     return replace(model, **changes)
 
 
-def _check_same_classes(models: dict[str, Pretrained]) -> None:
+def _check_same_classes(models: dict[str, StudyModel]) -> None:
     counts = {name: model.nb_classes for name, model in models.items()}
     if len(set(counts.values())) > 1:
         raise ValueError(f"The models of a study share its labels, but their numbers of classes differ: {counts}.")
@@ -141,12 +202,17 @@ def _own_sources(factory: Any, module: nn.Module) -> list[Path]:
     return [Path(file) for file in dict.fromkeys([files[0], *own]) if file]
 
 
-def _fingerprint(model: Pretrained, section: Weights) -> str:
-    """Of the weights, the preprocessing, and a factory's source files."""
+def description_of(model: StudyModel, section: Weights) -> str:
+    """All that is said of a model in words and numbers, apart from its weights and its code."""
     described = (model.input_shape, model.mean, model.std, model.crop_pct, model.interpolation, model.config)
-    digest = hashlib.sha256(repr((described, sorted(section.args.items()))).encode())
+    defences = "".join(map(str, model.stored_defences))
+    return repr((described, sorted(section.args.items()))) + (section.factory or "").rpartition(":")[2] + defences
+
+
+def fingerprint_of(model: StudyModel, section: Weights) -> str:
+    """The name of a model that a run folder has not met: a hash of its description, weights and source files."""
+    digest = hashlib.sha256(description_of(model, section).encode())
     if section.factory:
-        digest.update(section.factory.rpartition(":")[2].encode())
         for source in _own_sources(plug_ins.load(str(section.factory)), model.module):
             digest.update(source.read_bytes())
     for key, tensor in {**dict(model.module.named_buffers()), **model.module.state_dict()}.items():

@@ -8,11 +8,11 @@ import numpy as np
 
 from art_vit.defences.building import RangeLike, range_of, strength_argument
 from art_vit.evaluation.constraint import GREY_LEVELS, norm_text
-from art_vit.models import Pretrained
 from art_vit.studies import plug_ins
 from art_vit.studies.names import defence_kind, defence_reference, make_defence, parsed_strength, split_defences
 from art_vit.studies.records import NO_DEFENCE, Cell, DefencePart, DefendedMember, Target, Work
 from art_vit.studies.sections import DefenceSection, Settings
+from art_vit.studies.study_model import StudyModel, saved_defences
 
 NB_USUAL_STRENGTHS = 5
 # From an estimator, images, labels and a batch size to a result that JSON holds.
@@ -39,14 +39,17 @@ class DefendedTarget(NamedTuple):
 class Planner:
     """Without a `tuner`, default settings stand in for those that need measurements."""
 
-    def __init__(self, study: Settings, models: Mapping[str, Pretrained], tuner: Tuner | None = None) -> None:
+    def __init__(self, study: Settings, models: Mapping[str, StudyModel], tuner: Tuner | None = None) -> None:
         self.study, self.models, self.tuner = study, models, tuner
         self.notes: list[str] = []
         self.searches: set[tuple[str, str, float]] = set()
 
     def target(self, name: str, defences: list[DefencePart] | None = None) -> Target:
-        """Defences on an ensemble go to each member, after its own."""
+        """Defences on an ensemble go to each member, after its own. They replace those that it was saved with."""
         ensemble = self.study.ensembles.get(name)
+        if ensemble is None and (saved := self.models[name]).members:
+            parts: list[DefendedMember] = [{"model": member, "defences": defences or []} for member in saved.members]
+            return {"members": parts, "rule": saved.rule, "input_shape": saved.input_shape}
         if ensemble is None:
             return {"members": [{"model": name, "defences": defences or []}]}
         members: list[DefendedMember] = [
@@ -54,6 +57,19 @@ class Planner:
             for member in ensemble.members
         ]
         return {"members": members, "rule": ensemble.rule, "input_shape": ensemble.input_shape}
+
+    def saved_setting(self, model: str) -> str:
+        """The classes of the defences that a model was saved with."""
+        stored = saved_defences(model, self.models) if model in self.models else []
+        return "+".join(dict.fromkeys(each.name.removeprefix("own:") for each in stored))
+
+    def saved_notes(self) -> Iterator[str]:
+        for name in self.study.models:
+            if stored := ", ".join(dict.fromkeys(map(str, saved_defences(name, self.models)))):
+                yield (
+                    f'{name} was saved with {stored}. That is on in every figure of {name} that is marked "as saved" '
+                    "or names no defence. A defence that the study names replaces it, and is not added to it."
+                )
 
     def all_settings(self, model: str) -> Iterator[DefendedTarget]:
         """The model as it is, and then with each of the study's defences that applies to it."""
@@ -86,7 +102,7 @@ class Planner:
     def other_models(self, target: Target) -> list[str]:
         """The surrogates of an attacker for whom the study names none."""
         own = [member["model"] for member in target["members"]]
-        if others := [name for name in self.study.models if name not in own]:
+        if others := [name for name in self.study.models if not {name, *self.models[name].members} & set(own)]:
             return others
         raise ValueError(f"An attack on {' + '.join(own)} needs another model. Add one, or name it in `surrogates`.")
 
@@ -96,7 +112,7 @@ class Planner:
 
     def _side(self, model: str) -> int:
         first = self.study.ensembles[model].members[0].model if model in self.study.ensembles else model
-        return min(self.models[first].input_shape[1:])
+        return min(self.models[next(iter(self.models[first].members), first)].input_shape[1:])
 
     def _parts(self, model: str, text: str, strength: Any = None, options: Any = None) -> list[DefencePart]:
         """`strength` goes to the parts that have none, and `options` to the first part."""
@@ -126,7 +142,7 @@ class Planner:
             if any(other != spreads[0] for other in spreads):
                 raise ValueError(f"The parts of {section.name} have different ranges. List the `strengths`.")
             return spreads[0]
-        if model in self.study.ensembles:
+        if model in self.study.ensembles or self.models[model].members:
             raise ValueError(f"`max_drop` works on single models, and {model} is an ensemble. Give `strengths`.")
         weakest = ranges[0].spread(2, self._side(model))[0]
         self.searches.add((model, section.name, section.max_drop))

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from art_vit.data import select_balanced
+from art_vit.data import DataError, select_balanced
 from art_vit.data.streams import ImageStream
 from art_vit.defences.building import RangeLike
+from art_vit.estimators.inputs import REJECTED
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import strongest_setting
 from art_vit.evaluation.faults import knows_one_class
@@ -62,6 +63,12 @@ class Preparation:
             ),
         }
 
+    def read_chosen_images(self) -> None:
+        """So that a damaged one shows before any cell is computed."""
+        images = ImageStream(self._materials.data, self._materials.targets.plain(self._materials.first))
+        for index in np.unique([index for each in self.image_sets.values() for index in each["indices"]]):
+            images[index[None]]
+
     def strength(self, model: str, part: DefencePart, drop: float, limits: RangeLike | None) -> float | None:
         plain, clean = self._materials.targets.plain(model), self.image_sets["clean"]
         kind = self._materials.targets.defence_kind(part)
@@ -71,9 +78,17 @@ class Preparation:
             log.info(f"Finding the strongest {part['name']} on {model} that costs at most {drop * 100:g} points")
             x = _Subset(ImageStream(self._materials.data, plain), clean["indices"])
             settings = {"max_drop": drop, "draws": self._study.clean_draws, "seed": self._seed("strength"), **options}
-            return strongest_setting(
-                plain, kind, x, np.array(clean["labels"]), strength_range=limits, **settings
-            ).strength
+            try:
+                return strongest_setting(
+                    plain, kind, x, np.array(clean["labels"]), strength_range=limits, **settings
+                ).strength
+            except DataError:
+                raise
+            except Exception as error:
+                raise ValueError(
+                    f"{model} failed while the strength of {part['name']} was searched for. {type(error).__name__}: "
+                    f"{str(error).rstrip('.')}. Mend that, or give `strengths` in place of `max_drop`."
+                ) from error
 
         inputs = [self._materials.fingerprints[model], part["name"], options, drop, self._clean_count]
         inputs += [self._study.clean_draws, *filter(None, [limits, without_paths(part).get("plug_in")])]
@@ -137,7 +152,12 @@ class Preparation:
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         labels = self._materials.data.labels
-        return self._answers(self._materials.first, indices) if labels is None else labels[indices]
+        if labels is not None:
+            return labels[indices]
+        answers = self._answers(self._materials.first, indices)
+        if (answers == REJECTED).any():
+            raise ValueError(f"The images have no labels, and {self._materials.first} rejects some. Give labels.")
+        return answers
 
     def _answers(self, model: str, indices: np.ndarray) -> np.ndarray:
         plain = self._materials.targets.plain(model)
@@ -148,4 +168,21 @@ class Preparation:
                 batches = (images[indices[start : start + batch_size]] for start in range(0, len(indices), batch_size))
                 return np.concatenate([Answers(plain).labels(batch, batch_size) for batch in batches])
 
-        return within_memory(attempt, self._study.batch_size)[0]
+        try:
+            return within_memory(attempt, self._study.batch_size)[0]
+        except DataError:
+            raise
+        except Exception as error:  # The user's model may raise anything.
+            raise ValueError(
+                f"{model} failed on {self._culprit(model, indices)} while the images were chosen. "
+                f"{type(error).__name__}: {str(error).rstrip('.')}. Mend the model, and run the same command again."
+            ) from error
+
+    def _culprit(self, model: str, indices: np.ndarray) -> str:
+        data, plain = self._materials.data, self._materials.targets.plain(model)
+        for index in indices:
+            try:
+                Answers(plain).labels(ImageStream(data, plain)[index[None]], 1)
+            except Exception:
+                return f"the image {data.names[index]}"
+        return f"a batch of {min(len(indices), self._study.batch_size)} images"

@@ -26,8 +26,8 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 @contextmanager
-def ray_session(address: str | None, nb_cpus: int | None = None) -> Iterator[Any]:
-    """Join the cluster at `address`, or start a private one."""
+def ray_session(address: str | None, nb_cpus: int | None = None, device: str | None = None) -> Iterator[Any]:
+    """Join the cluster at `address`, or start a private one. That one sees no GPU but a numbered `device`."""
     ray = import_extra("ray", "ray")
     if ray.is_initialized():
         if address != "auto":
@@ -37,7 +37,7 @@ def ray_session(address: str | None, nb_cpus: int | None = None) -> Iterator[Any
     is_local = address is None or address.startswith(("127.", "localhost"))
     constants, node = (import_extra(f"ray._private.{name}", "ray") for name in ("ray_constants", "node"))
     with (
-        mock.patch.dict(os.environ, {**_QUIET, **(_LOOPBACK if is_local else {})}),
+        mock.patch.dict(os.environ, {**_QUIET, **(_LOOPBACK if is_local else {}), **_only_gpu(device)}),
         mock.patch.object(constants, "ENABLE_RAY_CLUSTER", not is_local),
         # Even with the dashboard and usage statistics off, this server asks three clouds' metadata services who we are.
         mock.patch.object(node.Node, "start_api_server"),
@@ -52,6 +52,15 @@ def ray_session(address: str | None, nb_cpus: int | None = None) -> Iterator[Any
             yield ray
         finally:
             ray.shutdown()
+
+
+def _only_gpu(device: str | None) -> dict[str, str]:
+    index = torch.device(device).index if device and device.startswith("cuda") else None
+    if index is None:
+        return {}
+    # The index counts the GPUs that this process sees.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return {"CUDA_VISIBLE_DEVICES": visible.split(",")[index].strip() if visible else str(index)}
 
 
 class _RemoteWorker:
@@ -80,7 +89,7 @@ def compute_on_ray(
     device: str | None,
 ) -> Generator[tuple[Task, Outcome], None, None]:
     """Outcomes in the order in which they finish. Images are read only for the shards that are under way."""
-    with ray_session(address, None if workers is None else max(workers, torch.get_num_threads())) as ray:
+    with ray_session(address, None if workers is None else max(workers, torch.get_num_threads()), device) as ray:
         resources, machines = ray.cluster_resources(), sum(node["Alive"] for node in ray.nodes())
         gpus, cpus = 0 if device == "cpu" else int(resources.get("GPU", 0)), int(resources.get("CPU", 1))
         count = workers or gpus or machines

@@ -73,6 +73,7 @@ class Cell(Generic[WorkType]):
     :param defence: The series, such as `SND`, on which `strength` is one point.
     :param key: A hash of the work, the revision and the fingerprints, and the name of the cell's folder.
     :param revision: Of the judge and the attacks that compute it.
+    :param saved: Where the study adds no defence: those that the model was saved with, and still has.
     """
 
     kind: str
@@ -85,13 +86,19 @@ class Cell(Generic[WorkType]):
     threat: str = ""
     key: str = field(default="", compare=False)
     revision: int = field(default=0, compare=False)
+    saved: str = ""
 
     @property
     def setting(self) -> str:
         return f"{self.defence} {self.strength}".strip()
 
+    @property
+    def shown_setting(self) -> str:
+        """For readers, to whom a model with saved defences must not pass for an undefended one."""
+        return f"as saved ({self.saved})" if self.saved else self.setting
+
     def __str__(self) -> str:
-        defence = "" if self.defence == NO_DEFENCE else self.setting
+        defence = "" if self.shown_setting == NO_DEFENCE else self.shown_setting
         what = self.attack or {"clean": "clean accuracy"}.get(self.kind, self.kind.replace("_", " "))
         return ", ".join(filter(None, [self.model, defence, what, self.radius]))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell, Stored, WorkType
-from art_vit.studies.store import RunFolder, tasks_of
+from art_vit.studies.store import RunFolder, read_arrays, tasks_of
 
 
 @dataclass
@@ -23,6 +23,11 @@ class CellResult(Stored[WorkType]):
     def value(self) -> Any:
         """By the cell's kind: a `Share`, `Evaluation`, `Transfer`, `Audit` or dict of `EnsembleOutcome`s."""
         return PROTOCOLS[self.cell.kind].read(self) if self.facts else None
+
+    @property
+    def example(self) -> dict[str, np.ndarray] | None:
+        """The picture for the report, or None where its file is missing or damaged."""
+        return read_arrays(self.example_path)
 
     @cached_property
     def is_outdated(self) -> bool:

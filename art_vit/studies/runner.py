@@ -3,8 +3,9 @@
 import functools
 import itertools
 import logging
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from art_vit.checks import check_count, import_extra
-from art_vit.data import DataError
+from art_vit.data import DataError, DataWarning
 from art_vit.data.streams import ImageStream
 from art_vit.progress import progress
 from art_vit.studies.cells import plan_cells
+from art_vit.studies.changes import Changes
 from art_vit.studies.environment import hardware, versions
 from art_vit.studies.keys import keyed
 from art_vit.studies.planning import Planner
@@ -56,9 +58,16 @@ def run_study(
         if not on_ray:
             raise ValueError("`workers` counts Ray's workers. Add --ray or --ray-address.")
     folder.check_usable()
-    materials = validated(study, device)
+    if ray_address is not None and (device or "").startswith("cuda:"):
+        raise ValueError(f"A cluster hands out its own GPUs, so it cannot be held to {device}. Use --ray, or `cuda`.")
+    with _data_warnings() as data_notes:
+        materials = validated(study, device)
     with folder.locked():
-        tasks = _pending_tasks(materials, folder)
+        try:
+            tasks = _pending_tasks(materials, folder, data_notes)
+        except DataError as error:
+            folder.note_unreadable_image(error)
+            raise
         with progress(total=len(tasks), title="Shards", unit="shard", verbose=verbose and bool(tasks)) as bar:
             ledger = _Ledger(materials, folder, bar)
             remote = [task for task in tasks if on_ray and not _runs_here(task)]
@@ -74,12 +83,34 @@ def run_study(
         return load_run(folder.path)
 
 
-def _pending_tasks(materials: Materials, folder: RunFolder) -> list[Task]:
+@contextmanager
+def _data_warnings() -> Iterator[list[str]]:
+    """After the block, the list holds what the readers of data warned of. Every warning is still shown."""
+    texts: list[str] = []
+    caught: list[warnings.WarningMessage] = []
+    try:
+        with warnings.catch_warnings(record=True, action="always", category=DataWarning) as caught:
+            yield texts
+    finally:
+        texts += [str(each.message) for each in caught if issubclass(each.category, DataWarning)]
+        for each in caught:
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+
+
+def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str]) -> list[Task]:
     """Settle the images and the cells, write them down, and list the shards that are missing."""
-    study, earlier = materials.study, folder.manifest() or {}
-    fingerprints: dict[str, Any] = {"data": materials.data.fingerprint(), "models": materials.fingerprints}
-    _refuse_changes(earlier.get("fingerprints", fingerprints), fingerprints, folder)
-    preparation = Preparation(materials, folder, fingerprints["data"])
+    study, earlier, data = materials.study, folder.manifest() or {}, materials.data.fingerprint()
+    with _data_warnings() as of_images:
+        changes = Changes(materials, folder, earlier, data)
+        materials.fingerprints = changes.fingerprints
+        preparation = Preparation(materials, folder, data)
+        was_read = "data_notes" in earlier and earlier["fingerprints"]["data"] == data
+        if was_read and earlier["image_sets"] == preparation.image_sets:
+            of_images += earlier["data_notes"]
+        else:
+            preparation.read_chosen_images()
+    data_notes = list(dict.fromkeys([*data_notes, *of_images]))
+    fingerprints: dict[str, Any] = {"data": data, "models": materials.fingerprints}
     planner = Planner(study, materials.models, preparation)
     cells = [
         keyed(cell, materials, fingerprints["data"], folder, preparation.image_sets) for cell in plan_cells(planner)
@@ -97,14 +128,20 @@ def _pending_tasks(materials: Materials, folder: RunFolder) -> list[Task]:
             "study": study.model_dump(mode="json"),
             "fingerprints": fingerprints,
             "starts": [*earlier.get("starts", []), session],
-            "nb_classes": first.nb_classes,
+            "nb_classes": materials.nb_classes,
             "class_names": materials.data.class_names or first.class_names,
             "labelled_by": materials.first if materials.data.labels is None else None,
-            "notes": list(dict.fromkeys([*preparation.notes, *planner.notes, *notes])),
+            "notes": list(
+                dict.fromkeys(
+                    [*planner.saved_notes(), *data_notes, *changes.notes, *preparation.notes, *planner.notes, *notes]
+                )
+            ),
+            "data_notes": data_notes,
             "cells": [asdict(cell) for cell in cells],
             "image_sets": preparation.image_sets,
         }
     )
+    folder.note_unreadable_image(None)
     distinct = {cell.key: cell for cell in cells}.values()
     tasks = [task for cell in distinct for task in tasks_of(cell, preparation.image_sets, study.shard_size)]
     pending = [task for task in tasks if not folder.shard_path(task).is_file()]
@@ -124,18 +161,6 @@ def _turn(task: Task) -> tuple[Any, ...]:
     Substitutes come last, each with all its shards, so that each is trained once.
     """
     return task.cell.key if _runs_here(task) else "", PROTOCOLS[task.cell.kind].image_set != "clean", task.number
-
-
-def _refuse_changes(earlier: dict[str, Any], now: dict[str, Any], folder: RunFolder) -> None:
-    changed = ["the images or their labels"] if earlier["data"] != now["data"] else []
-    for name, fingerprint in now["models"].items():
-        if earlier["models"].get(name, fingerprint) != fingerprint:
-            changed.append(f"the weights, preprocessing or factory of {name}")
-    if changed:
-        raise ValueError(
-            f"Since the run in {folder.path} began, these have changed: {'; '.join(changed)}. Its results describe "
-            "the old ones. Restore them, or choose another folder."
-        )
 
 
 class _Ledger:

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from art_vit.attacks.adapters.presets import RADII
 from art_vit.checks import check_choice, suggestion
+from art_vit.data.spelling import writable
 from art_vit.models.shapes import check_input_shape
 from art_vit.studies import plug_ins
 from art_vit.studies.names import defences_beside, split_defences
@@ -49,6 +50,12 @@ def _model_source(source: str, info: ValidationInfo) -> str:
 def _factory(text: str, info: ValidationInfo) -> str:
     if not plug_ins.is_reference(text):
         raise ValueError(f"Write a factory as FILE.py:FUNCTION or MODULE:FUNCTION, not {text!r}.")
+    return plug_ins.beside(study_folder(info), text)
+
+
+def _defence_class(text: str, info: ValidationInfo) -> str:
+    if not plug_ins.is_reference(text):
+        raise ValueError(f"Write a class as FILE.py:CLASS or MODULE:CLASS, not {text!r}.")
     return plug_ins.beside(study_folder(info), text)
 
 
@@ -135,6 +142,8 @@ class Weights(Section):
     std: PerChannel | None = None
     crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None
     class_names: list[str] | None = None
+    saved_defences: Annotated[bool, Field(strict=True)] = True
+    defence_classes: Annotated[list[Annotated[str, AfterValidator(_defence_class)]], BeforeValidator(listed)] = []
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -207,7 +216,7 @@ class Settings(Section):
     precision: Annotated[str, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
     save: Annotated[str, one_of("none", "exact", "png")] = "none"
     data: Data
-    models: Annotated[dict[str, Model], _by_name(lambda source: Path(source).name), Field(min_length=1)]
+    models: Annotated[dict[str, Model], _by_name(lambda source: writable(Path(source).name)), Field(min_length=1)]
     ensembles: dict[str, EnsembleSection] = {}
     defences: Annotated[list[DefenceSection], BeforeValidator(listed)] = []
 

@@ -1,6 +1,9 @@
 """The run folder on disk. `docs/run-folder.md` describes the format."""
 
 import json
+import logging
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +21,9 @@ from art_vit.studies.records import Cell, Outcome, Task, digest
 
 FORMAT_VERSION = 1
 _FACTS = b"art_vit"
+_MANIFEST_KEYS = {"study", "fingerprints", "starts", "nb_classes", "notes", "cells", "image_sets"}
+_UNREADABLE = "unreadable-image.txt"
+log = logging.getLogger("art_vit")
 
 
 def tasks_of(cell: Cell, image_sets: dict[str, Any], shard_size: int) -> list[Task]:
@@ -60,7 +66,9 @@ class RunFolder:
         try:
             manifest = json.loads(path.read_bytes())
             version = manifest["format_version"]
-        except (ValueError, KeyError, TypeError):
+            if version == FORMAT_VERSION and _MANIFEST_KEYS - set(manifest):
+                raise KeyError
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"{path} is damaged or is not art-vit's. Delete it and run the study again.") from None
         if version != FORMAT_VERSION:
             raise ValueError(f"{self.path} has format {version}, and this art-vit reads {FORMAT_VERSION}. Upgrade it.")
@@ -71,10 +79,55 @@ class RunFolder:
 
     def remembered(self, name: str, inputs: Any, compute: Callable[[], Any]) -> Any:
         """The result of a step that comes before the cells, computed once for these `inputs`."""
-        path = self.path / "prepared" / f"{name}-{digest(inputs)}.json"
-        if not path.is_file():
-            _write_json(path, compute())
+        path = self._prepared_path(name, inputs)
+        try:
+            return json.loads(path.read_bytes())
+        except FileNotFoundError:
+            pass
+        except ValueError:
+            log.warning(f"Warning: {path} is damaged, so it is computed again.")
+        _write_json(path, compute())
         return json.loads(path.read_bytes())
+
+    def recalled(self, name: str, inputs: Any) -> Any:
+        """What is `remembered`, or None."""
+        try:
+            return json.loads(self._prepared_path(name, inputs).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def _prepared_path(self, name: str, inputs: Any) -> Path:
+        return self.path / "prepared" / f"{name}-{digest(inputs)}.json"
+
+    def probe_path(self, fingerprint: str) -> Path:
+        return self.path / "prepared" / f"probes-{fingerprint}.npz"
+
+    def write_probes(self, fingerprint: str, record: dict[str, Any]) -> None:
+        with replacing(self.probe_path(fingerprint)) as file:
+            np.savez(file, allow_pickle=False, **record)
+
+    def probe_records(self, description: str, first: str | None) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
+        """The fingerprint and the record of each model of that description which the folder has met."""
+        paths = {path.stem.removeprefix("probes-"): path for path in self.path.glob("prepared/probes-*.npz")}
+        for fingerprint in sorted(paths, key=lambda each: (each != first, each)):
+            record = read_arrays(paths[fingerprint])
+            if record is None:
+                raise ValueError(f"{paths[fingerprint]} is damaged. Delete it and run the study again.")
+            if record["description"] == description:
+                yield fingerprint, record
+
+    def note_unreadable_image(self, error: Exception | None) -> None:
+        """With None, that all the images have been read."""
+        if error is None:
+            (self.path / _UNREADABLE).unlink(missing_ok=True)
+        else:
+            with replacing(self.path / _UNREADABLE) as file:
+                file.write(str(error).encode())
+
+    def met_unreadable_image(self, manifest: dict[str, Any]) -> bool:
+        """Whether the last start told the user to replace or remove an image."""
+        failures = (self.failure(Cell(**cell)) or "" for cell in manifest["cells"])
+        return (self.path / _UNREADABLE).is_file() or any(text.startswith("DataError") for text in failures)
 
     def shard_path(self, task: Task) -> Path:
         images = digest(task.indices.tolist(), task.labels.tolist())[:8]
@@ -106,9 +159,12 @@ class RunFolder:
     def read_shard(self, task: Task) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         path = self.shard_path(task)
         try:
-            table = pq.ParquetFile(path, page_checksum_verification=True).read(use_threads=False)
+            # Arrow opens only paths that are UTF-8.
+            table = pq.ParquetFile(pa.py_buffer(path.read_bytes()), page_checksum_verification=True).read(
+                use_threads=False
+            )
             facts = json.loads(table.schema.metadata[_FACTS])
-        except (pa.ArrowException, OSError, KeyError, TypeError) as error:
+        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged ({error}). Delete it and run the study again.") from error
         return {name: _from_arrow(table[name].combine_chunks()) for name in table.column_names}, facts
 
@@ -121,7 +177,16 @@ class RunFolder:
 
     def failure(self, cell: Cell) -> str | None:
         path = self.cell_path(cell) / "failure.txt"
-        return path.read_text(encoding="utf-8").split("\n\n")[0] if path.is_file() else None
+        return path.read_text(encoding="utf-8", errors="replace").split("\n\n")[0] if path.is_file() else None
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
+    """None for a damaged file."""
+    try:
+        with path.open("rb") as file, np.load(file) as stored:
+            return dict(stored)
+    except (ValueError, EOFError, OSError, TypeError, NotImplementedError, zipfile.BadZipFile, zlib.error):
+        return None
 
 
 def _write_json(path: Path, content: Any) -> None:

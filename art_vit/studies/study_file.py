@@ -11,6 +11,8 @@ from art_vit.studies.schema import Study
 from art_vit.studies.sections import Data
 
 MAX_FILE_BYTES = 1_000_000
+MAX_DEPTH = 20
+MAX_WHOLE_NUMBER = 2**64
 StudyLike = Study | Mapping[str, Any] | str | Path
 
 
@@ -32,6 +34,7 @@ def load_study(study: StudyLike, **changes: Any) -> Study:
     if in_data and "data" in content:
         data = content["data"]
         content["data"] = {**(data if isinstance(data, Mapping) else {"source": data}), **in_data}
+    _check_limits(content, place)
     try:
         return Study.model_validate(content, context={"folder": folder})
     except ValidationError as error:
@@ -48,12 +51,31 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
-        raise ValueError(f"{path} nests its lists or tables hundreds deep. A study needs fewer than ten.") from None
+        raise ValueError(_too_deep(path)) from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(
             f'{path} is not valid TOML: {error}. Text and fractions need straight quotes, as in eps = "8/255", and '
             "paths need forward slashes."
         ) from None
+    except ValueError:
+        raise ValueError(f"{path} has a number of thousands of digits. The limit is {MAX_WHOLE_NUMBER:,}.") from None
+
+
+def _too_deep(place: object) -> str:
+    return f"{place} nests its lists or tables too deeply. The limit is {MAX_DEPTH} levels."
+
+
+def _check_limits(value: Any, place: str, keys: tuple[str, ...] = (), depth: int = 0) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(_too_deep(place))
+    if isinstance(value, int) and abs(value) > MAX_WHOLE_NUMBER:
+        raise ValueError(f"{place} is not valid:\n  {' > '.join(keys)}: No number may pass {MAX_WHOLE_NUMBER:,}.")
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            _check_limits(item, place, (*keys, str(key)), depth + 1)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _check_limits(item, place, keys, depth + 1)
 
 
 def _explained(error: Mapping[str, Any]) -> str:

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 import torch
 
 from art_vit.data import Dataset, open_dataset
+from art_vit.defences import Defence
 from art_vit.defences.foreign import with_gradient
 from art_vit.estimators import Ensemble, VisionClassifier
 from art_vit.estimators.ensemble import at_size
-from art_vit.models import Pretrained
 from art_vit.studies import plug_ins
 from art_vit.studies.names import defence_kind, make_defence
 from art_vit.studies.records import DefencePart, Target, digest
+from art_vit.studies.study_model import StudyModel
 
 T = TypeVar("T")
 _KEPT_ESTIMATORS = 256
@@ -26,22 +27,29 @@ class Targets:
 
     def __init__(
         self,
-        fetch: Callable[[str], Pretrained],
+        fetch: Callable[[str], StudyModel],
         precision: str,
         device: str | None,
         load_plug_in: Callable[[str], Any] = plug_ins.load,
     ) -> None:
         self._fetch, self._precision, self._device, self._load_plug_in = fetch, precision, device, load_plug_in
         self.plug_ins: dict[str, Any] = {}
-        self._plain: dict[str, VisionClassifier] = {}
+        self._plain: dict[str, Any] = {}
         self._built: dict[str, Any] = {}
         self._training: dict[tuple[str, str], Dataset] = {}
         self._fingerprints: dict[tuple[str, str], str] = {}
 
-    def plain(self, name: str) -> VisionClassifier:
+    def plain(self, name: str) -> Any:
+        """The model as it was saved, with the defences and the members that its folder holds."""
         if name not in self._plain:
-            settings: dict[str, Any] = {"precision": self._precision, "device": self._device}
-            self._plain[name] = VisionClassifier.from_pretrained(self._fetch(name), **settings)
+            model = self._fetch(name)
+            if model.members:
+                members = [self.plain(member) for member in model.members]
+                self._plain[name] = Ensemble(members, model.rule, input_shape=model.input_shape)
+            else:
+                settings: dict[str, Any] = {"precision": self._precision, "device": self._device}
+                bare = VisionClassifier.from_pretrained(model, defences=None, **settings)
+                self._plain[name] = _with_only(bare, lambda _: model.defences) if model.defences else bare
         return self._plain[name]
 
     def plug_in(self, reference: str) -> Any:
@@ -75,12 +83,19 @@ class Targets:
             self._fingerprints[source, split] = self.training_data(source, split).fingerprint(with_labels=False)
         return self._fingerprints[source, split]
 
-    def _defended(self, model: str, defences: list[DefencePart]) -> VisionClassifier:
-        plain = self.plain(model)
-        side = min(plain.input_shape[1:])
-        made = [make_defence(self.defence_kind(part), part["strength"], side, **part["options"]) for part in defences]
-        made = [with_gradient(defence, plain.input_shape, plain.device) for defence in made]
-        return plain.with_defences(made) if made else plain
+    def _defended(self, model: str, defences: list[DefencePart]) -> Any:
+        def made(side: int) -> list[Defence]:
+            return [make_defence(self.defence_kind(p), p["strength"], side, **p["options"]) for p in defences]
+
+        return _with_only(self.plain(model), made) if defences else self.plain(model)
+
+
+def _with_only(estimator: Any, made: Callable[[int], list[Defence]]) -> Any:
+    """The same weights, with the defences that are `made` for its images' side in place of any that it has."""
+    shape = estimator.input_shape
+    if isinstance(estimator, Ensemble):
+        return Ensemble([_with_only(member, made) for member in estimator.members], estimator.rule, input_shape=shape)
+    return estimator.with_defences([with_gradient(each, shape, estimator.device) for each in made(min(shape[1:]))])
 
 
 def within_memory(work: Callable[[int], T], batch_size: int) -> tuple[T, int]:

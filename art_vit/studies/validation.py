@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from art_vit.data import Dataset, open_dataset
-from art_vit.models import Pretrained, UnsupportedModelError
+from art_vit.models import UnsupportedModelError
 from art_vit.studies.cells import check_size, plan_cells
-from art_vit.studies.model_sources import load_models
+from art_vit.studies.model_sources import fingerprint_of, load_models
 from art_vit.studies.planning import Planner
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell
 from art_vit.studies.schema import Study
+from art_vit.studies.sections import Weights
+from art_vit.studies.study_model import StudyModel
 from art_vit.studies.targets import Targets
 
 
@@ -22,7 +24,8 @@ class Materials:
     """
 
     study: Study
-    models: dict[str, Pretrained]
+    models: dict[str, StudyModel]
+    sections: dict[str, Weights]
     fingerprints: dict[str, str]
     targets: Targets
     data: Dataset
@@ -40,7 +43,8 @@ class Materials:
 
 def validated(study: Study, device: str | None) -> Materials:
     check_size(study)
-    models, fingerprints = load_models(study, [each for p in PROTOCOLS.values() for each in p.own_models(study)])
+    models, sections = load_models(study, [each for p in PROTOCOLS.values() for each in p.own_models(study)])
+    fingerprints = {name: fingerprint_of(model, sections[name]) for name, model in models.items()}
     names = next((models[name].class_names for name in study.models if models[name].class_names), None)
     nb_classes = next(iter(models.values())).nb_classes
     data = open_dataset(
@@ -51,8 +55,8 @@ def validated(study: Study, device: str | None) -> Materials:
     for cell in draft:
         try:
             PROTOCOLS[cell.kind].try_out(cell.work, targets, study)
-        except (ValueError, TypeError, RuntimeError) as error:
+        except (ValueError, TypeError, RuntimeError, FloatingPointError) as error:
             misfit = isinstance(error, UnsupportedModelError) and len(study.models) > 1
             cure = " In a study file, `models` limits a defence to some of the models." * misfit
             raise ValueError(f"{cell}: {error}{cure}") from error
-    return Materials(study, models, fingerprints, targets, data, draft, planner.searches)
+    return Materials(study, models, sections, fingerprints, targets, data, draft, planner.searches)

@@ -31,7 +31,7 @@ def test_a_folder_a_state_dict_and_a_factory_give_one_result(quick, materials, t
     expected = records(run_study(quick, tmp_path / "folder"))
     for name, model in {"state": from_file(tmp_path / "weights.pt"), "factory": factory}.items():
         assert records(run_study(quick | {"models": {"vit": model}}, tmp_path / name)) == expected
-    (tmp_path / "mine.py").write_text(FACTORY + "\nSCALE = 2\n")
+    (tmp_path / "mine.py").write_text(FACTORY.replace('"depth": depth', '"depth": depth, "act_layer": "relu"'))
     with pytest.raises(ValueError, match="factory of vit"):
         run_study(quick | {"models": {"vit": factory}}, tmp_path / "factory")
 
@@ -62,6 +62,6 @@ def test_an_edit_to_a_layer_beside_the_factory_is_noticed(quick, tmp_path):
     model = {"factory": f"{tmp_path / 'mine.py'}:build", "input_shape": [3, 16, 16], "mean": 0.5, "std": 0.25}
     quick |= {"models": {"mine": model}, "data": {**quick["data"], "select": "any"}}
     run_study(quick, tmp_path / "run")
-    (tmp_path / "my_layers.py").write_text(layers + "SCALE = 2\n")
+    (tmp_path / "my_layers.py").write_text(layers.replace("...", "forward = lambda self, x: -x.flatten(1)"))
     with pytest.raises(ValueError, match="factory of mine"):
         run_study(quick, tmp_path / "run")

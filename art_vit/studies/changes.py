@@ -1,0 +1,131 @@
+"""Whether the models and the images are still those that a run folder's results describe."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+
+from art_vit.data import select_balanced
+from art_vit.data.streams import ImageStream
+from art_vit.estimators.views import Answers
+from art_vit.randomness import seeded
+from art_vit.studies.model_sources import description_of
+from art_vit.studies.probes import behave_alike, observe, probes_for, weigh_alike, weight_sketch
+from art_vit.studies.records import Cell, digest, plain_target
+from art_vit.studies.results import read_cell
+from art_vit.studies.store import RunFolder
+from art_vit.studies.validation import Materials
+
+_NB_REPLAYED = 64
+_NB_NAMED = 3
+_IMAGES_MENDED = (
+    "The images changed after one of them could not be read. They were chosen anew, and every figure is of the images "
+    "as they are now."
+)
+
+
+class Changes:
+    """Refuses a folder whose models or images have changed. Settles the `fingerprints` of those that have not."""
+
+    def __init__(self, materials: Materials, folder: RunFolder, earlier: dict[str, Any], data: str) -> None:
+        self._materials, self._folder, self._earlier, self._data = materials, folder, earlier, data
+        self._before = earlier.get("fingerprints", {"data": data, "models": {}})
+        self._changed: list[str] = []
+        self.notes: list[str] = []
+        self.fingerprints: dict[str, str] = {}
+        self._compare_images()
+        if not self._changed:
+            # An ensemble comes after its members.
+            for name in materials.models:
+                self._compare_model(name)
+        if self._changed:
+            raise ValueError(
+                f"Since the run in {folder.path} began, these have changed: {'; '.join(self._changed)}. Its results "
+                "describe the old ones. Restore them, or choose another folder."
+            )
+
+    def _compare_images(self) -> None:
+        data, before = self._materials.data, self._before["data"]
+
+        def digests() -> dict[str, str]:
+            return {name: each[:16] for name, each in zip(data.names, data.digests(), strict=True)}
+
+        if before == self._data:
+            self._folder.remembered("images", before, digests)
+        elif self._folder.met_unreadable_image(self._earlier):
+            self.notes.append(_IMAGES_MENDED)
+            self._folder.remembered("images", self._data, digests)
+        else:
+            old, new = self._folder.recalled("images", before), digests()
+            names = [name for name in old | new if old.get(name) != new.get(name)] if old else []
+            listed = ", ".join(names[:_NB_NAMED]) + f" and {len(names) - _NB_NAMED:,} more" * (len(names) > _NB_NAMED)
+            self._changed.append("the images or their labels" + f" ({listed})" * bool(names))
+
+    def _compare_model(self, name: str) -> None:
+        model, before = self._materials.models[name], self._before["models"].get(name)
+        if model.members:
+            members = [self.fingerprints[member] for member in model.members]
+            self.fingerprints[name] = _hashed(digest(members, model.rule, model.input_shape))
+            is_same = before in (None, self.fingerprints[name])
+        else:
+            is_observed = before is None or self._folder.probe_path(before).is_file()
+            self.fingerprints[name] = self._recognised(name, before)
+            is_same = before in (None, self.fingerprints[name])
+            if not is_observed and not is_same and self._may_have_been_misread(name):
+                self.notes.append(
+                    f"{name} is not the model that an earlier art-vit loaded for this folder, which misread some image "
+                    "processors. Its results were computed again."
+                )
+                return
+        if not is_same:
+            self._changed.append(f"the weights, preprocessing or factory of {name}")
+
+    def _recognised(self, name: str, before: str | None) -> str:
+        """The fingerprint of a recorded model that behaves like this one, or else a new one."""
+        materials, folder = self._materials, self._folder
+        estimator, section, own = materials.targets.plain(name), materials.sections[name], materials.fingerprints[name]
+        # A checkpoint's weights are the same to the bit everywhere. What a factory computes is not.
+        description = digest(description_of(materials.models[name], section), None if section.factory else own)
+        weights = weight_sketch(materials.models[name].module) if section.factory else np.zeros((0, 2))
+        for fingerprint, record in folder.probe_records(description, first=before):
+            if weigh_alike(record["weights"], weights) and behave_alike(record, observe(estimator, record["probes"])):
+                return fingerprint
+        if before == own and not folder.probe_path(own).is_file() and not self._repeats_its_stored_answers(name):
+            return _hashed(own)  # With no record, so that the next start is refused too.
+        while folder.probe_path(own).is_file():
+            own = _hashed(own)
+        labels = materials.data.labels
+        indices = select_balanced(np.zeros(len(materials.data)) if labels is None else labels, _NB_REPLAYED, 0)
+        probes = probes_for(estimator, materials.data, indices)
+        record = {"description": np.array(description), "weights": weights, "probes": probes}
+        folder.write_probes(own, record | observe(estimator, probes))
+        return own
+
+    def _repeats_its_stored_answers(self, name: str) -> bool:
+        """For a folder of the first release, which has no probes: the results on clean images stand in for them."""
+        earlier, plain = self._earlier, self._materials.targets.plain(name)
+        cells = (Cell(**cell) for cell in earlier["cells"] if cell["work"]["target"] == plain_target(name))
+        sizes = earlier["image_sets"], earlier["study"]["shard_size"], earlier["nb_classes"]
+        results = (read_cell(self._folder, cell, *sizes) for cell in cells if cell.kind in ("clean", "attack"))
+        stored = next((result for result in results if result.facts), None)
+        if stored is None or self._before["data"] != self._data:
+            return True
+        rows = {key: values[:_NB_REPLAYED] for key, values in stored.columns.items()}
+        with seeded(0, "probes"):
+            x = ImageStream(self._materials.data, plain)[rows["image"]]
+            right = Answers(plain).labels(x, self._materials.study.batch_size) == rows["label"]
+        moved = right - rows["clean_correct"] / stored.cell.work["draws"]
+        if plain.is_deterministic and not stored.facts[0]["is_random"]:
+            # One image in many may lie so near to another class that rounding decides.
+            return np.count_nonzero(moved) <= len(moved) // _NB_REPLAYED
+        return bool(abs(moved.mean()) <= 3 / math.sqrt(len(moved)))
+
+    def _may_have_been_misread(self, name: str) -> bool:
+        config, section = self._materials.models[name].config, self._materials.sections[name]
+        is_of_transformers = config is None or "layer_norm_eps" in config
+        return is_of_transformers and not (section.factory or section.weights)
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
