@@ -118,7 +118,7 @@ class Changes:
         moved = right - rows["clean_correct"] / stored.cell.work["draws"]
         if plain.is_deterministic and not stored.facts[0]["is_random"]:
             # One image in many may lie so near to another class that rounding decides.
-            return np.count_nonzero(moved) <= len(moved) // _NB_REPLAYED
+            return bool(np.count_nonzero(moved) <= len(moved) // _NB_REPLAYED)
         return bool(abs(moved.mean()) <= 3 / math.sqrt(len(moved)))
 
     def _may_have_been_misread(self, name: str) -> bool:

@@ -48,9 +48,7 @@ def _in_unit_range(model: StudyModel) -> StudyModel:
     stored = model.estimator
     if stored is None or stored.takes_plain_images:
         return model
-    bounds = np.array(
-        [np.nan] if stored.clip_values is None else [np.ravel(each) for each in stored.clip_values], float
-    )
+    bounds = np.concatenate([np.array(each, float).ravel() for each in stored.clip_values or [np.nan]])
     if stored.defences or not stored.channels_first or bounds.size != 2 or not np.isfinite(bounds).all():
         raise ValueError(
             f"A study's images are (C, H, W) in 0…1, but it was saved with clip_values={stored.clip_values}, "
