@@ -66,7 +66,8 @@ def x():
 def test_the_table_holds_every_exported_class(base, table):
     exported = [getattr(module, name) for module in (art_vit, attacks, defences, estimators) for name in module.__all__]
     concrete = [kind for kind in exported if inspect.isclass(kind) and not inspect.isabstract(kind)]
-    assert {kind.__name__ for kind in concrete if issubclass(kind, base)} == set(table)
+    deployed = {"OnnxClassifier", "RemoteClassifier"}  # They are no PyTorchClassifiers; tests/remote holds them.
+    assert {kind.__name__ for kind in concrete if issubclass(kind, base)} - deployed == set(table)
 
 
 @pytest.mark.parametrize("name", ATTACKS)

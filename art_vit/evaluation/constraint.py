@@ -13,6 +13,8 @@ from art_vit.attacks.geometry import norm_order, project, within_radius
 from art_vit.checks import check_number
 
 GREY_LEVELS = 255
+# The shares of a change that are tried in turn, until its rounded form keeps to the radius.
+_SHRINKING = (1, 0.95, 0.85, 0.7, 0.5, 0.25, 0)
 
 
 @dataclass(frozen=True)
@@ -67,16 +69,27 @@ class Constraint:
         return x_adv
 
     def round_to_8_bits(self, x: np.ndarray, x_adv: np.ndarray) -> np.ndarray:
-        """To the nearest grey level, or towards the clean image where that would leave the radius."""
+        """To the nearest grey level, or towards the clean image where that would leave the radius.
+
+        A clean image that lies between the levels may have none within reach. It then stays as it is.
+        """
         if not math.isfinite(self.span):
             raise ValueError("`as_png` needs the estimator's `clip_values`, to know the 256 levels.")
-        step = np.subtract(self.high, self.low, dtype=float) / GREY_LEVELS
-        levels = (x_adv.astype(float) - self.low) / step
-        towards_clean = np.where(x_adv > x, np.floor(levels + 1e-3), np.ceil(levels - 1e-3))
-        nearest, safe = ((values * step + self.low).astype(np.float32) for values in (levels.round(), towards_clean))
-        if self.norm == math.inf:
-            return np.where(within_radius(np.abs(nearest - x), self.eps, self.span), nearest, safe)
-        return np.where(self.measure(x, nearest)[1].reshape(-1, *[1] * (x.ndim - 1)), nearest, safe)
+        step, free = np.subtract(self.high, self.low, dtype=float) / GREY_LEVELS, self.mask_for(x)
+        rounded, is_open = x.copy(), np.ones(x.shape, bool)
+        for share in _SHRINKING:
+            levels = (x + share * (x_adv.astype(float) - x) - self.low) / step
+            towards_clean = np.where(x_adv > x, np.floor(levels + 1e-3), np.ceil(levels - 1e-3))
+            for chosen in levels.round(), towards_clean:
+                candidate = np.where(free, chosen * step + self.low, x).astype(np.float32)
+                if self.norm == math.inf:
+                    fits = within_radius(np.abs(candidate - x), self.eps, self.span)
+                else:
+                    fits = self.measure(x, candidate)[1].reshape(-1, *[1] * (x.ndim - 1))
+                rounded, is_open = np.where(is_open & fits, candidate, rounded), is_open & ~fits
+                if not is_open.any():
+                    return rounded
+        return rounded
 
     def _bounds(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # The clean image may itself lie a rounding error outside the range.

@@ -202,6 +202,6 @@ def record_warnings(result: Evaluation, nb_classes: int, attack_eps: float | Non
             "and that its budget is enough."
         )
     tried = records["distance"][records["clean_correct"] > 0]
-    if len(tried) >= 4 and result.eps > 0 and not tried.any() and not result.void:
+    if len(tried) >= 4 and result.eps > 0 and not tried.any():
         found.append("The attack changed no image. Check its settings, and try another attack, such as `Square`.")
     return found

@@ -10,7 +10,7 @@ from torch import nn
 from art_vit import Ensemble, evaluate
 from art_vit.attacks import BalancedSAGA, HopSkipJump, Square
 from art_vit.defences import SmallNoise
-from art_vit.evaluation import EvaluationWarning, judge, paired_p_value
+from art_vit.evaluation import Constraint, EvaluationWarning, judge, paired_p_value
 from art_vit.evaluation.intervals import share, survives_repeats
 
 SHAPE = (1, 2, 2)
@@ -157,3 +157,14 @@ def test_a_target_can_be_hit_from_an_image_that_was_wrong_at_first():
     x, y = all_right([model], 60)
     result = judge(model, x[y == 0][:1], x[y == 4][:1], np.array([7]), eps=1, targets=np.array([4]))
     assert (result.shares["target_hit_rate"].value, result.robust_accuracy) == (1, 0)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [(np.inf, 0.001), (np.inf, 0.02), (2, 0.001), (2, 0.05), (2, 0.5)])
+def test_rounding_to_8_bits_keeps_to_the_radius_of_images_between_the_levels(norm, eps):
+    random = np.random.default_rng(0)
+    x = random.uniform(0.2, 0.8, (20, 3, 8, 8)).astype(np.float32)
+    change = random.choice([-1, 1], x.shape) * eps / x[0].size ** (1 / norm)
+    rounded = Constraint(eps, norm, 0.0, 1.0).round_to_8_bits(x, (x + change).astype(np.float32))
+    distances = np.linalg.norm((rounded - x).reshape(20, -1), norm, axis=1)
+    assert distances.max() <= eps + 1e-6 and (eps < 0.01 or distances.min() > eps / 2)
+    assert (np.isclose(rounded * 255, (rounded * 255).round(), atol=1e-3) | (rounded == x)).all()

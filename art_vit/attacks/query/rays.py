@@ -95,8 +95,8 @@ class RayS(QueryAttack):
         if search.grain and search.eps >= search.grain:
             # Rounding would move all pixels to the next grey level at once, and hide any smaller gain.
             # Here they move one by one, in an order that the golden ratio spreads over the image.
-            turn = (torch.arange(points[0].numel(), device=search.device) * _GOLDEN_STEP % 1024 + 0.5) / 1024
-            reach = (reach / search.grain + turn.view_as(points[0])).floor_() * search.grain
+            turn = (torch.arange(points.shape[1:].numel(), device=search.device) * _GOLDEN_STEP % 1024 + 0.5) / 1024
+            reach = (reach / search.grain + turn.view(points.shape[1:])).floor_() * search.grain
         return search.clip(points.addcmul_(signs.view_as(points).float(), reach))
 
     def _check_params(self) -> None:
