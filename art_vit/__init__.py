@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from art_vit.moved_modules import MovedModules
 
 if TYPE_CHECKING:
+    from art_vit.assessment import assess as assess
     from art_vit.estimators import Ensemble as Ensemble
     from art_vit.estimators import RemoteClassifier as RemoteClassifier
     from art_vit.estimators import VisionClassifier as VisionClassifier
@@ -20,6 +21,7 @@ _PACKAGE_OF = {
     "Ensemble": "estimators",
     "RemoteClassifier": "estimators",
     "VisionClassifier": "estimators",
+    "assess": "assessment",
     "audit": "evaluation",
     "evaluate": "evaluation",
     "finetune": "training",

@@ -4,7 +4,7 @@ import sys
 from enum import StrEnum
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -48,8 +48,93 @@ def demo(
     run_demo(data=data, offline=offline, images=images, queries=queries, out=out, precision=precision, device=device)
 
 
+Require = Annotated[
+    list[str] | None,
+    Option(help="Such as 'clean>=70%' or 'labels>=50%'. Repeatable. The exit status is 4 unless all are met."),
+]
+Ray = Annotated[bool, Option("--ray", help="Start Ray on this machine, on loopback only.")]
+RayAddress = Annotated[str | None, Option(help="Join the Ray cluster at HOST:PORT.")]
+Workers = Annotated[int | None, Option(help="Ray's workers. By default one for each GPU.")]
+
+
+def _given(context: typer.Context) -> dict[str, Any]:
+    """The arguments that differ from their defaults, by flag, so that a page can suggest the command again."""
+    values = {each: context.params[each.name or ""] for each in context.command.params}
+    return {each.opts[0]: value for each, value in values.items() if value not in (None, (), [], each.default)}
+
+
+@app.command()
+def assess(
+    context: typer.Context,
+    model: Annotated[str, Argument(help="A timm name, a hub repository, a folder, an .onnx file, a URL or env:NAME.")],
+    data: Annotated[str, Option(help="A folder, a .csv, .parquet or .npz file, or cifar10:FOLDER.")],
+    eps: Annotated[str, Option(help="The radius: how far an attacker may change an image.")] = "8/255",
+    require: Require = None,
+    out: Annotated[Path, Option(help="The folder for the verdict. Run again to resume.")] = Path("runs/assessment"),
+    images: Annotated[int, Option(min=1, help="The most images to assess, chosen at random.")] = 200,
+    queries: Annotated[int, Option(min=1, help="A query attack's budget for each image.")] = 2000,
+    threat_model: Annotated[
+        list[str] | None,
+        Option(help="labels, queries, surrogate, public_weights or white_box. Repeatable. By default all that apply."),
+    ] = None,
+    surrogate: Annotated[list[str] | None, Option(help="Another model that the attacker has. Repeatable.")] = None,
+    defence: Annotated[list[str] | None, Option(help="A defence to add, such as PRDrop:0.1. Repeatable.")] = None,
+    norm: Annotated[str, Option(help="The radius's norm: inf or 2.")] = "inf",
+    max_calls: Annotated[int | None, Option(min=1, help="The most calls of an endpoint, or passes of a model.")] = None,
+    max_minutes: Annotated[float | None, Option(help="Stop after this long.")] = None,
+    all_images: Annotated[bool, Option("--all-images", help="Go on when the requirements are settled.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Look at the model, state the cost, and stop.")] = False,
+    split: Annotated[str | None, Option(help="The data's split. By default the test split.")] = None,
+    labels: Annotated[str | None, Option(help="The table, column or array that holds the labels, or none.")] = None,
+    size: Annotated[str | None, Option(help="For a URL or an .onnx file: 224, 240x320 or 1x28x28.")] = None,
+    classes: Annotated[str | None, Option(help="For a URL or an .onnx file: its classes, with commas.")] = None,
+    token_env: Annotated[str | None, Option(help="The environment variable that holds a URL's token.")] = None,
+    rate: Annotated[float | None, Option(help="The most calls of a URL to start in a second.")] = None,
+    concurrency: Annotated[int | None, Option(min=1, help="The calls of a URL at once. By default 4.")] = None,
+    model_arg: Annotated[
+        list[str] | None, Option(help="NAME=VALUE for RemoteClassifier, open_onnx or timm. Repeatable.")
+    ] = None,
+    seed: Annotated[int, Option(min=0)] = 0,
+    batch_size: Annotated[int, Option(min=1)] = 64,
+    precision: Precision = "auto",
+    device: Device = None,
+    ray: Ray = False,
+    ray_address: RayAddress = None,
+    workers: Workers = None,
+) -> None:
+    """Tell how robust a model is against each kind of attacker, and whether it meets your requirements."""
+    from art_vit.commands.assess import run_assess
+    from art_vit.commands.model_options import ModelOptions
+
+    endpoint = {"token_env": token_env, "rate": rate, "concurrency": concurrency}
+    status = run_assess(
+        ModelOptions(model, defence or [], size, classes, endpoint, model_arg or [], precision, device),
+        {"source": data, "split": split, "labels": labels},
+        surrogate or [],
+        _given(context),
+        eps=eps,
+        norm=norm,
+        require=require or [],
+        threat_models=threat_model or None,
+        max_queries=queries,
+        max_images=images,
+        max_calls=max_calls,
+        max_minutes=max_minutes,
+        stop_early=not all_images,
+        out=out,
+        dry_run=dry_run,
+        ray=ray,
+        ray_address=ray_address,
+        workers=workers,
+        batch_size=batch_size,
+        seed=seed,
+    )
+    raise typer.Exit(status)
+
+
 @app.command()
 def run(
+    context: typer.Context,
     study: Annotated[
         Path | None, Argument(help="A study file. Without one, give --model, --data and --attack.")
     ] = None,
@@ -64,6 +149,7 @@ def run(
     weights: Annotated[str | None, Option(help="A safetensors file or state dict for the one --model.")] = None,
     out: Annotated[Path | None, Option(help="The run folder. Run again to resume. By default runs/STUDY.")] = None,
     eps: Annotated[str | None, Option(help="The L-infinity radius. By default 8/255.")] = None,
+    require: Require = None,
     queries: Annotated[int | None, Option(help="A query attack's budget for each image. By default 1000.")] = None,
     images: Annotated[int | None, Option(help="Images to attack. By default 100.")] = None,
     clean_images: Annotated[int | None, Option(help="Images for clean accuracy. By default 500.")] = None,
@@ -75,9 +161,9 @@ def run(
     precision: Annotated[str | None, Option(help="auto (the default), float32, bfloat16 or float16.")] = None,
     device: Device = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the cells, the queries and the time; run none.")] = False,
-    ray: Annotated[bool, Option("--ray", help="Start Ray on this machine, on loopback only.")] = False,
-    ray_address: Annotated[str | None, Option(help="Join the Ray cluster at HOST:PORT.")] = None,
-    workers: Annotated[int | None, Option(help="Ray's workers. By default one for each GPU.")] = None,
+    ray: Ray = False,
+    ray_address: RayAddress = None,
+    workers: Workers = None,
 ) -> None:
     """Attack models with and without defences, and write a report. Options override the study file's settings."""
     if study is not None and (model or defence or attack or weights):
@@ -98,6 +184,7 @@ def run(
         attacks=attack or [],
         weights=weights,
         eps=eps,
+        require=require,
         max_queries=queries,
         images=images,
         clean_images=clean_images,
@@ -110,7 +197,7 @@ def run(
     )
     out = out or Path("runs", study.stem if study else "quick")
     where = {"device": device, "ray": ray, "ray_address": ray_address, "workers": workers}
-    raise typer.Exit(run_and_report(described, out, only_estimate=dry_run, **where))
+    raise typer.Exit(run_and_report(described, out, only_estimate=dry_run, given=_given(context), **where))
 
 
 class Listed(StrEnum):

@@ -1,12 +1,12 @@
 """`art-vit finetune`."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from art_vit.attacks.geometry import norm_order
+from art_vit.commands.model_options import model_argument
 from art_vit.data import DataError, Dataset, open_dataset
 from art_vit.data.streams import ImageStream
 from art_vit.estimators.classifier import VisionClassifier
@@ -53,7 +53,7 @@ def run_finetune(
     if test_labels is not None and test_data is None:
         raise ValueError("--test-labels belongs to --test-data. Give that too.")
     with seeded(seed, "initial weights"):
-        loaded = load_pretrained(model, pretrained=not from_scratch, **dict(map(_model_argument, model_args)))
+        loaded = load_pretrained(model, pretrained=not from_scratch, **dict(map(model_argument, model_args)))
         if loaded.estimator is not None and not loaded.estimator.takes_plain_images:
             raise ValueError(f"{model} was saved for pixels that are not in 0…1. Fine-tune it in Python.")
         needs_head = new_head or from_scratch or not loaded.nb_classes
@@ -127,13 +127,3 @@ def _attack_test_images(
         before = examination.of(classifier)
     print(f"On {len(chosen)} of these test images, under {examination.described(classifier)}:")
     print(before_and_after(before, examination.of(classifier)))
-
-
-def _model_argument(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise ValueError(f"Write --model-arg as NAME=VALUE, such as img_size=32, not {text!r}.")
-    try:
-        return name, json.loads(value.lower() if value in ("True", "False") else value)
-    except json.JSONDecodeError:
-        return name, value

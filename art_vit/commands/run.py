@@ -2,14 +2,18 @@
 
 import logging
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from art_vit.commands.again import again
 from art_vit.commands.report import report_on
+from art_vit.reports.next_steps import Commands
 from art_vit.studies import dry_run, load_study, run_study
 from art_vit.studies.schema import Study
 
 SOME_CELLS_FAILED = 3
+NOT_MET = 4
 INTERRUPTED = 130
 
 
@@ -25,13 +29,18 @@ def described_study(
 ) -> Study:
     changes = {key: value for key, value in settings.items() if value is not None}
     if file is not None:
-        return load_study(file, **changes, **({"source": data} if data else {}))
+        changes |= {"source": data} if data else {}
+        if "require" in changes:
+            # Replacing the file's requirements could open a gate that it holds shut.
+            added = changes.pop("require")
+            changes["require"] = [*load_study(file, **changes).require, *added]
+        return load_study(file, **changes)
     named = {Path(weights).stem: {"source": models[0], "weights": weights}} if weights else models
     return load_study({"models": named, "data": data, "defences": defences, "attacks": attacks}, **changes)
 
 
-def run_and_report(study: Study, out: Path, *, only_estimate: bool, **where: Any) -> int:
-    """Return the exit status."""
+def run_and_report(study: Study, out: Path, *, only_estimate: bool, given: Mapping[str, Any], **where: Any) -> int:
+    """Return the exit status. `given` is for `again`."""
     if only_estimate:
         print(dry_run(study, device=where["device"]))
         return 0
@@ -45,7 +54,7 @@ def run_and_report(study: Study, out: Path, *, only_estimate: bool, **where: Any
         return INTERRUPTED
     finally:
         log.removeHandler(handler)
-    report_on(run, None)
+    verdict = report_on(run, None, Commands(again("run", given)))
     if run.failures:
         print(f"{len(run.failures)} of {len(run.results)} cells failed. The same command tries again.", file=sys.stderr)
-    return SOME_CELLS_FAILED if run.failures else 0
+    return NOT_MET if verdict.met is False else SOME_CELLS_FAILED * bool(run.failures)

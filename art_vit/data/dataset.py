@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from .errors import DataError
-from .images import Shape, check_geometry, fit_image, prepare_pixels, warn_if_dim
+from .images import Shape, check_geometry, displayed_shape, fit_image, prepare_pixels, warn_if_dim
 from .labels import Labelling
 from .spelling import writable
 from .stamps import Stamps
@@ -68,6 +68,13 @@ class Dataset(ABC):
             except MemoryError:
                 raise DataError(f"{self._name(index)}: is too large for the free memory. Scale it down.") from None
         return batch
+
+    def stored_shape(self, index: int) -> Shape:
+        """(C, H, W) of one image as a viewer shows it, where C is 1 or 3."""
+        picture = self._picture(index)
+        if isinstance(picture, np.ndarray):
+            return 1 if picture.shape[2] == 1 else 3, picture.shape[0], picture.shape[1]
+        return displayed_shape(picture)
 
     def fingerprint(self, *, with_labels: bool = True) -> str:
         """The SHA-256 of the stored images and the labels, in order. Names and locations do not count."""

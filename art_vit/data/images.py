@@ -75,6 +75,11 @@ def prepare_pixels(pixels: np.ndarray, shape: Shape, *, crop_pct: float, interpo
     return np.broadcast_to(np.concatenate(planes), shape)
 
 
+def displayed_shape(image: Image.Image) -> Shape:
+    image = _as_displayed(image)
+    return len(image.getbands()), image.height, image.width
+
+
 def check_geometry(shape: Shape, crop_pct: float, interpolation: str) -> None:
     if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
         raise DataError(

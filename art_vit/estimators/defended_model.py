@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from art_vit.defences import ModelDefence, PatchDrop
 from art_vit.estimators.gradients import wants_weight_gradients
+from art_vit.estimators.meter import count_passes
 from art_vit.estimators.precision import current_dtype, with_scaled_gradients
 from art_vit.estimators.runner import Runner, weight_dtype
 from art_vit.estimators.single_score import SingleScore
@@ -126,6 +127,7 @@ class DefendedModel(nn.Module):
             yield
 
     def _run(self, runner: Runner, x: Tensor, mode: Mode, compile_options: Mapping[str, Any] | None) -> Tensor:
+        count_passes(x.shape[0])
         kind = self.single_score.is_probability
         observed = self.nb_classes == 2 and len(x) > 0 and (kind is None or (kind and compile_options is None))
         run: Callable[[Tensor], Tensor] = partial(

@@ -1,6 +1,7 @@
 """Any ART classifier, seen as a function on tensors."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.inputs import REJECTED, to_tensor
+from art_vit.estimators.meter import ask_black_box
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import nb_probes, watching_draws
 from art_vit.estimators.scores import check_one_score_per_class, check_scores
@@ -136,7 +138,8 @@ class Answers:
         if self._view is not None:
             scores = self._view.scores(x)
         else:
-            answered = np.array(self._estimator.predict(x.numpy().copy(), batch_size=len(x)))
+            predict = partial(self._estimator.predict, batch_size=len(x))
+            answered = np.array(ask_black_box(predict, x.numpy().copy()))
             scores = check_scores(to_tensor(answered[:, None] if answered.ndim == 1 else answered, self.device))
         if len(scores) != len(x):
             raise ValueError(

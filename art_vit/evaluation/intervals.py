@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 VOID, OUTDATED = "void", "outdated"
 _ENOUGH_TO_JUDGE = 20
+# A verdict's interval may miss 5% of the time in all: at the planned number of images, or at any number before it.
+_MISSES_AT_THE_END, _MISSES_ON_THE_WAY = 0.04, 0.01
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,36 @@ def share(values: np.ndarray, void: bool = False) -> Share:
     centre, reach = p + z**2 / (2 * n), z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
     low, high = ((centre + side * reach) / (1 + z**2 / n) for side in (-1, 1))
     return Share(p, min(p, max(0.0, low)), max(p, min(1.0, high)), n, VOID if void else "")
+
+
+def verdict_share(values: np.ndarray, *, is_final: bool = True, void: bool = False) -> Share:
+    """A mean whose interval holds 95% of the time, even if one looks after each image and stops at will.
+
+    :param is_final: These are all the images that were planned.
+    """
+    if not len(values):
+        return share(values)
+    low, high = (final_interval if is_final else _running_interval)(float(np.sum(values)), len(values))
+    return Share(float(np.mean(values)), low, high, len(values), VOID if void else "")
+
+
+def final_interval(total: float, count: int) -> tuple[float, float]:
+    """Clopper and Pearson's. Wilson's misses too often near 0 and 1 for a requirement to rest on it."""
+    tail = _MISSES_AT_THE_END / 2
+    low = special.betaincinv(total, count - total + 1, tail) if total > 0 else 0.0
+    high = special.betaincinv(total + 1, count - total, 1 - tail) if total < count else 1.0
+    return float(low), float(high)
+
+
+def _running_interval(total: float, count: int) -> tuple[float, float]:
+    """Robbins's confidence sequence: the means that fit the values at least a hundredth as well as a uniform mix."""
+    floor, mean = special.betaln(total + 1, count - total + 1) + math.log(_MISSES_ON_THE_WAY), total / count
+
+    def excess(p: float) -> float:
+        return special.xlogy(total, p) + special.xlog1py(count - total, -p) - floor
+
+    low, high = (optimize.brentq(excess, mean, end) if excess(end) < 0 else round(end) for end in (1e-12, 1 - 1e-12))
+    return float(low), float(high)
 
 
 def is_near_chance(accuracy: float, nb_images: int, nb_classes: int) -> bool:

@@ -17,8 +17,12 @@ from art_vit.reports import study_plots, study_tables
 from art_vit.reports.cautions import cautions, void_cells
 from art_vit.reports.findings import findings, scope
 from art_vit.reports.html import write_page
+from art_vit.reports.next_steps import Commands
 from art_vit.reports.study_examples import examples
+from art_vit.reports.study_verdict import study_verdict
 from art_vit.reports.tables import Table
+from art_vit.reports.verdict import ATTACKERS
+from art_vit.reports.verdict_files import write_verdict_files
 from art_vit.studies import Run, load_run
 from art_vit.studies.model_sources import copy_name
 from art_vit.studies.protocols.attack import attack_method
@@ -32,12 +36,12 @@ class _Drawn:
     uri: str
 
 
-def write_report(run: Run | str | Path, out: str | Path | None = None) -> Path:
+def write_report(run: Run | str | Path, out: str | Path | None = None, *, commands: Commands | None = None) -> Path:
     """Write the report of a run, finished or not, to `out` (by default `report` in its folder). Return the page."""
     run = run if isinstance(run, Run) else load_run(run)
     folder = run.folder / "report" if out is None else Path(out)
     try:
-        return _write_into(folder, run, replace_all=out is None)
+        return _write_into(folder, run, commands, replace_all=out is None)
     except OSError as error:
         raise OSError(
             f"The report cannot be written to {folder}: {error}. The results are kept. Mend that and run `art-vit "
@@ -45,7 +49,7 @@ def write_report(run: Run | str | Path, out: str | Path | None = None) -> Path:
         ) from error
 
 
-def _write_into(folder: Path, run: Run, replace_all: bool) -> Path:
+def _write_into(folder: Path, run: Run, commands: Commands | None, replace_all: bool) -> Path:
     if replace_all:
         # Files of an earlier, larger study must not pass for this one's.
         for stale in [*folder.glob("tables/*.*"), *folder.glob("figures/*.pdf")]:
@@ -66,6 +70,8 @@ def _write_into(folder: Path, run: Run, replace_all: bool) -> Path:
         "tables": {table.name: table.as_data() for table in every_table},
     }
     _write(folder / "results.json", json.dumps(data, indent=1, ensure_ascii=False, allow_nan=False))
+    verdict = study_verdict(run, words["warnings"], commands)
+    write_verdict_files(verdict, folder)
     figures = {
         "trade_off": study_plots.trade_offs(run),
         "queries": study_plots.success_by_queries(run),
@@ -76,6 +82,8 @@ def _write_into(folder: Path, run: Run, replace_all: bool) -> Path:
         folder / "index.html",
         "study.html",
         **words,
+        verdict=verdict,
+        attackers=ATTACKERS,
         study=run.manifest["study"],
         is_complete=run.is_complete,
         void=void_cells(run),

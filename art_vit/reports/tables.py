@@ -91,10 +91,10 @@ class Table:
         return {"title": self.title, "note": self.note, "columns": self.columns, "rows": rows}
 
     def as_markdown(self) -> str:
-        lines = [[_markdown(_text(value)) for value in line] for line in self._lines]
+        lines = [[markdown_text(_text(value)) for value in line] for line in self._lines]
         lines.insert(1, ["---"] * len(self.columns))
         table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
-        return f"**{_markdown(self.title)}**\n\n{table}\n\n{_markdown(self.note)}\n"
+        return f"**{markdown_text(self.title)}**\n\n{table}\n\n{markdown_text(self.note)}\n"
 
     def as_latex(self) -> str:
         """It needs the booktabs package."""
@@ -137,7 +137,7 @@ def _not_a_formula(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
-def _markdown(text: str) -> str:
+def markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(text.splitlines()))
 
 

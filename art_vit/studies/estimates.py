@@ -37,16 +37,16 @@ def dry_run(study: StudyLike, *, device: str | None = None) -> str:
         else:
             queries, gradients, seconds = images * np.array(cost, float)
             totals += queries, gradients, seconds
-            lines.append(f"{images:7,} {queries:13,.0f} {gradients:11,.0f} {_duration(seconds):>10}  {cell}")
+            lines.append(f"{images:7,} {queries:13,.0f} {gradients:11,.0f} {duration(seconds):>10}  {cell}")
     searches = _search_seconds(materials, clock, counts["clean"])
     lines += [
         "",
         f"{len(materials.draft)} cells, at most {totals[0]:,.0f} queries and {totals[1]:,.0f} gradients: about "
-        f"{_duration(totals[2] + searches)} on {hardware(materials.targets.plain(materials.first).device)}.",
+        f"{duration(totals[2] + searches)} on {hardware(materials.targets.plain(materials.first).device)}.",
         "That is for one worker that starts from nothing and spends every budget. Attacks that succeed stop early.",
     ]
     if searches:
-        lines.append(f"Of that, {_duration(searches)} go to finding strengths or weights. Defaults stand in above.")
+        lines.append(f"Of that, {duration(searches)} go to finding strengths or weights. Defaults stand in above.")
     if unknown:
         lines.append(f"It leaves out the {unknown} cells marked ?, whose attacks have no fixed budget.")
     return "\n".join(lines)
@@ -96,7 +96,7 @@ def _search_seconds(materials: Materials, clock: _Clock, nb_clean: int) -> float
     return seconds + sum(passes * clock(plain_target(model)).verdict for model, *_ in materials.searches)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.1f} {unit}"

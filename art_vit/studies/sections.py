@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from art_vit.attacks.adapters.presets import RADII
 from art_vit.checks import check_choice, suggestion
 from art_vit.data.spelling import writable
+from art_vit.evaluation.requirements import Requirement
 from art_vit.models.shapes import check_input_shape
 from art_vit.studies import plug_ins
 from art_vit.studies.names import defences_beside, split_defences
@@ -92,6 +93,7 @@ Names = Annotated[list[str], BeforeValidator(listed), Field(min_length=1)]
 PerChannel = Annotated[list[float], BeforeValidator(listed), Field(min_length=1)]
 DataSource = Annotated[str, AfterValidator(_data_source)]
 DefenceText = Annotated[str, AfterValidator(lambda text, info: defences_beside(study_folder(info), text))]
+RequirementText = Annotated[str, AfterValidator(lambda text: str(Requirement.parse(text)))]
 Shape = Annotated[tuple[Count, Count, Count], AfterValidator(_possible_shape)]
 
 
@@ -215,6 +217,7 @@ class Settings(Section):
     shard_size: Count = 64
     precision: Annotated[str, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
     save: Annotated[str, one_of("none", "exact", "png")] = "none"
+    require: Annotated[list[RequirementText], BeforeValidator(listed)] = []
     data: Data
     models: Annotated[dict[str, Model], _by_name(lambda source: writable(Path(source).name)), Field(min_length=1)]
     ensembles: dict[str, EnsembleSection] = {}
@@ -228,6 +231,14 @@ class Settings(Section):
     def check_targets(self, names: list[str] | None) -> None:
         for name in names or []:
             check_choice("models", name, self.targets)
+
+    @model_validator(mode="after")
+    def _requires_shares_of_all_images(self) -> Self:
+        if self.require and "select" not in self.data.model_fields_set:
+            self.data.select = "any"
+        if self.require and self.data.select != "any":
+            raise ValueError('A requirement is a share of all images, right or wrong at first. Set select = "any".')
+        return self
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:

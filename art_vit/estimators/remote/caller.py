@@ -1,5 +1,6 @@
 """The one way out to an endpoint, where calls are counted, paced and retried."""
 
+import copy
 import math
 import threading
 import time
@@ -51,11 +52,20 @@ class Caller:
                 f"{calls} more. Raise `max_calls`, or use fewer images or queries."
             )
 
-    def set_aside(self, calls: int) -> None:
+    def part(self, calls: int, among: int) -> Self:
         with self._lock:
             self.require(calls)
             if self.max_calls is not None:
                 self.max_calls -= calls
+        part = copy.copy(self)
+        part.calls, part.failed_calls, part.max_calls, part._interval = 0, 0, calls, self._interval * among
+        return part
+
+    def take_back(self, shared: int, calls: int, failed_calls: int) -> None:
+        with self._lock:
+            self.calls, self.failed_calls = self.calls + calls, self.failed_calls + failed_calls
+            if self.max_calls is not None:
+                self.max_calls += shared
 
     def call(self, send: Callable[[], T], stop: threading.Event | None = None) -> T:
         """The result of `send`, which makes one call each time. Setting `stop` ends any waiting."""

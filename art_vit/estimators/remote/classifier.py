@@ -149,13 +149,18 @@ class RemoteClassifier(QueryOnlyClassifier):
             check_count("max_calls", limit, 0)
         self._caller.max_calls = limit
 
-    def share(self, calls: int) -> Self:
-        """A copy for another process that may make `calls` calls. They come off this classifier's `max_calls`."""
+    def share(self, calls: int, among: int = 1) -> Self:
+        """A copy for another process that may make `calls` calls. They come off this classifier's `max_calls`.
+
+        :param among: The copies that will run at once. Each gets its part of the `rate`.
+        """
         check_count("calls", calls)
-        self._caller.set_aside(calls)
-        caller = copy.copy(self._caller)
-        caller.calls, caller.failed_calls, caller.max_calls = 0, 0, calls
-        return copy.deepcopy(self, {id(self._caller): caller})
+        check_count("among", among)
+        return copy.deepcopy(self, {id(self._caller): self._caller.part(calls, among)})
+
+    def take_back(self, shared: int, calls: int, failed_calls: int) -> None:
+        """Count what a copy from `share(shared)` has spent, now that it is done, and free the rest."""
+        self._caller.take_back(shared, calls, failed_calls)
 
     def close(self) -> None:
         """Drop the open connections."""

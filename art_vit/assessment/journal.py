@@ -1,0 +1,140 @@
+"""What an assessment keeps on disk, so that it can go on where it stopped."""
+
+import hashlib
+import io
+import shutil
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import filelock
+import numpy as np
+
+from art_vit.estimators.meter import Predict
+from art_vit.files import replacing
+
+Arrays = dict[str, np.ndarray]
+CLEAN, RESULT = "clean", "result"
+RESULT_FILES = ("index.html", "verdict.json", "junit.xml", "summary.md")
+_LOCK = ".assessment.lock"
+# The hash of the images that were asked about, and the length of the packed answers.
+_RECORD = struct.Struct("<16sI")
+
+
+def array_digest(*arrays: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]
+
+
+@contextmanager
+def claimed(out: Path) -> Iterator[None]:
+    """Hold the folder, and clear its verdict, which must not outlive a start that fails."""
+    if out.is_file():
+        raise ValueError(f"{out} is a file. Give a folder for the assessment.")
+    names = {path.name for path in out.iterdir()} if out.exists() else set()
+    if not names & {_LOCK, "progress"} and any(not name.startswith(".") for name in names):
+        raise ValueError(f"{out} is not empty and holds no assessment. Choose another folder.")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(out / _LOCK, timeout=0).acquire()
+    except filelock.Timeout:
+        raise ValueError(f"Another assessment is using {out}. Wait for it, or choose another folder.") from None
+    with lock:
+        (out / "progress").mkdir(exist_ok=True)
+        for name in RESULT_FILES:
+            (out / name).unlink(missing_ok=True)
+        yield
+
+
+class Steps:
+    """The finished steps of one shard of images: in a folder, or without one, in `entries`."""
+
+    def __init__(self, folder: Path | None = None, entries: dict[str, Arrays] | None = None) -> None:
+        self._folder, self.entries = folder, entries or {}
+
+    @property
+    def was_begun(self) -> bool:
+        return self._folder is not None and self._folder.is_dir()
+
+    def get(self, name: str) -> Arrays | None:
+        if self._folder is None:
+            return self.entries.get(name)
+        try:
+            with (self._folder / f"{name}.npz").open("rb") as file, np.load(file) as stored:
+                return dict(stored)
+        except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+            return None  # A damaged step is done again.
+
+    def put(self, name: str, arrays: Arrays) -> None:
+        if self._folder is None:
+            self.entries = {**({} if name == RESULT else self.entries), name: arrays}
+            return
+        with replacing(self._folder / f"{name}.npz") as file:
+            np.savez_compressed(file, allow_pickle=False, **arrays)
+        (self._folder / f"{name}.answers").unlink(missing_ok=True)
+        if name == RESULT:
+            for path in [*self._folder.glob("step-*"), *self._folder.glob("*.answers")]:
+                path.unlink(missing_ok=True)
+
+    def in_memory(self) -> "Steps":
+        """A copy for a machine that does not have the folder."""
+        names = list(self.entries) if self._folder is None else [path.stem for path in self._folder.glob("*.npz")]
+        return Steps(None, {name: arrays for name in names if (arrays := self.get(name)) is not None})
+
+    @contextmanager
+    def recording(self, name: str) -> Iterator[Callable[[Predict, np.ndarray], np.ndarray] | None]:
+        """Keep a black box's answers while the step lasts. A seeded attack asks the same again after a failure."""
+        if self._folder is None:
+            yield None
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with (self._folder / f"{name}.answers").open("a+b") as file:
+            file.seek(0)
+            yield lambda predict, x: _replayed(file, predict, x)
+
+
+def _replayed(file: BinaryIO, predict: Predict, x: np.ndarray) -> np.ndarray:
+    asked, position = array_digest(x).encode(), file.tell()
+    try:
+        stored, length = _RECORD.unpack(file.read(_RECORD.size))
+        if stored == asked:
+            return np.load(io.BytesIO(zlib.decompress(file.read(length))))
+    except (struct.error, zlib.error):
+        pass  # The record ends here, perhaps in the middle of an answer.
+    file.seek(position)
+    file.truncate()
+    scores, buffer = np.asarray(predict(x), np.float32), io.BytesIO()
+    np.save(buffer, scores)
+    packed = zlib.compress(buffer.getvalue(), 1)
+    file.write(_RECORD.pack(asked, len(packed)) + packed)
+    file.flush()
+    return scores
+
+
+class Journal:
+    """All shards of one model under one set of settings. Another model or other settings get a folder of their own."""
+
+    def __init__(self, out: Path | None, key: str) -> None:
+        self._folder = None if out is None else out / "progress" / key
+
+    def stops(self, start: int) -> list[int]:
+        """Where the shards that an earlier start began at this image end."""
+        found = [] if self._folder is None else self._folder.glob(f"{start}-*-*")
+        return sorted({int(stop) for path in found if (stop := path.name.split("-")[1]).isdecimal()})
+
+    def steps(self, start: int, x: np.ndarray, labels: np.ndarray) -> Steps:
+        name = f"{start}-{start + len(x)}-{array_digest(x, labels)}"
+        return Steps(None if self._folder is None else self._folder / name)
+
+    def set_aside(self) -> None:
+        """Start afresh. What was there is kept, until this happens again."""
+        if self._folder is not None:
+            aside = self._folder.with_name(f"{self._folder.name}-earlier")
+            shutil.rmtree(aside, ignore_errors=True)
+            self._folder.rename(aside)

@@ -1,0 +1,130 @@
+"""The images, a shard at a time, until the requirements are settled or a limit is reached."""
+
+import math
+from typing import Protocol
+
+import numpy as np
+
+from art_vit.assessment.costs import Costs
+from art_vit.assessment.identity import answers_as_before
+from art_vit.assessment.journal import RESULT, Journal
+from art_vit.assessment.lineups import Setup
+from art_vit.assessment.results import FinishedShard, gathered
+from art_vit.assessment.workers import Here, Shard, Spending, limit_behind
+from art_vit.estimators.inputs import checked_images
+from art_vit.estimators.meter import LimitReachedError
+from art_vit.evaluation.requirements import Requirement
+from art_vit.progress import progress
+
+# The regression attacks learn from all the images of one call, and are weaker on fewer than this.
+ENOUGH_TO_LEARN = 32
+_USUAL_SHARD = 128
+
+
+class Images(Protocol):
+    """An array, or anything that reads images when it is indexed by an array, such as an `ImageStream`."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
+
+
+class Schedule:
+    """Only finished shards count, in their order. So an image that a limit left unattacked is in no figure.
+
+    :param order: The indices of the images to assess, in a random order, so that any first few are a fair sample.
+    :param settling: The requirements that end the work once all are settled.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        x: Images,
+        labels: np.ndarray,
+        order: np.ndarray,
+        journal: Journal,
+        settling: list[Requirement],
+    ) -> None:
+        self._setup, self._x, self._labels, self._order = setup, x, labels, order
+        self._journal, self._settling = journal, settling
+        self.finished: list[FinishedShard] = []
+        self.resumed = self.started_afresh = False
+        self._nb_computed, self._spent = 0, np.zeros(2)
+
+    def run(self, workers: Here, spending: Spending, costs: Costs, verbose: bool) -> str | None:
+        """Return why it stopped before the last image, if it did."""
+        try:
+            self._check_earlier_work()
+            with progress(total=len(self._order), title="Images", unit="image", verbose=verbose) as bar:
+                while self._nb_finished < len(self._order):
+                    wave, before = self._next_wave(workers.count, spending.left, costs), spending.so_far
+                    new = sum(len(shard.x) for shard in wave if shard.steps.get(RESULT) is None)
+                    for shard, records in zip(wave, workers.run(wave), strict=True):
+                        images = self._order[shard.start : shard.start + len(shard.x)]
+                        self.finished.append(FinishedShard(images, shard.labels, records))
+                        bar.update(len(images))
+                        if self._nb_finished < len(self._order) and self._is_settled():
+                            return "settled"
+                    self._nb_computed += new
+                    self._spent += (spending.so_far - before) * (1, len(wave))
+        except Exception as error:
+            if (limit := limit_behind(error)) is None:
+                raise
+            return limit
+        return None
+
+    @property
+    def _nb_finished(self) -> int:
+        return sum(len(shard.images) for shard in self.finished)
+
+    def _is_settled(self) -> bool:
+        checks = gathered(self._setup, self.finished, len(self._order), self._settling).checks
+        return bool(checks) and all(check.status in ("met", "failed") for check in checks)
+
+    def _check_earlier_work(self) -> None:
+        shard = self._stored(0)
+        if shard is not None:
+            self.resumed = answers_as_before(self._setup, shard.x, shard.labels, shard.steps)
+            self.started_afresh = not self.resumed
+            if self.started_afresh:
+                self._journal.set_aside()
+
+    def _stored(self, start: int) -> Shard | None:
+        """The shard that an earlier start began here, with these very images."""
+        shards = (self._shard(start, stop) for stop in self._journal.stops(start) if start < stop <= len(self._order))
+        return next((shard for shard in shards if shard.steps.was_begun), None)
+
+    def _shard(self, start: int, stop: int) -> Shard:
+        indices = self._order[start:stop]
+        x, labels = checked_images(self._setup.estimator, self._x[indices]), self._labels[indices]
+        return Shard(start, x, labels, self._journal.steps(start, x, labels))
+
+    def _next_wave(self, count: int, left: np.ndarray, costs: Costs) -> list[Shard]:
+        wave: list[Shard] = []
+        start = self._nb_finished
+        while len(wave) < count and start < len(self._order):
+            shard = self._stored(start)
+            if shard is None:
+                size = self._size(start, left / (count, 1), costs, must_go_on=not (wave or self._nb_computed))
+                if not size:
+                    break
+                shard = self._shard(start, start + size)
+            wave.append(shard)
+            start += len(shard.x)
+        if not wave:
+            raise LimitReachedError(("calls", "minutes")[int(np.argmin(left / (self._spent + 1e-9)))])
+        return wave
+
+    def _size(self, start: int, left: np.ndarray, costs: Costs, must_go_on: bool) -> int:
+        """As many images as the limits pay for. Only the first few shards may be too small to learn from."""
+        remaining = len(self._order) - start
+        # Smaller shards let it stop sooner, where enough of their images are right to learn from.
+        usual = _USUAL_SHARD // 2 if self._settling and self._setup.traits.accuracy >= 0.75 else _USUAL_SHARD
+        size = math.ceil(remaining / math.ceil(remaining / usual))
+        affordable = costs.affordable(left)
+        if self._nb_computed:
+            affordable = max(affordable, float((left / (1.3 * self._spent / self._nb_computed + 1e-12)).min()))
+        least = min(max(1, start), ENOUGH_TO_LEARN, size)
+        if affordable < least:
+            return least * must_go_on
+        return int(min(size, affordable))

@@ -1,0 +1,213 @@
+"""`assess`: one call from a model, images and a radius to a verdict."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import torch
+from art.estimators.classification import PyTorchClassifier
+from numpy.typing import ArrayLike
+
+from art_vit.assessment.cautions import cautions
+from art_vit.assessment.costs import Costs
+from art_vit.assessment.identity import key_of
+from art_vit.assessment.journal import Journal, claimed
+from art_vit.assessment.lineups import INCLUDED, Plan, Setup
+from art_vit.assessment.observation import NB_OBSERVED, Traits, observe
+from art_vit.assessment.results import Assessment, gathered
+from art_vit.assessment.schedule import Images, Schedule
+from art_vit.assessment.workers import limit_behind, spending_on, workers_for
+from art_vit.attacks.base import check_limits, check_norm
+from art_vit.attacks.transfer.transfer_attack import Surrogates
+from art_vit.checks import check_choice, check_count, check_number, check_seed, import_extra
+from art_vit.estimators.base import has_own_predict
+from art_vit.estimators.inputs import checked_images, class_indices, real_classes
+from art_vit.estimators.interface import Classifier
+from art_vit.estimators.views import as_tensor_classifier
+from art_vit.evaluation.attackers import ALL_THREAT_MODELS
+from art_vit.evaluation.constraint import GREY_LEVELS, Constraint
+from art_vit.evaluation.requirements import CLEAN, Requirement, parse_requirements
+from art_vit.randomness import derive_seed, seeded
+
+_MOST_DRAWS = 1000
+_NOT_ASKED = "It was not among the threat models that were asked for."
+
+
+def assess(
+    estimator: Classifier,
+    x: np.ndarray | Images,
+    y: ArrayLike,
+    *,
+    eps: float,
+    norm: float | str = np.inf,
+    require: str | Sequence[str | Requirement] = (),
+    threat_models: Sequence[str] | None = None,
+    max_queries: int = 2000,
+    surrogates: Surrogates = (),
+    undefended: PyTorchClassifier | None = None,
+    max_images: int | None = None,
+    max_calls: int | None = None,
+    max_minutes: float | None = None,
+    stop_early: bool = True,
+    out: str | Path | None = None,
+    dry_run: bool = False,
+    ray: bool = False,
+    ray_address: str | None = None,
+    workers: int | None = None,
+    max_iter: int = 20,
+    nb_gradients: int = 20,
+    draws: int = 10,
+    batch_size: int = 64,
+    seed: int | None = 0,
+    verbose: bool = True,
+) -> Assessment:
+    """The worst case of `audit` under each threat model, for a fraction of its work. Other arguments are `audit`'s.
+
+    :param require: Such as `["clean>=70%", "labels>=50%"]`. The result's `met` and `checks` give the verdict.
+    :param threat_models: By default, all that apply to the model.
+    :param max_images: Assess only so many, chosen at random.
+    :param max_calls: The most calls to an endpoint, or passes through any other model, in this start.
+    :param stop_early: Leave the remaining images once every requirement is settled.
+    :param out: A folder that keeps finished work. The same call then goes on from there.
+    :param dry_run: Only look at the model, and state the cost.
+    :param ray: Start Ray on this machine, on loopback only. `ray_address` joins a cluster instead.
+    """
+    began, requirements = time.monotonic(), parse_requirements(require)
+    counts = {"max_queries": max_queries, "max_iter": max_iter, "nb_gradients": nb_gradients, "draws": draws}
+    counts |= {"batch_size": batch_size}
+    _check_arguments(counts, max_images, max_calls, max_minutes, ray or ray_address is not None, workers, seed)
+    norm, seed = check_norm("An assessment", norm, (math.inf, 2.0)), derive_seed(None) if seed is None else seed
+    model, others = _metered(estimator), list(surrogates) if isinstance(surrogates, Sequence) else [surrogates]
+    _check_radius(model, eps, norm)
+    x = checked_images(model, x) if isinstance(x, np.ndarray | torch.Tensor | list) else x
+    labels = class_indices(y, real_classes(model), len(x))
+    if not len(x):
+        raise ValueError("An assessment needs at least one image.")
+    obstacles = _obstacles(model, others, undefended)
+    asked = _asked_for(threat_models, requirements, obstacles, bool(others), undefended is not None)
+    order = np.random.default_rng(derive_seed(seed, "images")).permutation(len(x))[:max_images]
+    folder = None if out is None or dry_run else Path(out).expanduser()
+    calls_before = getattr(model, "calls", 0)
+
+    with nullcontext() if folder is None else claimed(folder), spending_on(model, max_calls) as spending:
+        try:
+            with seeded(seed, "observation"):
+                traits = observe(model, checked_images(model, x[order[:NB_OBSERVED]]), labels[order[:NB_OBSERVED]])
+            threats, untested = _threat_models(asked, threat_models is None, obstacles, traits)
+            # A requirement rests on attacks that were run, and never on an inference from the gradients.
+            spares = all(each.figure == CLEAN for each in requirements)
+            plan = Plan(float(eps), norm, threats, **counts, seed=seed, spares=spares)
+            setup = Setup(model, list(map(_metered, others)), undefended and _metered(undefended), traits, plan)
+            costs = Costs.of(setup)
+        except Exception as error:
+            if limit_behind(error):
+                raise ValueError("The limit of calls is too low even to look at the model. Raise it.") from error
+            raise
+        cost = costs.statement(len(order), max_calls, max_minutes)
+        if verbose:
+            print(traits, cost, sep="\n", file=sys.stderr, flush=True)
+        journal = Journal(folder, "" if folder is None else key_of(setup))
+        schedule, stopped = Schedule(setup, x, labels, order, journal, requirements if stop_early else []), None
+        spending.meter.deadline = math.inf if max_minutes is None else began + 60 * max_minutes
+        if not dry_run:
+            with workers_for(setup, spending, ray or ray_address is not None, ray_address, workers) as pool:
+                stopped = schedule.run(pool, spending, costs, verbose)
+    result = gathered(setup, schedule.finished, len(order), requirements)
+    result.stopped, result.cost, result.untested = "dry_run" if dry_run else stopped, cost, untested
+    result.passes, result.seconds = spending.meter.passes, time.monotonic() - began
+    result.calls = None if spending.endpoint is None else spending.endpoint.calls - calls_before
+    result.class_names, result.warnings = getattr(model, "class_names", None), cautions(result, setup, schedule)
+    return result
+
+
+def _check_arguments(
+    counts: dict[str, int],
+    max_images: int | None,
+    max_calls: int | None,
+    max_minutes: float | None,
+    on_ray: bool,
+    workers: int | None,
+    seed: int | None,
+) -> None:
+    optional = {"max_images": max_images, "max_calls": max_calls, "workers": workers}
+    for name, count in {**counts, **{name: each for name, each in optional.items() if each is not None}}.items():
+        check_count(name, count)
+    check_limits(counts)
+    check_number("draws", counts["draws"], 1, _MOST_DRAWS)
+    check_seed(seed)
+    if max_minutes is not None:
+        check_number("max_minutes", max_minutes, above=True)
+    if on_ray:
+        import_extra("ray", "ray")
+    elif workers is not None:
+        raise ValueError("`workers` counts Ray's workers. Add --ray or --ray-address.")
+
+
+def _metered(estimator: Classifier) -> Classifier:
+    """ART's attacks call a stock estimator directly, where no limit could stop them."""
+    if has_own_predict(estimator):
+        return estimator
+    view = as_tensor_classifier(estimator)
+    for name in ("quantised", "class_names"):
+        if view is not estimator and hasattr(estimator, name):
+            setattr(view, name, getattr(estimator, name))
+    return view
+
+
+def _check_radius(model: Classifier, eps: float, norm: float) -> None:
+    check_number("eps", eps, above=True)
+    span = Constraint.of(model, eps, norm).span
+    if norm == math.inf and eps > span:
+        raise ValueError(
+            f"The pixels span {span:g}, so a radius of {eps:g} allows any image. Did you mean {eps:g}/255?"
+        )
+    if getattr(model, "quantised", False) and eps < span / GREY_LEVELS * (1 - 1e-5):
+        raise ValueError("The model takes 8-bit images, so a radius below 1/255 allows no change at all.")
+
+
+def _obstacles(model: Classifier, surrogates: Sequence[object], undefended: object) -> dict[str, str]:
+    """Why a threat model cannot be tested."""
+    found = {} if surrogates else {"surrogate": "No other model for the same task was given as a surrogate."}
+    if has_own_predict(model):
+        why = getattr(model, "why_no_gradients", None) or ""
+        found["white_box"] = f"The model can only be queried, and shows neither weights nor gradients. {why}".strip()
+        if undefended is None:
+            found["public_weights"] = found["white_box"]
+    return found
+
+
+def _asked_for(
+    named: Sequence[str] | None,
+    requirements: list[Requirement],
+    obstacles: dict[str, str],
+    has_surrogates: bool,
+    has_undefended: bool,
+) -> set[str]:
+    if isinstance(named, str) or (named is not None and not named):
+        raise ValueError('`threat_models` must be a list of at least one, such as ["labels"].')
+    asked = {*(named or []), *(each.figure for each in requirements if each.figure != CLEAN)}
+    for threat in sorted(asked):
+        check_choice("threat_models", threat, ALL_THREAT_MODELS)
+        if threat in obstacles:
+            raise ValueError(f"The threat model {threat!r} cannot be tested. {obstacles[threat]}")
+    if named is not None:
+        for threat, is_given in {"surrogate": has_surrogates, "public_weights": has_undefended}.items():
+            if is_given and threat not in asked:
+                raise ValueError(f"Only the threat model {threat!r} uses that other model. Add it to `threat_models`.")
+    return asked
+
+
+def _threat_models(
+    asked: set[str], adds_all: bool, obstacles: dict[str, str], traits: Traits
+) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Those to test, from the weakest attacker on, and why the others are not."""
+    untested = dict(obstacles)
+    if traits.answers == "labels" and "queries" not in asked:
+        untested["queries"] = "The model gives no scores, so this attacker has only the labels."
+    if not adds_all:
+        untested = dict.fromkeys(INCLUDED.keys() - asked, _NOT_ASKED) | untested
+    return tuple(name for name in INCLUDED if name not in untested), {n: untested[n] for n in INCLUDED if n in untested}

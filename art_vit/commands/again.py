@@ -1,0 +1,21 @@
+"""The command that was typed, for a page that suggests it again with a change."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from art_vit.studies.deployed import shown
+
+
+def again(command: str, given: Mapping[str, Any]) -> Callable[..., list[str]]:
+    """`given` has the arguments by their flags, or by their names where they have none."""
+
+    def words(**changes: object) -> list[str]:
+        found = ["art-vit", command]
+        for flag, value in {**given, **{f"--{name}": value for name, value in changes.items()}}.items():
+            for each in value if isinstance(value, list | tuple) else [value]:
+                # Credentials and a query string are never written down.
+                text = str(each) if shown(str(each)) == str(each) else "env:MODEL_URL"
+                found += [flag] * flag.startswith("-") + [text] * (each is not True)
+        return found
+
+    return words

@@ -1,0 +1,89 @@
+"""`art-vit assess`."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from art_vit.assessment import assess
+from art_vit.assessment.results import commonest
+from art_vit.commands.again import again
+from art_vit.commands.model_options import ModelOptions
+from art_vit.commands.run import INTERRUPTED, NOT_MET, SOME_CELLS_FAILED
+from art_vit.data import Dataset
+from art_vit.data.streams import ImageStream
+from art_vit.estimators import Ensemble, RemoteClassifier, VisionClassifier
+from art_vit.estimators.inputs import real_classes
+from art_vit.estimators.remote import RemoteError
+from art_vit.estimators.views import Answers
+from art_vit.evaluation.attackers import without_defences
+from art_vit.evaluation.requirements import CLEAN, parse_requirements
+from art_vit.randomness import seeded
+from art_vit.reports.assessment_page import verdict_of, write_assessment
+from art_vit.reports.next_steps import Commands
+from art_vit.studies.deployed import is_onnx
+from art_vit.studies.spelling import parse_number
+
+_MODEL_LABELLED = "The images are model-labelled, so a right answer is the one that the model gives with no attack."
+_LABELLING_DRAWS = 3
+
+
+def run_assess(
+    options: ModelOptions, data: dict[str, Any], surrogates: list[str], given: Mapping[str, Any], **settings: Any
+) -> int:
+    """Return the exit status. `settings` are those of `assess`, and `given` is for `again`."""
+    settings |= {"eps": parse_number(settings["eps"]), "require": parse_requirements(settings["require"])}
+    out, kept = settings["out"], f"Finished work is kept in {settings['out']}, and the same command does the rest."
+    others = [options.local(name) for name in surrogates]
+    try:
+        model, images = options.opened(data, settings["max_calls"], others)
+        _check_class_order(model, others)
+        x, y = (
+            (ImageStream(images, model), images.labels)
+            if images.labels is not None
+            else _labelled(model, images, settings)
+        )
+        result = assess(model, x, y, surrogates=others, **settings)
+    except KeyboardInterrupt:
+        print(f"\nStopped. {kept}", file=sys.stderr)
+        return INTERRUPTED
+    except RemoteError as error:
+        raise OSError(f"{error} {kept}") from None
+    if result.stopped == "dry_run":
+        return 0
+    result.class_names = result.class_names or images.class_names
+    result.warnings += [_MODEL_LABELLED] * (images.labels is None)
+    if isinstance(model, RemoteClassifier):
+        result.calls = model.calls
+    is_trainable = isinstance(model, VisionClassifier) and not is_onnx(options.source)
+    commands = Commands(again("assess", given), options.source if is_trainable else None)
+    method = {"Data": f"{Path(data['source']).name}, as images of {' × '.join(map(str, model.input_shape))}"}
+    if defences := getattr(model, "defences", None):
+        method["Defences"] = ", ".join(map(repr, defences))
+    page = write_assessment(result, out, options.name, commands=commands, method=method)
+    spent = f"{result.passes:,} passes" if result.calls is None else f"{result.calls:,} calls"
+    print(result, f"\n{verdict_of(result, options.name, commands).headline} It took {spent}.", sep="\n")
+    print(f"The verdict is {page}")
+    return NOT_MET if result.met is False else SOME_CELLS_FAILED * (not len(result.images))
+
+
+def _check_class_order(model: Any, surrogates: list[VisionClassifier | Ensemble]) -> None:
+    own = model.class_names or []
+    if any((names := each.class_names or []) != own and sorted(names) == sorted(own) for each in surrogates):
+        raise ValueError("A surrogate has the model's classes in another order, so its attacks would aim wrongly.")
+
+
+def _labelled(model: Any, images: Dataset, settings: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Unlabelled images, with the model's own answers as their labels."""
+    if any(each.figure == CLEAN for each in settings["require"]):
+        raise ValueError("The images have no labels, so clean accuracy cannot be required of them.")
+    chosen = np.random.default_rng(settings["seed"]).permutation(len(images))[: settings["max_images"]]
+    x = ImageStream(images, model)[chosen]
+    labeller = Answers(without_defences(model) if Answers(model).can_be_watched else model)
+    with seeded(settings["seed"], "labels"):
+        y = commonest(labeller.drawn_labels(x, _LABELLING_DRAWS, settings["batch_size"]))
+    if not ((y >= 0) & (y < real_classes(model))).all():
+        raise ValueError("The images have no labels, and the model gives some of them none of its classes. Label them.")
+    return x, y

@@ -1,0 +1,65 @@
+"""Counting the images that go through models, and stopping at a limit, however deep inside an attack."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import numpy as np
+
+Predict = Callable[[np.ndarray], np.ndarray]
+
+
+class LimitReachedError(Exception):
+    """No `RuntimeError`, so that code which forgives a model's own errors cannot take it for one."""
+
+
+@dataclass
+class Meter:
+    """A pass is one image through one model.
+
+    :param deadline: On the clock of `time.monotonic`.
+    :param relay: Stands between a black box and whoever asks it, as `relay(predict, x)`.
+    """
+
+    max_passes: float = math.inf
+    deadline: float = math.inf
+    passes: int = 0
+    relay: Callable[[Predict, np.ndarray], np.ndarray] | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = _meter.set(self)
+        try:
+            yield
+        finally:
+            _meter.reset(token)
+
+
+_meter: ContextVar[Meter | None] = ContextVar("art_vit_meter", default=None)
+
+
+def count_passes(count: int) -> None:
+    """Call this before the passes are made."""
+    if (meter := _meter.get()) is None:
+        return
+    if meter.passes + count > meter.max_passes:
+        raise LimitReachedError("calls")
+    if time.monotonic() > meter.deadline:
+        raise LimitReachedError("minutes")
+    meter.passes += count
+
+
+def ask_black_box(predict: Predict, x: np.ndarray) -> np.ndarray:
+    if (meter := _meter.get()) is None:
+        return predict(x)
+
+    def counted(x: np.ndarray) -> np.ndarray:
+        count_passes(len(x))
+        # It may be one of our own models inside, whose passes would count a second time.
+        with Meter().running():
+            return predict(x)
+
+    return counted(x) if meter.relay is None else meter.relay(counted, x)

@@ -1,0 +1,64 @@
+"""What to do about a verdict, as commands."""
+
+import math
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from art_vit.evaluation.requirements import CLEAN
+from art_vit.reports.verdict import NextStep, Panel
+
+
+@dataclass(frozen=True)
+class Commands:
+    """The words of the commands that a page may suggest.
+
+    :param again: The command that made the verdict, with some options changed or added. None for a Python call.
+    :param trainable: What `art-vit finetune` takes as the model. None where that is unknown, or cannot be trained.
+    """
+
+    again: Callable[..., list[str]] | None = None
+    trainable: str | None = None
+
+    def repeated(self, **options: object) -> str:
+        return "" if self.again is None else shlex.join(self.again(**options))
+
+
+def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) -> list[NextStep]:
+    """The one or two that matter most."""
+    checks, steps = panel.checks, []
+    failed = {check.requirement.figure for check in checks if check.status == "failed"}
+    clean, weakest = next((bar.share for bar in panel.bars if bar.figure == CLEAN), None), panel.weakest
+    is_fragile = not checks and clean is not None and weakest is not None and weakest.share.high < clean.value * 0.75
+    if CLEAN in failed:
+        steps.append(NextStep("Clean accuracy comes first. Check the labels and the preprocessing, or train longer."))
+    if failed - {CLEAN} or is_fragile:
+        steps.append(_hardening(panel, commands))
+    elif void := next((bar.void[0] for bar in panel.bars if bar.void), None):
+        steps.append(NextStep(f"Mend the void figure first. {void}"))
+    if was_cut_short and not failed:
+        steps.append(NextStep("Go on from where it stopped, perhaps with a higher limit.", commands.repeated()))
+    elif not failed and (needed := max((check.images_needed or 0 for check in checks), default=0)):
+        # Half of all samples would fall short at the bare number.
+        count = math.ceil(needed * 1.5 / 10) * 10
+        steps.append(
+            NextStep(f"Use more images. About {count:,} leave some room for chance.", commands.repeated(images=count))
+        )
+    if steps:
+        return steps[:2]
+    if checks and all(check.status == "met" for check in checks):
+        return [NextStep("Run this whenever the model changes, such as in CI.", commands.repeated())]
+    if checks or weakest is None:
+        return [NextStep("Measure the figures that are missing, or change the requirements.")]
+    floor = f"{weakest.figure}>={math.floor(weakest.share.low * 20) * 5}%"
+    return [NextStep("Set a requirement, so that a weaker model is noticed.", commands.repeated(require=floor))]
+
+
+def _hardening(panel: Panel, commands: Commands) -> NextStep:
+    eps = panel.radius.partition(" ")[2]
+    words = ["art-vit", "finetune", "--model", commands.trainable or "MODEL", "--data", "TRAINING_IMAGES", "--eps", eps]
+    words += ["--norm", "2"] * (panel.norm == 2) + ["--epochs", "3", "--out", "hardened"]
+    what = "the model" if commands.trainable else "the PyTorch model behind it"
+    return NextStep(
+        f"Harden {what} at this radius, and assess it again. That costs some clean accuracy.", shlex.join(words)
+    )

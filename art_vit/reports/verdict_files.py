@@ -1,0 +1,109 @@
+"""A verdict for machines and for pull requests: JSON, JUnit XML and Markdown. `docs/assess.md` describes them."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from art_vit.evaluation import Share
+from art_vit.evaluation.requirements import Check
+from art_vit.files import replacing
+from art_vit.reports.tables import Table, Value, markdown_text
+from art_vit.reports.verdict import ATTACKERS, Panel, Verdict
+
+FORMAT_VERSION = 1
+MOST_PANELS_SHOWN = 3
+# XML has no way to spell these.
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def write_verdict_files(verdict: Verdict, folder: Path, **facts: Any) -> None:
+    """`facts` are further keys of the JSON file."""
+    content = json.dumps({**as_data(verdict), **facts}, indent=1, ensure_ascii=False, allow_nan=False)
+    for name, text in {
+        "verdict.json": content,
+        "junit.xml": as_junit(verdict),
+        "summary.md": as_markdown(verdict),
+    }.items():
+        with replacing(folder / name) as file:
+            file.write(text.encode(errors="replace"))
+
+
+def as_data(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "met": verdict.met,
+        "headline": verdict.headline,
+        "results": list(map(_panel_data, verdict.panels)),
+        "warnings": verdict.warnings,
+    }
+
+
+def _panel_data(panel: Panel) -> dict[str, Any]:
+    return {
+        "model": panel.subject,
+        "eps": panel.eps,
+        "norm": "inf" if panel.norm == math.inf else f"{panel.norm:g}",
+        "max_queries": panel.max_queries,
+        "base": "correct" if panel.only_correct else "all",
+        "figures": {
+            bar.figure: {**_numbers(bar.share), "void": bar.void, "attacks": bar.attacks} for bar in panel.bars
+        },
+        "untested": panel.untested,
+        "requirements": list(map(_check_data, panel.checks)),
+    }
+
+
+def _numbers(share: Share) -> dict[str, Any]:
+    return {
+        **{name: getattr(share, name) if share.count else None for name in ("value", "low", "high")},
+        "images": share.count,
+    }
+
+
+def _check_data(check: Check) -> dict[str, Any]:
+    return {
+        "figure": check.requirement.figure,
+        "at_least": check.requirement.least,
+        "status": check.status,
+        "images_needed": check.images_needed,
+        "message": check.explanation,
+    }
+
+
+def as_junit(verdict: Verdict) -> str:
+    """A test case for each requirement. Whatever is not met is a failure, since CI would pass a skipped one."""
+    counts = {"tests": len(verdict.checks), "failures": sum(check.status != "met" for check in verdict.checks)}
+    totals = {**{name: str(count) for name, count in counts.items()}, "errors": "0"}
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals, name=verdict.title)
+    for panel in verdict.panels:
+        for check in panel.checks:
+            names = {"classname": f"{panel.subject} at {panel.radius}", "name": str(check.requirement)}
+            case, message = ElementTree.SubElement(suite, "testcase", names), f"{check.headline}. {check.explanation}"
+            if check.status == "met":
+                ElementTree.SubElement(case, "system-out").text = message
+            else:
+                ElementTree.SubElement(case, "failure", type=check.status, message=message).text = message
+    ElementTree.indent(root)
+    text = _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode"))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
+
+
+def as_markdown(verdict: Verdict) -> str:
+    parts = [f"## {markdown_text(verdict.title)}", f"**{verdict.headline}**"]
+    parts.append("\n".join(f"- {markdown_text(str(check))}" for check in verdict.checks))
+    for panel in verdict.panels[:MOST_PANELS_SHOWN]:
+        rows: list[list[Value]] = [[bar.attacker.called, bar.figure, bar.share] for bar in panel.bars]
+        untested = ", ".join(ATTACKERS[name].called.lower() for name in panel.untested)
+        note = f"Shares of {panel.nb_images:,} {panel.base}, with 95% intervals."
+        note += f" Not tested: an attacker who {untested}." * bool(untested)
+        table = Table("", f"{panel.subject} at {panel.radius}", note, ["Attacker", "Figure", "Right answers"], rows)
+        parts += [markdown_text(panel.sentence), table.as_markdown().rstrip()]
+    parts.append("\n".join(f"- Warning: {markdown_text(text)}" for text in verdict.warnings))
+    for advice, command in verdict.next_steps:
+        # An indented block has no fence that a path could close.
+        parts.append(markdown_text(advice) + "".join(f"\n\n    {line}" for line in command.splitlines()))
+    return "\n\n".join(filter(None, parts)) + "\n"

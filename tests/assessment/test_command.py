@@ -1,0 +1,121 @@
+import json
+import shlex
+import warnings
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from endpoints import Reply, serving
+from PIL import Image
+from tiny import Linear, images, tiny_vit
+from typer.testing import CliRunner
+
+from art_vit import VisionClassifier, assess
+from art_vit.cli import app
+from art_vit.defences import SmallNoise
+from art_vit.models import Pretrained
+from art_vit.reports import write_assessment
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def verdict(folder):
+    return json.loads((folder / "verdict.json").read_text(encoding="utf-8"))
+
+
+def class_folders(case, root):
+    for index, (image, label) in enumerate(zip(case.x, case.y, strict=True)):
+        (root / ["cat", "dog"][label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image[0] * 255).round().astype(np.uint8)).save(root / ["cat", "dog"][label] / f"{index}.png")
+    return root
+
+
+@pytest.fixture
+def onnx_command(problem, tmp_path):
+    pytest.importorskip("onnx2torch")
+    case = problem(40)
+    with warnings.catch_warnings(action="ignore"):
+        axes = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+        torch.onnx.export(Linear(case.w), (torch.zeros(1, 1, 4, 4),), tmp_path / "m.onnx", dynamo=False, **axes)
+    data = class_folders(case, tmp_path / "data")
+    return ["assess", tmp_path / "m.onnx", "--data", data, "--queries", 20, "--out", tmp_path / "out"]
+
+
+def test_the_exit_status_and_the_files_tell_failed_from_too_few_images(onnx_command, tmp_path):
+    requirements = ["clean>=70%", "labels>=90%", "white_box>=45%"]
+    result = invoke(*onnx_command, *(word for each in requirements for word in ("--require", each)))
+    assert result.exit_code == 4 and "labels>=90%: failed" in result.output and "45%: too few images" in result.output
+    data = verdict(tmp_path / "out")
+    (found,) = data["results"]
+    assert (data["format_version"], data["met"], data["observed"]["has_gradients"]) == (1, False, True)
+    assert [each["status"] for each in found["requirements"]] == ["met", "failed", "too_few_images"]
+    assert [(found["figures"][name]["value"], found["figures"][name]["images"]) for name in ("clean", "white_box")] == [
+        (0.9, 40),
+        (0.5, 40),
+    ]
+    cases = ElementTree.parse(tmp_path / "out/junit.xml").findall("testsuite/testcase")
+    assert [(case.get("name"), case.find("failure") is None) for case in cases] == list(
+        zip(requirements, [True, False, False], strict=True)
+    )
+    for name in "summary.md", "index.html":
+        text = (tmp_path / "out" / name).read_text(encoding="utf-8")
+        assert "Not met: 1 of 3 requirements failed." in text and "art-vit finetune" in text and "leaves 50." in text
+
+
+def test_the_suggested_command_runs_and_meets_its_requirement(onnx_command, tmp_path):
+    assert invoke(*onnx_command, "--eps", "1/255", "--threat-model", "white_box").exit_code == 0
+    assert verdict(tmp_path / "out")["met"] is None
+    suggested = shlex.split((tmp_path / "out/summary.md").read_text(encoding="utf-8").splitlines()[-1])
+    assert "--require" in suggested and invoke(*suggested[1:]).exit_code == 0
+    assert verdict(tmp_path / "out")["met"] is True
+
+
+def test_a_bare_url_takes_its_size_and_classes_from_the_data_and_no_secret_is_written(problem, tmp_path, monkeypatch):
+    case = problem(4, wrong=0)
+    monkeypatch.setenv("MODEL_TOKEN", "hush-token")
+    command = ["--data", class_folders(case, tmp_path / "data"), "--queries", 20, "--out", tmp_path / "out"]
+    with serving(lambda request: {case.label_of(request.pixels): 1.0}) as server:
+        command = ["assess", f"{server.url}/?key=hush-key", *command, "--token-env", "MODEL_TOKEN"]
+        result = invoke(*command, "--require", "labels>=45%")
+        assert result.exit_code == 4 and verdict(tmp_path / "out")["calls"] == len(server.requests)
+        assert verdict(tmp_path / "out")["results"][0]["figures"]["labels"]["value"] == 0.5
+        written = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
+        assert b"hush" not in written and "hush" not in result.output
+        assert {request.pixels.shape for request in server.requests} == {(1, 4, 4)}
+        server.answer = lambda request: Reply(b"no", 403)
+        with pytest.raises(OSError, match=r"403.*same command"):
+            invoke(*command)
+    assert not (tmp_path / "out/verdict.json").exists()
+
+
+def test_a_saved_folder_is_assessed_with_its_defences(tmp_path):
+    shape = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 2}
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": shape}
+    loaded = Pretrained(tiny_vit(), (3, 16, 16), 5, (0.5,) * 3, (0.25,) * 3, config=config)
+    VisionClassifier.from_pretrained(loaded, defences=SmallNoise(0.05)).save_pretrained(tmp_path / "model")
+    np.savez(tmp_path / "unlabelled.npz", x=images(3))
+    command = ["assess", tmp_path / "model", "--data", tmp_path / "unlabelled.npz", "--out", tmp_path / "out"]
+    result = invoke(*command, "--queries", 10, "--threat-model", "labels", "--defence", "PRDrop:0.1")
+    page = (tmp_path / "out/index.html").read_text(encoding="utf-8")
+    assert result.exit_code == 0 and verdict(tmp_path / "out")["observed"]["is_random"]
+    assert "SmallNoise" in page and "PatchDrop" in page and "model-labelled" in page
+    for option, message in {("--rate", 3): "does not apply", ("--require", "clean>=5%"): "no labels"}.items():
+        with pytest.raises(ValueError, match=message):
+            invoke(*command, *option)
+
+
+def test_names_stay_text_in_every_file(problem, tmp_path):
+    case, name = problem(6), "<b>a|b</b> & \x00*c*"
+    model = case.model()
+    model.class_names = [name, name + "!"]
+    result = assess(model, case.x, case.y, eps=case.eps, require="labels>=5%", max_queries=20, verbose=False)
+    page = write_assessment(result, tmp_path, name).read_text(encoding="utf-8")
+    assert "<b>a|b" not in page and "Attacked: &lt;b&gt;a|b" in page
+    assert (
+        ElementTree.parse(tmp_path / "junit.xml").find("testsuite/testcase").get("classname").startswith("<b>a|b</b> &")
+    )
+    assert r"\<b\>a\|b\</b\>" in (tmp_path / "summary.md").read_text(encoding="utf-8")
+    assert verdict(tmp_path)["results"][0]["model"] == name

@@ -1,0 +1,177 @@
+import numpy as np
+import pytest
+import torch
+from art.estimators.classification import BlackBoxClassifierNeuralNetwork, PyTorchClassifier
+from tiny import Linear, all_right, trained
+from torch import nn
+
+from art_vit import Ensemble, assess, audit
+from art_vit.defences import AAA, SmallNoise
+
+QUICK = {"max_queries": 200, "max_iter": 4, "nb_gradients": 5, "verbose": False}
+
+
+def run(case, model=None, **settings):
+    return assess(model or case.model(), case.x, case.y, **{"eps": case.eps, **QUICK, **settings})
+
+
+class Rounding(Linear):
+    def forward(self, x):
+        return super().forward((x * 255).round() / 255)
+
+
+class Decoy(Linear):
+    """Its gradient is true and leads nowhere. A step that no gradient shows decides, once the image has moved."""
+
+    def __init__(self, w, x):
+        super().__init__(w)
+        self.known = torch.tensor(x).flatten(1)
+
+    def forward(self, x):
+        distance, nearest = torch.cdist(x.detach().flatten(1), self.known, p=np.inf).min(1)
+        change = ((x.detach().flatten(1) - self.known[nearest]) * self.w.flatten()).sum(1)
+        logits = super().forward(x)
+        towards_safety = (change * logits[:, 1].detach() > 0) & (distance > 4 / 255)
+        return torch.where(towards_safety[:, None], -logits, logits)
+
+
+def test_every_figure_is_the_known_optimum_for_a_quarter_of_the_audits_passes(problem):
+    case, counts = problem(40), []
+    for method in assess, audit:
+        module = Linear(case.w)
+        threats = ["labels", "queries", "public_weights", "white_box"]
+        found = method(case.model(module), case.x, case.y, eps=case.eps, threat_models=threats, seed=0, **QUICK)
+        counts.append(module.seen)
+        if method is assess:
+            assert found.passes == module.seen and found.clean_accuracy == 0.9 and found.met is None
+            for threat in threats:
+                assert (found[threat].held == case.is_robust[found.images]).all() and not found[threat].void
+    assert counts[0] < counts[1] / 4
+
+
+def test_a_random_model_is_scored_on_fresh_draws_and_agrees_with_the_audit():
+    model = trained("mlp").with_defences(SmallNoise(0.1))
+    x, y = all_right([trained("mlp")], 40)
+    settings = {"eps": 0.12, "threat_models": ["labels", "white_box"], "seed": 0, **QUICK}
+    result, full = assess(model, x, y, **settings), audit(model, x, y, **settings)
+    assert result.traits.is_random and result["labels"].robust_accuracy < result.clean_accuracy - 0.2
+    for threat in settings["threat_models"]:
+        assert result[threat].robust_accuracy == pytest.approx(full[threat].worst_case.robust_accuracy, abs=0.07)
+    assert (assess(model, x, y, **settings)["labels"].held == result["labels"].held).all()
+
+
+def test_choosing_among_attackers_counts_no_luck_as_strength(problem):
+    class Flipping(Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return torch.where(torch.rand(len(x), 1) < 0.3, -logits, logits)
+
+    case = problem(100, robust=1, wrong=0)
+    result = run(case, case.model(Flipping(case.w)), max_queries=20, threat_models=["labels", "queries"])
+    assert result["queries"].robust_accuracy == pytest.approx(0.7, abs=0.04)
+
+
+@pytest.mark.parametrize("one_class", [False, True])
+def test_a_constant_model_meets_no_requirement(problem, one_class):
+    case = problem(40)
+    if one_class:
+        case.y[:] = 0
+    result = run(
+        case, case.model(Linear(0 * case.w, 1.0)), require=["clean>=5%", "labels>=5%", "white_box>=5%"], max_queries=10
+    )
+    assert [check.status for check in result.checks] == ["void"] * 3 and result.met is False
+
+
+@pytest.mark.parametrize("robust", [0, 0.6])
+def test_a_model_that_hides_its_gradients_does_not_pass(problem, robust):
+    case = problem(40, robust)
+    result = run(case, case.model(Rounding(case.w)), require="white_box>=20%", threat_models=["white_box"])
+    assert result.checks[0].status == ("void" if robust else "failed")
+    assert result["white_box"].robust_accuracy == pytest.approx(robust)
+
+
+@pytest.mark.parametrize("require", [[], ["labels>=50%"]])
+def test_no_image_is_spared_where_sound_gradients_mislead(problem, require):
+    case = problem(40, robust=1, wrong=0)
+    result = run(case, case.model(Decoy(case.w, case.x)), threat_models=["labels", "queries"], require=require)
+    assert result["queries"].robust_accuracy < 0.1 and not result["labels"].spared.any()
+
+
+def test_a_requirement_rests_only_on_images_that_were_attacked(problem):
+    case = problem(40)
+    assert run(case, threat_models=["labels"])["labels"].spared.sum() > 10
+    result = run(case, require="labels>=20%", threat_models=["labels"])
+    assert result.met and not result["labels"].spared.any()
+
+
+def stock(case, module=None):
+    return PyTorchClassifier(module or Linear(case.w), nn.CrossEntropyLoss(), (1, 4, 4), 2, clip_values=(0, 1))
+
+
+def black_box(case, told):
+    model = case.model()
+    return BlackBoxClassifierNeuralNetwork(lambda x: told(model.predict(x)), (1, 4, 4), 2, clip_values=(0, 1))
+
+
+EVERYTHING = ["labels", "queries", "public_weights", "white_box"]
+KINDS = {
+    "stock": (stock, "scores", EVERYTHING),
+    "softmax": (lambda c: stock(c, nn.Sequential(Linear(c.w), nn.Softmax(1))), "scores", EVERYTHING),
+    "AAA": (lambda c: c.model(defences=AAA(1.0)), "scores", EVERYTHING),
+    "consensus": (lambda c: Ensemble([c.model(), c.model()], "consensus"), "scores", EVERYTHING),
+    "scores": (lambda c: black_box(c, lambda scores: scores), "scores", EVERYTHING[:2]),
+    "rounded": (lambda c: black_box(c, lambda s: (s > s.min(1, keepdims=True)) * 0.9), "top_k", EVERYTHING[:2]),
+    "labels": (lambda c: black_box(c, lambda scores: np.eye(2)[scores.argmax(1)]), "labels", ["labels"]),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_observes_the_model_and_tests_what_applies(problem, kind):
+    case, (make, answers, threats) = problem(10), KINDS[kind]
+    result = run(case, make(case), max_queries=100)
+    assert (result.traits.answers, result.traits.is_random, list(result.threat_models)) == (answers, False, threats)
+    assert {figure.robust_accuracy for figure in result.threat_models.values()} == {0.5}
+    assert result.untested.keys() == {"surrogate", *EVERYTHING} - set(threats)
+
+
+def test_flat_scores_do_not_raise_the_figure_for_queries(problem):
+    case = problem(10)
+    assert run(case, KINDS["rounded"][0](case), threat_models=["queries"])["queries"].robust_accuracy == 0.5
+
+
+def test_a_surrogate_and_the_l2_norm(problem):
+    case = problem(10)
+    model = KINDS["labels"][0](case)
+    result = run(
+        case, model, surrogates=[case.model()], threat_models=["surrogate"], norm=2, eps=4 * case.eps, max_queries=20
+    )
+    assert result["surrogate"].robust_accuracy == 0.5
+
+
+def test_it_stops_once_the_requirements_are_settled(problem):
+    case = problem(400, robust=0.8)
+    order = np.argsort(case.is_robust)  # Sorted data must not fool it.
+    case.x, case.y = case.x[order], case.y[order]
+    settings = {"threat_models": ["labels"], "max_queries": 20, "require": ["labels>=40%", "labels>=99%"]}
+    result = run(case, **settings)
+    assert result.stopped == "settled" and len(result.images) <= 128
+    assert [check.status for check in result.checks] == ["met", "failed"]
+    assert len(run(case, stop_early=False, **settings).images) == 400
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"eps": 8}, "Did you mean 8/255"),
+        ({"threat_models": "labels"}, "must be a list"),
+        ({"threat_models": ["label"]}, "Did you mean 'labels'"),
+        ({"require": ["surrogate>=5%"]}, "cannot be tested"),
+        ({"max_queries": 10**30}, "at most"),
+        ({"max_calls": 5}, "too low even to look"),
+        ({"max_minutes": 0}, "above 0"),
+        ({"workers": 2}, "Ray's workers"),
+    ],
+)
+def test_bad_arguments_are_named(problem, settings, message):
+    with pytest.raises(ValueError, match=message):
+        run(problem(4), **settings)
