@@ -138,7 +138,9 @@ def run(
     study: Annotated[
         Path | None, Argument(help="A study file. Without one, give --model, --data and --attack.")
     ] = None,
-    model: Annotated[list[str] | None, Option(help="A timm name, a hub repository or a folder. Repeatable.")] = None,
+    model: Annotated[
+        list[str] | None, Option(help="A timm name, a hub repository, a folder, an .onnx file or a URL. Repeatable.")
+    ] = None,
     data: Annotated[str | None, Option(help="A folder, a .csv, .parquet or .npz file, or cifar10:FOLDER.")] = None,
     defence: Annotated[
         list[str] | None, Option(help="Such as SND, PRDrop:0.1, PRPerm+PNI or mine.py:Dim:0.2. Repeatable.")

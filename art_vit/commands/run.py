@@ -8,6 +8,7 @@ from typing import Any
 
 from art_vit.commands.again import again
 from art_vit.commands.report import report_on
+from art_vit.estimators.remote import RemoteError
 from art_vit.reports.next_steps import Commands
 from art_vit.studies import dry_run, load_study, run_study
 from art_vit.studies.schema import Study
@@ -41,14 +42,16 @@ def described_study(
 
 def run_and_report(study: Study, out: Path, *, only_estimate: bool, given: Mapping[str, Any], **where: Any) -> int:
     """Return the exit status. `given` is for `again`."""
-    if only_estimate:
-        print(dry_run(study, device=where["device"]))
-        return 0
     log, handler = logging.getLogger("art_vit"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:
+        if only_estimate:
+            print(dry_run(study, device=where["device"]))
+            return 0
         run = run_study(study, out, **where)
+    except RemoteError as error:
+        raise OSError(str(error)) from None
     except KeyboardInterrupt:
         print(f"\nStopped. Finished shards are kept in {out}, and the same command does the rest.", file=sys.stderr)
         return INTERRUPTED

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from typing import Any
 
 import numpy as np
+import torch
 from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator, NeuralNetworkMixin
 
@@ -23,6 +24,7 @@ class QueryOnlyClassifier(ClassifierMixin, NeuralNetworkMixin, BaseEstimator):
     class_names: list[str] | None = None
     crop_pct = 1.0
     interpolation = "bicubic"
+    device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, input_shape: tuple[int, ...], nb_classes: int) -> None:
         super().__init__(model=None, clip_values=(0.0, 1.0), preprocessing=None, channels_first=True)
@@ -32,6 +34,11 @@ class QueryOnlyClassifier(ClassifierMixin, NeuralNetworkMixin, BaseEstimator):
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self._input_shape
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Finding out would cost calls."""
+        return False
 
     def predict(self, x: np.ndarray, batch_size: int = 128, **kwargs: Any) -> np.ndarray:
         check_count("batch_size", batch_size)

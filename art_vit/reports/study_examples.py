@@ -40,6 +40,8 @@ def _row(run: Run, result: CellResult) -> tuple[str, list[Picture]]:
     label, (before, after) = result.columns["label"][row], example["answers"]
 
     def called(answer: int) -> str:
+        if answer >= result.nb_classes:
+            return "another label"
         return "rejected" if answer < 0 else names[answer].split(",")[0] if names else f"class {answer}"
 
     pictures = [

@@ -24,6 +24,7 @@ from art_vit.reports.tables import Table
 from art_vit.reports.verdict import ATTACKERS
 from art_vit.reports.verdict_files import write_verdict_files
 from art_vit.studies import Run, load_run
+from art_vit.studies.deployed import is_url
 from art_vit.studies.model_sources import copy_name
 from art_vit.studies.protocols.attack import attack_method
 
@@ -130,6 +131,8 @@ def _saved(figures: study_plots.Figures, folder: Path, kind: str) -> list[_Drawn
 
 def _origin(model: dict[str, Any]) -> str:
     """Without folders, which mean nothing to the page's readers."""
+    if is_url(model["source"] or ""):
+        return model["source"]
     origin = Path(model["source"] or model["factory"])
     weights = f" with {Path(model['weights']).name}" if model["weights"] else ""
     return f"{origin.name if origin.is_absolute() else origin.as_posix()}{weights}"

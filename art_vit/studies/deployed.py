@@ -14,6 +14,8 @@ from art_vit.estimators import OnnxClassifier, RemoteClassifier, VisionClassifie
 from art_vit.estimators.remote.address import Address, public_url
 from art_vit.estimators.remote.open_inference import MODEL_PATH
 
+# The options that decide how an endpoint is called, and not what it answers.
+PACING = ("max_calls", "concurrency", "rate", "timeout", "retries", "max_wait", "token_env", "token_header")
 _NB_MEASURED, _LARGEST_SIDE = 32, 1024
 # A classifier needs two classes, and the data may have one.
 _ANY_OTHER = "(any other class)"
@@ -31,7 +33,8 @@ def is_onnx(source: str) -> bool:
 
 def shown(source: str) -> str:
     """A model's source without a URL's secrets."""
-    return public_url(source) if is_url(source) and "://" in source else source
+    has_secrets = is_url(source) and "://" in source and not set(source).isdisjoint("?#@")
+    return public_url(source) if has_secrets else source
 
 
 def open_endpoint(

@@ -76,7 +76,7 @@ class _Clock:
         verdict = _seconds(lambda: Answers(estimator).labels(x, count))
         try:
             gradient = _seconds(lambda: estimator.loss_gradient(x, y))
-        except (ValueError, FloatingPointError):
+        except (ValueError, FloatingPointError, AttributeError):
             gradient = 3 * query  # The model has none, so only BPDA can ask for one.
         return Rates(query / count, verdict / count, gradient / count)
 

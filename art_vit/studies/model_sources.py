@@ -20,6 +20,8 @@ from art_vit.models.loading import stored_in
 from art_vit.models.stored import StoredClassifier, StoredEnsemble, member_folder
 from art_vit.randomness import seeded
 from art_vit.studies import plug_ins
+from art_vit.studies.deployed import PACING, is_onnx, is_url
+from art_vit.studies.deployed_sources import load_deployed
 from art_vit.studies.sections import Settings, Weights
 from art_vit.studies.study_model import StudyModel, study_model
 
@@ -42,7 +44,14 @@ def load_models(
     """Every model that the study needs, and the section that it came from, by name."""
     named: dict[str, Weights] = dict(study.models)
     named |= {copy_name(name): model.second_copy for name, model in study.models.items() if model.second_copy}
-    loaded = [each for name, section in named.items() for each in _load(name, section)]
+    deployed = {name: each for name, each in named.items() if is_url(each.source or "") or is_onnx(each.source or "")}
+    loaded = [each for name, section in named.items() if name not in deployed for each in _load(name, section)]
+    # Endpoints come last, since they may learn their classes from the others.
+    for name, section in sorted(deployed.items(), key=lambda item: is_url(item[1].source or "")):
+        try:
+            loaded.append((name, load_deployed(section, study.data, {n: model for n, model, _ in loaded}), section))
+        except (ValueError, TypeError) as error:
+            raise ModelLoadError(f"Model {name!r}: {error}") from error
     _check_same_classes({name: model for name, model, _ in loaded if name in named})
     nb_classes = loaded[0][1].nb_classes
     for name, section in {substitute_name(section): section for section in substitutes}.items():
@@ -206,12 +215,18 @@ def description_of(model: StudyModel, section: Weights) -> str:
     """All that is said of a model in words and numbers, apart from its weights and its code."""
     described = (model.input_shape, model.mean, model.std, model.crop_pct, model.interpolation, model.config)
     defences = "".join(map(str, model.stored_defences))
+    if is_url(section.source or ""):
+        # A run that met its limit of calls must be able to go on with a higher one.
+        settings = sorted(item for item in section.args.items() if item[0] not in PACING)
+        return repr((described, settings, model.deployed.name, model.class_names, section.mean, section.std))
     return repr((described, sorted(section.args.items()))) + (section.factory or "").rpartition(":")[2] + defences
 
 
 def fingerprint_of(model: StudyModel, section: Weights) -> str:
     """The name of a model that a run folder has not met: a hash of its description, weights and source files."""
     digest = hashlib.sha256(description_of(model, section).encode())
+    if is_onnx(section.source or ""):
+        digest.update(Path(str(section.source)).read_bytes() + repr((section.mean, section.std)).encode())
     if section.factory:
         for source in _own_sources(plug_ins.load(str(section.factory)), model.module):
             digest.update(source.read_bytes())

@@ -102,7 +102,8 @@ class Planner:
     def other_models(self, target: Target) -> list[str]:
         """The surrogates of an attacker for whom the study names none."""
         own = [member["model"] for member in target["members"]]
-        if others := [name for name in self.study.models if not {name, *self.models[name].members} & set(own)]:
+        usable = [name for name in self.study.models if self.models[name].has_gradients]
+        if others := [name for name in usable if not {name, *self.models[name].members} & set(own)]:
             return others
         raise ValueError(f"An attack on {' + '.join(own)} needs another model. Add one, or name it in `surrogates`.")
 

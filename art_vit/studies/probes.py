@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from art_vit.data import Dataset
 from art_vit.data.streams import ImageStream
 from art_vit.estimators import VisionClassifier
+from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.precision import full_precision
+from art_vit.estimators.remote import RemoteError
 from art_vit.estimators.repeatability import nb_probes
 from art_vit.estimators.trial import any_images
+from art_vit.estimators.views import Answers
 from art_vit.randomness import seeded
 from art_vit.studies.environment import hardware
 
@@ -52,12 +55,13 @@ def observe(estimator: VisionClassifier, probes: np.ndarray) -> Observation:
             logits = estimator.logits(x.requires_grad_())
             return torch.autograd.grad(logits, x, _signs(logits.shape[1]).to(logits).expand_as(logits))[0]
 
-    first, second = seen(estimator.scores, 0), seen(estimator.scores, 0)
+    scores = Answers(estimator) if has_own_predict(estimator) else estimator.scores
+    first, second = seen(scores, 0), seen(scores, 0)
     follows_seed = bool(_within_rounding(first, second, 0))
     draws = range(1, 1 if follows_seed and estimator.is_deterministic else _DRAWS)
     return {
-        "scores": np.stack([first, *(seen(estimator.scores, draw) for draw in draws)]),
-        "rounding": np.abs(seen(estimator.scores, 0, 1 - _JITTER) - first).max(1, keepdims=True),
+        "scores": np.stack([first, *(seen(scores, draw) for draw in draws)]),
+        "rounding": np.abs(seen(scores, 0, 1 - _JITTER) - first).max(1, keepdims=True),
         "gradients": seen(gradient, 0),
         "follows_seed": np.array(follows_seed),
         # One seed draws the same on every CPU, but not on every GPU.
@@ -111,7 +115,7 @@ def _sketch_of(function: Callable[[Tensor], Tensor], images: Tensor) -> np.ndarr
     """Each image's result, folded to a few numbers. To fail on these images is a way of behaving too."""
     try:
         values = _finite(function(images).detach().cpu().flatten(1))
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, RemoteError):
         raise
     except Exception:
         return np.full((len(images), _SKETCH_WIDTH), _FAILED)

@@ -13,6 +13,7 @@ import torch
 
 from art_vit.checks import import_extra
 from art_vit.studies import plug_ins
+from art_vit.studies.deployed import is_url
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Outcome, Task
 from art_vit.studies.targets import Targets
@@ -109,13 +110,13 @@ def _shipped_models(ray: Any, materials: Materials) -> dict[str, Any]:
     for module in plug_ins.users_modules():
         if sys.modules.get(module.__name__) is module:
             ray.cloudpickle.register_pickle_by_value(module)
-    shipped = {}
+    shipped, has_endpoints = {}, any(is_url(section.source or "") for section in materials.sections.values())
     for name, model in materials.models.items():
         device = materials.targets.plain(name).device
         model.module.cpu()
         shipped[name] = ray.put(model)
-        # Only a substitute attack still computes in this process. Otherwise the GPU is left to its worker.
-        if any(PROTOCOLS[cell.kind].runs_here(cell.work) for cell in materials.draft):
+        # Only attacks by a substitute or on an endpoint still compute here. Otherwise the GPU is left to its worker.
+        if has_endpoints or any(PROTOCOLS[cell.kind].runs_here(cell.work) for cell in materials.draft):
             model.module.to(device)
     torch.cuda.empty_cache()
     return shipped

@@ -16,6 +16,7 @@ import numpy as np
 from art_vit.checks import check_count, import_extra
 from art_vit.data import DataError, DataWarning
 from art_vit.data.streams import ImageStream
+from art_vit.estimators import RemoteClassifier
 from art_vit.progress import progress
 from art_vit.studies.cells import plan_cells
 from art_vit.studies.changes import Changes
@@ -70,7 +71,7 @@ def run_study(
             raise
         with progress(total=len(tasks), title="Shards", unit="shard", verbose=verbose and bool(tasks)) as bar:
             ledger = _Ledger(materials, folder, bar)
-            remote = [task for task in tasks if on_ray and not _runs_here(task)]
+            remote = [task for task in tasks if on_ray and not _stays_here(task, materials)]
             if remote:
                 from art_vit.studies.ray_pool import compute_on_ray
 
@@ -78,7 +79,7 @@ def run_study(
                     for task, outcome in done:
                         ledger.record(task, outcome)
             worker = Worker(materials.targets, study.seed, study.batch_size, study.save)
-            for task, x in ledger.loaded(t for t in tasks if not on_ray or _runs_here(t)):
+            for task, x in ledger.loaded(t for t in tasks if not on_ray or _stays_here(t, materials)):
                 ledger.record(task, worker.compute(task, x))
         return load_run(folder.path)
 
@@ -153,6 +154,12 @@ def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str
 
 def _runs_here(task: Task) -> bool:
     return PROTOCOLS[task.cell.kind].runs_here(task.cell.work)
+
+
+def _stays_here(task: Task, materials: Materials) -> bool:
+    """One process makes all the calls of an endpoint, so that its limit and its rate hold."""
+    names = PROTOCOLS[task.cell.kind].model_names(task.cell.work)
+    return _runs_here(task) or any(isinstance(materials.models[name].deployed, RemoteClassifier) for name in names)
 
 
 def _turn(task: Task) -> tuple[Any, ...]:

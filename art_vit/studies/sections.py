@@ -12,6 +12,7 @@ from art_vit.data.spelling import writable
 from art_vit.evaluation.requirements import Requirement
 from art_vit.models.shapes import check_input_shape
 from art_vit.studies import plug_ins
+from art_vit.studies.deployed import is_onnx, is_url, shown
 from art_vit.studies.names import defences_beside, split_defences
 from art_vit.studies.spelling import parse_number
 
@@ -44,8 +45,15 @@ def _data_source(source: str, info: ValidationInfo) -> str:
 
 
 def _model_source(source: str, info: ValidationInfo) -> str:
+    if is_url(source):
+        if shown(source) != source:
+            raise ValueError(
+                "A run folder stores its study, so a URL in it may have no credentials and no query string. Put the "
+                'URL in an environment variable, and give the source as "env:NAME".'
+            )
+        return source
     local = _beside_study(source, info)
-    return local if source.startswith((".", "~")) or Path(local).exists() else source
+    return local if source.startswith((".", "~")) or is_onnx(source) or Path(local).exists() else source
 
 
 def _factory(text: str, info: ValidationInfo) -> str:
@@ -80,7 +88,7 @@ def _by_name(name_of: Callable[[Any], str]) -> BeforeValidator:
         if not all(isinstance(item, str) for item in listed(value)):
             raise ValueError("Give each model a table of its own, such as [models.vit], or list only their sources.")
         short = [name_of(item) for item in listed(value)]
-        return dict(zip(short if len(set(short)) == len(short) else value, listed(value), strict=True))
+        return dict(zip(short if len(set(short)) == len(short) else map(shown, value), listed(value), strict=True))
 
     return BeforeValidator(keyed)
 
@@ -219,7 +227,9 @@ class Settings(Section):
     save: Annotated[str, one_of("none", "exact", "png")] = "none"
     require: Annotated[list[RequirementText], BeforeValidator(listed)] = []
     data: Data
-    models: Annotated[dict[str, Model], _by_name(lambda source: writable(Path(source).name)), Field(min_length=1)]
+    models: Annotated[
+        dict[str, Model], _by_name(lambda source: writable(Path(shown(source)).name)), Field(min_length=1)
+    ]
     ensembles: dict[str, EnsembleSection] = {}
     defences: Annotated[list[DefenceSection], BeforeValidator(listed)] = []
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from art_vit.defences import Defence
+from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.stored_defences import restored_defence
 from art_vit.models import ModelLoadError, Pretrained
 from art_vit.models.stored import StoredDefence
@@ -14,11 +16,19 @@ from art_vit.studies import plug_ins
 
 @dataclass
 class StudyModel(Pretrained):
-    """A saved ensemble has a `rule` and an empty module. Its `members` are the names of other models of the study."""
+    """A saved ensemble has a `rule` and an empty module. Its `members` are the names of other models of the study.
+
+    :param deployed: The estimator of an endpoint or an ONNX file that no module can stand for. That is then empty.
+    """
 
     defences: list[Defence] = field(default_factory=list)
     members: list[str] = field(default_factory=list)
     rule: str = ""
+    deployed: Any = None
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.deployed is None or not has_own_predict(self.deployed)
 
     @property
     def stored_defences(self) -> tuple[StoredDefence, ...]:

@@ -43,7 +43,9 @@ class Targets:
         """The model as it was saved, with the defences and the members that its folder holds."""
         if name not in self._plain:
             model = self._fetch(name)
-            if model.members:
+            if model.deployed is not None:
+                self._plain[name] = model.deployed
+            elif model.members:
                 members = [self.plain(member) for member in model.members]
                 self._plain[name] = Ensemble(members, model.rule, input_shape=model.input_shape)
             else:
@@ -87,6 +89,8 @@ class Targets:
         def made(side: int) -> list[Defence]:
             return [make_defence(self.defence_kind(p), p["strength"], side, **p["options"]) for p in defences]
 
+        if defences and self._fetch(model).deployed is not None:
+            raise ValueError(f"No defence can be added to {model}. In a study file, `models` limits one to the others.")
         return _with_only(self.plain(model), made) if defences else self.plain(model)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from art_vit.estimators import RemoteClassifier
 from art_vit.evaluation import EvaluationWarning
 from art_vit.randomness import derive_seed, seeded
 from art_vit.studies.environment import hardware, versions
@@ -36,7 +37,7 @@ class Worker:
                 outcome, batch_size = within_memory(attempt, self._smaller_batches.get(cell.key, self._batch_size))
             estimator = self._targets.estimator(cell.work["target"])
             if "is_random" not in outcome.facts:
-                outcome.facts["is_random"] = not estimator.is_deterministic
+                outcome.facts["is_random"] = _is_random(estimator, outcome, cell.work["draws"])
         except Exception as error:
             return Outcome.failure(error)
         self._smaller_batches[cell.key] = batch_size
@@ -56,3 +57,11 @@ class Worker:
             "warnings": list(dict.fromkeys([*outcome.facts.get("warnings", []), *said])),
         }
         return outcome
+
+
+def _is_random(estimator: Any, outcome: Outcome, draws: int) -> bool:
+    """An endpoint cannot be watched, so its verdicts must tell."""
+    if not isinstance(estimator, RemoteClassifier):
+        return not estimator.is_deterministic
+    counts = [outcome.columns[name] for name in ("clean_correct", "held") if name in outcome.columns]
+    return draws == 1 or not np.isin(counts, (0, draws)).all()

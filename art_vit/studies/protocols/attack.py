@@ -16,7 +16,7 @@ from art_vit.attacks.geometry import norm_order
 from art_vit.checks import check_choice
 from art_vit.data.streams import ImageStream
 from art_vit.estimators import BPDA, Ensemble, GradientAveraging
-from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.base import TensorClassifier, has_own_predict
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.scores import are_probabilities
 from art_vit.estimators.views import Answers
@@ -73,6 +73,7 @@ class AttackSection(Section):
 
     model_config = ConfigDict(extra="allow")
     _short = "name"
+    _is_optional: bool = False
     name: Annotated[str, AfterValidator(_name)]
     eps: Annotated[list[Radius], BeforeValidator(listed), Field(min_length=1)] | None = None
     preset: str | None = None
@@ -102,10 +103,13 @@ class AttackSection(Section):
         if self.name != AWARE:
             return [self]
         given = {"nb_gradients": self.nb_gradients} if self.nb_gradients > 1 else {}
-        return [
+        parts = [
             self.model_copy(update={"name": name, "nb_gradients": 1, **own, **(given if own else {})})
             for name, own in _AWARE_ATTACKS.items()
         ]
+        for part in parts:
+            part._is_optional = named_attack(part.name).declaration.takes_gradients
+        return parts
 
 
 class SubstituteWork(TypedDict):
@@ -158,7 +162,10 @@ class Attacks(Protocol[AttackSection, AttackWork]):
             for setting in planner.all_settings(model):
                 yield planner.clean_cell(setting)
                 for section in self._sections_for(model, planner.study):
-                    yield from _cells(section, setting, planner)
+                    has_gradients = model not in planner.models or planner.models[model].has_gradients
+                    # "audit" stands for the attacks that suit the model.
+                    if has_gradients or not section._is_optional:
+                        yield from _cells(section, setting, planner)
 
     def _sections_for(self, model: str, study: Settings) -> list[AttackSection]:
         return [each for own in self.sections(study) if model in (own.models or [model]) for each in own.expanded()]
@@ -170,6 +177,10 @@ class Attacks(Protocol[AttackSection, AttackWork]):
             raise ValueError("`nb_gradients` and `bpda` are for attacks that use gradients.")
         if study.save == "png" and targets.estimator(work["target"]).input_shape[0] not in (1, 3):
             raise ValueError('A PNG needs one or three channels. Use save = "exact".')
+        if "gradients" in _named(work, targets).declaration.needs and has_own_predict(
+            targets.estimator(work["target"])
+        ):
+            raise ValueError("The model can only be queried. In a study file, `models` limits an attack to the others.")
         attack = built_attack(work, targets, study.batch_size)
         if work["options"].get("targeted") and not getattr(attack, "targeted", False):
             raise ValueError("The attack takes no target.")
@@ -291,7 +302,7 @@ def is_unaware(stored: Stored[AttackWork]) -> bool:
     # The first release noted nothing, and had no aware attack but those that averaged gradients.
     draws = [work.get("nb_gradients", 1), *(work["options"].get(key, 1) for key in ("nb_draws", "eot_iter"))]
     averaged = max(draws) > 1 or work["options"].get("version") == "rand"
-    return facts.get("is_random", False) and not facts.get("is_aware", averaged)
+    return any(each.get("is_random", False) for each in stored.facts) and not facts.get("is_aware", averaged)
 
 
 def built_attack(work: AttackWork, targets: Targets, batch_size: int) -> EvasionAttack:
