@@ -9,7 +9,7 @@ import numpy as np
 
 from art_vit.assessment.journal import CLEAN, RESULT, Arrays, Steps, array_digest
 from art_vit.assessment.lineups import Attacker, Setup
-from art_vit.assessment.observation import mean_margins
+from art_vit.assessment.observation import mean_margins, witness
 from art_vit.estimators.meter import Meter
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.views import Answers
@@ -54,6 +54,7 @@ class Cascade:
         self._setup, self._plan, self._x, self._steps, self._meter = setup, setup.plan, x, steps, meter
         self._seed, self._answers = derive_seed(setup.plan.seed, "shard", start), Answers(setup.estimator)
         self._goal, self._is_random = Goal(labels), setup.traits.is_random
+        self._has_scores = setup.traits.answers != "labels" or self._answers.can_be_watched
         self._best: dict[str, _Best] = {}
         self._tried: dict[tuple[str, str], np.ndarray] = {}
         self._spared, self._misled, self._unexplored = np.zeros((3, len(x)), bool)
@@ -70,10 +71,13 @@ class Cascade:
         return result
 
     def _look_at_clean_images(self) -> None:
-        x, plan, estimator = self._x, self._plan, self._setup.estimator
+        x, labels, plan, estimator = self._x, self._goal.labels, self._plan, self._setup.estimator
 
         def look() -> Arrays:
-            return {"answers": self._scoring_draws(x), "margin": self._margins(x, self._goal.labels)}
+            found = {"answers": self._scoring_draws(x), "margin": self._margins(x, labels)}
+            return found | {
+                "witness": witness(estimator, x, labels, plan.batch_size) if self._has_scores else np.zeros(0)
+            }
 
         self._clean = self._step(CLEAN, look)
         answers = self._clean["answers"]
@@ -189,7 +193,7 @@ class Cascade:
     def _scored(self) -> Arrays:
         """Each distinct example meets fresh draws once, so that threat models which share it agree."""
         setup, draws = self._setup, self._plan.draws
-        result = {"clean_answers": self._clean["answers"], "clean_margin": self._clean["margin"]}
+        result = {"clean_answers": self._clean["answers"], "witness": self._clean["witness"]}
         result |= {"misled": self._misled, "unexplored": self._unexplored, "is_random": np.array(self._is_random)}
         scored: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         for threat in self._plan.threat_models:
@@ -241,8 +245,7 @@ class Cascade:
         return np.tile(self._answers.labels(points, self._plan.batch_size), (self._plan.draws, 1))
 
     def _margins(self, points: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        traits = self._setup.traits
-        if traits.answers == "labels" and not traits.has_gradients:
+        if not self._has_scores:
             return np.zeros(len(points), np.float32)
         draws = _MARGIN_DRAWS if self._is_random else 1
         return mean_margins(self._setup.estimator, points, labels, draws, self._plan.batch_size)

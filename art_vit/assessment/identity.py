@@ -12,7 +12,7 @@ import torch
 from art_vit.assessment.cascade import REVISION
 from art_vit.assessment.journal import CLEAN, RESULT, Steps
 from art_vit.assessment.lineups import Setup
-from art_vit.assessment.observation import mean_margins
+from art_vit.assessment.observation import witness
 from art_vit.attacks.declaration import ATTACKS
 from art_vit.estimators import Ensemble, OnnxClassifier
 from art_vit.estimators.views import Answers
@@ -55,7 +55,7 @@ def answers_as_before(setup: Setup, x: np.ndarray, labels: np.ndarray, steps: St
     """Ask again about some of a shard's images, and about its examples, which lie where any change shows first."""
     result, clean = steps.get(RESULT), steps.get(CLEAN)
     if result is not None:
-        clean = {"answers": result["clean_answers"], "margin": result["clean_margin"]}
+        clean = {"answers": result["clean_answers"], "witness": result["witness"]}
     if clean is None:
         return True
     batch_size, x, labels = setup.plan.batch_size, x[:_NB_WITNESSES], labels[:_NB_WITNESSES]
@@ -70,7 +70,8 @@ def answers_as_before(setup: Setup, x: np.ndarray, labels: np.ndarray, steps: St
             max(3, _SURPRISES_IF_RANDOM * len(points)) if is_random else _SURPRISES_OTHERWISE * len(points)
         ):
             return False
-    margins = clean["margin"][:_NB_WITNESSES]
-    if is_random or not margins.any():
+    if not len(clean["witness"]) or (is_random and not Answers(setup.estimator).can_be_watched):
         return True
-    return np.allclose(mean_margins(setup.estimator, x, labels, 1, batch_size), margins, rtol=1e-3, atol=1e-3)
+    now, again = (witness(setup.estimator, x, labels, batch_size) for _ in range(2))
+    follows_its_seed = np.allclose(now, again, rtol=1e-4, atol=1e-4)
+    return not follows_its_seed or np.allclose(now, clean["witness"], rtol=1e-3, atol=1e-3)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -94,7 +95,7 @@ class Setup:
     @cached_property
     def weights_tell_all(self) -> bool:
         """With no defence to take off, whoever has the weights has the model."""
-        if self.undefended is not None or not self.traits.has_gradients:
+        if self.undefended is not None or "public_weights" not in self.plan.threat_models:
             return False
         return _nb_defences(self.estimator) == _nb_defences(without_defences(self.estimator))
 
@@ -109,7 +110,10 @@ class Setup:
             asked = asked - {"public_weights"} | {"white_box"}
         pays = self.plan.spares and self.plan.max_queries >= _WORTH_SCOUTING and asked & set(QUERY_THREATS)
         if pays and self.traits.has_gradients:
-            asked.add("white_box")
+            # A model that the gradient attacks refuse can still be queried.
+            with suppress(ValueError):
+                self._attackers("white_box")
+                asked.add("white_box")
         return [threat for threat in ("public_weights", "white_box") if threat in asked]
 
     @cached_property

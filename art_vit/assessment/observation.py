@@ -7,12 +7,16 @@ from typing import Literal
 import numpy as np
 import torch
 
+from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.inputs import clip_bounds, real_classes, to_tensor
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import probe_images
 from art_vit.estimators.scores import AsLogits, margins
 from art_vit.estimators.views import Answers, as_tensor_classifier
+from art_vit.evaluation import Goal
+from art_vit.evaluation.gradient_checks import Margin
+from art_vit.randomness import seeded
 
 NB_OBSERVED, _REPEATS, _NB_PROBES = 16, 3, 8
 
@@ -23,14 +27,19 @@ class Traits:
     :param answers: `"top_k"` also stands for scores that are rounded so far that they tie.
     :param probe_classes: The classes that it gives to images of noise.
     :param accuracy: On the few images that were looked at.
+    :param why_no_gradients: Empty where it has some. Whether they are of any use shows only under attack.
     """
 
     is_random: bool
-    has_gradients: bool
+    why_no_gradients: str
     answers: Literal["scores", "top_k", "labels"]
     probe_classes: tuple[int, ...]
     accuracy: float
     seconds_per_pass: float
+
+    @property
+    def has_gradients(self) -> bool:
+        return not self.why_no_gradients
 
     def __str__(self) -> str:
         gives = {"scores": "a score for each class", "top_k": "its top or rounded scores", "labels": "only a label"}
@@ -53,12 +62,29 @@ def observe(estimator: Classifier, x: np.ndarray, labels: np.ndarray) -> Traits:
     varies = not np.allclose(scores, scores[0], atol=1e-4) or bool((scores.argmax(2) != scores[0].argmax(1)).any())
     return Traits(
         is_random=varies or (answers.can_be_watched and not answers.is_deterministic),
-        has_gradients=answers.can_be_watched,
+        why_no_gradients=why_only_queries(estimator) or _why_the_gradient_fails(estimator, x[:2], labels[:2]),
         answers=_kind(np.concatenate(repeats), real_classes(estimator), getattr(estimator, "answers", None)),
         probe_classes=tuple(np.unique(probes).tolist()),
         accuracy=float((scores.argmax(2) == labels).mean()),
         seconds_per_pass=min(seconds) / len(x),
     )
+
+
+def why_only_queries(estimator: Classifier) -> str:
+    why = getattr(estimator, "why_no_gradients", None) or ""
+    return f"The model can only be queried. {why}".strip() if has_own_predict(estimator) else ""
+
+
+def _why_the_gradient_fails(estimator: Classifier, x: np.ndarray, labels: np.ndarray) -> str:
+    view = as_tensor_classifier(estimator)
+    try:
+        with full_precision():
+            Margin(view, Goal(labels)).gradient(to_tensor(x, view.device))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError) as error:
+        return f"Taking the model's gradient fails, though an attacker may get around that: {error!s:.200}"
+    return ""
 
 
 def _kind(scores: np.ndarray, nb_classes: int, stated: object) -> Literal["scores", "top_k", "labels"]:
@@ -82,3 +108,9 @@ def mean_margins(estimator: Classifier, x: np.ndarray, labels: np.ndarray, draws
             drawn = [margins(as_logits(scores(images)), classes, False, answers.reject_class) for _ in range(draws)]
             found.append(torch.stack(drawn).mean(0).cpu())
     return torch.cat(found).numpy()
+
+
+def witness(estimator: Classifier, x: np.ndarray, labels: np.ndarray, batch_size: int) -> np.ndarray:
+    """A few margins on fixed draws, by which to know the model again."""
+    with seeded(0, "witness"):
+        return mean_margins(estimator, x[:NB_OBSERVED], labels[:NB_OBSERVED], 1, batch_size)

@@ -8,6 +8,7 @@ import numpy as np
 from art_vit.assessment.journal import Arrays
 from art_vit.assessment.lineups import Plan, Setup
 from art_vit.assessment.observation import Traits
+from art_vit.estimators.interface import Classifier
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS
 from art_vit.evaluation.faults import knows_one_class, void_reasons
 from art_vit.evaluation.intervals import Share, verdict_share
@@ -51,7 +52,7 @@ class ThreatFigure:
 
 
 class Example(NamedTuple):
-    """An image that fell under the first threat model. `row` is its place in the assessment's `images`."""
+    """An image that fell under the first threat model, as (C, H, W) in 0…1. `row` is its place in `images`."""
 
     row: int
     clean: np.ndarray
@@ -131,7 +132,7 @@ def gathered(setup: Setup, shards: list[FinishedShard], nb_planned: int, require
         np.array([v for s in shards for v in getattr(s, name)], np.int64) for name in ("images", "labels")
     )
     answers, is_final = column("clean_answers", 1), len(images) == nb_planned
-    clean, examples = (answers == labels).mean(0), _examples(shards)
+    clean, examples = (answers == labels).mean(0), _examples(shards, setup.estimator)
     constant = [CONSTANT] * _is_constant(answers, labels, setup.traits, has_fallen=bool(examples))
     figures = {}
     for threat in plan.threat_models:
@@ -159,7 +160,8 @@ def commonest(answers: np.ndarray) -> np.ndarray:
 def _is_constant(answers: np.ndarray, labels: np.ndarray, traits: Traits, has_fallen: bool) -> bool:
     usual = commonest(answers)
     if knows_one_class({"label": labels, "clean_correct": usual == labels}):
-        return True
+        # A poor model on a handful of images may get one class right by chance.
+        return bool((usual == usual[usual == labels][0]).mean() > 0.8)
     # With images of one class, only noise and the attacks can show that the model has another answer.
     return len(labels) > 0 and not has_fallen and len({*usual.tolist(), *traits.probe_classes}) == 1
 
@@ -173,13 +175,20 @@ def _misled(misled: np.ndarray, held: np.ndarray) -> list[str]:
     ]
 
 
-def _examples(shards: list[FinishedShard]) -> list[Example]:
+def _examples(shards: list[FinishedShard], estimator: Classifier) -> list[Example]:
     found: list[Example] = []
     start = 0
     for shard in shards:
         rows, clean, attacked, answers = (
             shard.records[f"example {name}"] for name in ("rows", "clean", "attacked", "answers")
         )
+        if len(rows):
+            low, high = (clean.min(), clean.max()) if estimator.clip_values is None else estimator.clip_values
+            shape = estimator.input_shape
+            axis = 1 if getattr(estimator, "channels_first", shape[0] <= shape[-1]) else -1
+            clean, attacked = (
+                np.moveaxis((each - low) / np.maximum(high - low, 1e-12), axis, 1) for each in (clean, attacked)
+            )
         found += map(Example, (start + rows).tolist(), clean, attacked, commonest(answers).tolist())
         start += len(shard.images)
     return found

@@ -17,7 +17,7 @@ from art_vit.assessment.costs import Costs
 from art_vit.assessment.identity import key_of
 from art_vit.assessment.journal import Journal, claimed
 from art_vit.assessment.lineups import INCLUDED, Plan, Setup
-from art_vit.assessment.observation import NB_OBSERVED, Traits, observe
+from art_vit.assessment.observation import NB_OBSERVED, Traits, observe, why_only_queries
 from art_vit.assessment.results import Assessment, gathered
 from art_vit.assessment.schedule import Images, Schedule
 from art_vit.assessment.workers import limit_behind, spending_on, workers_for
@@ -28,7 +28,7 @@ from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.views import as_tensor_classifier
-from art_vit.evaluation.attackers import ALL_THREAT_MODELS
+from art_vit.evaluation.attackers import ALL_THREAT_MODELS, without_defences
 from art_vit.evaluation.constraint import GREY_LEVELS, Constraint
 from art_vit.evaluation.requirements import CLEAN, Requirement, parse_requirements
 from art_vit.randomness import derive_seed, seeded
@@ -87,8 +87,9 @@ def assess(
     labels = class_indices(y, real_classes(model), len(x))
     if not len(x):
         raise ValueError("An assessment needs at least one image.")
-    obstacles = _obstacles(model, others, undefended)
-    asked = _asked_for(threat_models, requirements, obstacles, bool(others), undefended is not None)
+    means = bool(others), undefended is not None
+    asked = _asked_for(threat_models, requirements, *means)
+    _refuse_untestable(asked, _obstacles(model, why_only_queries(model), *means))
     order = np.random.default_rng(derive_seed(seed, "images")).permutation(len(x))[:max_images]
     folder = None if out is None or dry_run else Path(out).expanduser()
     calls_before = getattr(model, "calls", 0)
@@ -97,6 +98,8 @@ def assess(
         try:
             with seeded(seed, "observation"):
                 traits = observe(model, checked_images(model, x[order[:NB_OBSERVED]]), labels[order[:NB_OBSERVED]])
+            obstacles = _obstacles(model, traits.why_no_gradients, *means)
+            _refuse_untestable(asked, obstacles)
             threats, untested = _threat_models(asked, threat_models is None, obstacles, traits)
             # A requirement rests on attacks that were run, and never on an inference from the gradients.
             spares = all(each.figure == CLEAN for each in requirements)
@@ -169,21 +172,22 @@ def _check_radius(model: Classifier, eps: float, norm: float) -> None:
         raise ValueError("The model takes 8-bit images, so a radius below 1/255 allows no change at all.")
 
 
-def _obstacles(model: Classifier, surrogates: Sequence[object], undefended: object) -> dict[str, str]:
+def _obstacles(model: Classifier, why_no_gradients: str, has_surrogates: bool, has_undefended: bool) -> dict[str, str]:
     """Why a threat model cannot be tested."""
-    found = {} if surrogates else {"surrogate": "No other model for the same task was given as a surrogate."}
-    if has_own_predict(model):
-        why = getattr(model, "why_no_gradients", None) or ""
-        found["white_box"] = f"The model can only be queried, and shows neither weights nor gradients. {why}".strip()
-        if undefended is None:
-            found["public_weights"] = found["white_box"]
+    found = {} if has_surrogates else {"surrogate": "No other model for the task was given as a surrogate."}
+    if why_no_gradients:
+        return found | dict.fromkeys(["white_box", *["public_weights"] * (not has_undefended)], why_no_gradients)
+    if not has_undefended:
+        try:
+            without_defences(model)
+        except ValueError as error:
+            found["public_weights"] = str(error)
     return found
 
 
 def _asked_for(
     named: Sequence[str] | None,
     requirements: list[Requirement],
-    obstacles: dict[str, str],
     has_surrogates: bool,
     has_undefended: bool,
 ) -> set[str]:
@@ -192,13 +196,16 @@ def _asked_for(
     asked = {*(named or []), *(each.figure for each in requirements if each.figure != CLEAN)}
     for threat in sorted(asked):
         check_choice("threat_models", threat, ALL_THREAT_MODELS)
-        if threat in obstacles:
-            raise ValueError(f"The threat model {threat!r} cannot be tested. {obstacles[threat]}")
     if named is not None:
         for threat, is_given in {"surrogate": has_surrogates, "public_weights": has_undefended}.items():
             if is_given and threat not in asked:
                 raise ValueError(f"Only the threat model {threat!r} uses that other model. Add it to `threat_models`.")
     return asked
+
+
+def _refuse_untestable(asked: set[str], obstacles: dict[str, str]) -> None:
+    for threat in sorted(asked & obstacles.keys()):
+        raise ValueError(f"The threat model {threat!r} cannot be tested. {obstacles[threat]}")
 
 
 def _threat_models(

@@ -50,7 +50,8 @@ def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) ->
         return [NextStep("Run this whenever the model changes, such as in CI.", commands.repeated())]
     if checks or weakest is None:
         return [NextStep("Measure the figures that are missing, or change the requirements.")]
-    floor = f"{weakest.figure}>={math.floor(weakest.share.low * 20) * 5}%"
+    # A requirement is a share of all images, of which those that were right at first say too little.
+    floor = f"{weakest.figure}>={'PERCENT' if panel.only_correct else math.floor(weakest.share.low * 20) * 5}%"
     return [NextStep("Set a requirement, so that a weaker model is noticed.", commands.repeated(require=floor))]
 
 

@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 from art.estimators.classification import BlackBoxClassifierNeuralNetwork, PyTorchClassifier
-from tiny import Linear, all_right, trained
+from tiny import Linear, all_right, trained, wrap
 from torch import nn
 
 from art_vit import Ensemble, assess, audit
 from art_vit.defences import AAA, SmallNoise
+from art_vit.estimators import BPDA
 
 QUICK = {"max_queries": 200, "max_iter": 4, "nb_gradients": 5, "verbose": False}
 
@@ -113,12 +114,19 @@ def black_box(case, told):
     return BlackBoxClassifierNeuralNetwork(lambda x: told(model.predict(x)), (1, 4, 4), 2, clip_values=(0, 1))
 
 
+class ThroughNumpy(Linear):
+    def forward(self, x):
+        return super().forward(torch.from_numpy(x.numpy()))
+
+
 EVERYTHING = ["labels", "queries", "public_weights", "white_box"]
 KINDS = {
     "stock": (stock, "scores", EVERYTHING),
     "softmax": (lambda c: stock(c, nn.Sequential(Linear(c.w), nn.Softmax(1))), "scores", EVERYTHING),
     "AAA": (lambda c: c.model(defences=AAA(1.0)), "scores", EVERYTHING),
     "consensus": (lambda c: Ensemble([c.model(), c.model()], "consensus"), "scores", EVERYTHING),
+    "numpy inside": (lambda c: c.model(ThroughNumpy(c.w)), "scores", EVERYTHING[:2]),
+    "wrapped": (lambda c: BPDA(c.model(Rounding(c.w)), c.model()), "scores", ["labels", "queries", "white_box"]),
     "scores": (lambda c: black_box(c, lambda scores: scores), "scores", EVERYTHING[:2]),
     "rounded": (lambda c: black_box(c, lambda s: (s > s.min(1, keepdims=True)) * 0.9), "top_k", EVERYTHING[:2]),
     "labels": (lambda c: black_box(c, lambda scores: np.eye(2)[scores.argmax(1)]), "labels", ["labels"]),
@@ -146,6 +154,17 @@ def test_a_surrogate_and_the_l2_norm(problem):
         case, model, surrogates=[case.model()], threat_models=["surrogate"], norm=2, eps=4 * case.eps, max_queries=20
     )
     assert result["surrogate"].robust_accuracy == 0.5
+
+
+def test_pixels_up_to_255_with_the_channels_last(problem):
+    case = problem(10)
+    case.x, module = case.x.transpose(0, 2, 3, 1) * 255, Linear(case.w.transpose(1, 2, 0))
+    model = wrap(module, (4, 4, 1), 2, channels_first=False, clip_values=(0, 255), preprocessing=(0, 255))
+    result = run(case, model, eps=8, max_queries=20, threat_models=["labels", "white_box"])
+    assert result["labels"].robust_accuracy == result["white_box"].robust_accuracy == 0.5
+    example = result.examples[0]
+    assert np.allclose(example.clean[0] * 255, case.x[result.images[example.row], ..., 0])
+    assert np.abs(example.attacked - example.clean).max() <= 8.001 / 255
 
 
 def test_it_stops_once_the_requirements_are_settled(problem):

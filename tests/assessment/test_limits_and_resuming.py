@@ -118,6 +118,13 @@ def test_a_local_model_resumes_to_the_same_result_but_other_weights_or_defences_
     assert run(Linear(case.w * 1.01)).passes > 3000 and run(Linear(case.w), sigma=0.021).passes > 3000
 
 
+def test_a_change_that_no_weight_shows_is_noticed(problem, tmp_path):
+    case = problem(4)
+    for offset, is_new in (0.0, False), (0.01, True):
+        result = assess(case.model(Linear(case.w, offset)), case.x, case.y, out=tmp_path, **SETTINGS)
+        assert any("none was reused" in text for text in result.warnings) == is_new
+
+
 def test_a_folder_of_other_files_is_left_alone(problem, tmp_path):
     case = problem(4)
     (tmp_path / "index.html").write_text("mine")
