@@ -33,3 +33,10 @@ class MovedModules(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+
+def moved_attribute(package: str, name: str) -> ModuleType:
+    """For a package's `__getattr__`: its modules were also its attributes, as in `attacks.presets`."""
+    if f"{package}.{name}".removeprefix("art_vit.") not in _MOVED:
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+    return importlib.import_module(f"{package}.{name}")

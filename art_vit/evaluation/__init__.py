@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from art_vit import moved_modules
 from art_vit.evaluation.attackers import attackers_of
 from art_vit.evaluation.audits import Audit, audit
 from art_vit.evaluation.constraint import Constraint
@@ -48,4 +49,4 @@ def __getattr__(name: str) -> Any:
     # A released name. Training judges through this package, so it cannot be imported above.
     if name == "finetune":
         return importlib.import_module("art_vit.training").finetune
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return moved_modules.moved_attribute(__name__, name)

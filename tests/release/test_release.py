@@ -7,6 +7,7 @@ import json
 import pickle
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,15 @@ def records(run):
 def test_every_module_and_documented_path_imports():
     assert all(importlib.import_module(name) for name in INTERFACE["modules"])
     assert all(map(resolved, DOCUMENTED))
+
+
+def test_a_moved_module_is_still_an_attribute_of_its_package(monkeypatch):
+    for path in "attacks:presets", "attacks:square", "studies:data", "evaluation:finetuning":
+        package, name = f"art_vit.{path}".split(":")
+        monkeypatch.delitem(sys.modules, f"{package}.{name}", raising=False)
+        monkeypatch.delitem(vars(importlib.import_module(package)), name, raising=False)
+        assert inspect.ismodule(resolved(f"art_vit.{path}"))
+    assert not hasattr(resolved("art_vit:attacks"), "nothing")
 
 
 def test_every_public_name_takes_its_arguments():
