@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from art_vit.data import open_dataset
 from art_vit.data.streams import ImageStream
@@ -15,6 +17,20 @@ from art_vit.estimators.views import Answers
 
 VIT, CNN = "google/vit-base-patch16-224", "timm/resnet50.a1_in1k"
 SMALL_VIT, SMALL_CNN = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "timm/resnet18.a1_in1k"
+
+
+class ClassTokenOnly(nn.Module):
+    """The last block, for the one token that the head reads."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.block = block
+
+    def forward(self, x: Tensor) -> Tensor:
+        block, attention = self.block, self.block.attn
+        q, k, v = attention.qkv(block.norm1(x)).unflatten(2, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        x = x[:, :1] + attention.proj(F.scaled_dot_product_attention(q[:, :, :1], k, v).transpose(1, 2).flatten(2))
+        return x + block.mlp(block.norm2(x))
 
 
 def hardware(device: torch.device) -> str:

@@ -8,30 +8,13 @@ import argparse
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from common import hardware, labelled_images, print_row
-from torch import Tensor, nn
+from common import ClassTokenOnly, hardware, labelled_images, print_row
 
 from art_vit import VisionClassifier, evaluate
 from art_vit.attacks import AutoAttack
 from art_vit.evaluation.intervals import share
 from art_vit.models import load_pretrained
 from art_vit.studies.names import parse_number
-
-
-class ClassTokenOnly(nn.Module):
-    """The last block, for the one token that the head reads."""
-
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.block = block
-
-    def forward(self, x: Tensor) -> Tensor:
-        block, attention = self.block, self.block.attn
-        q, k, v = attention.qkv(block.norm1(x)).unflatten(2, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        x = x[:, :1] + attention.proj(F.scaled_dot_product_attention(q[:, :, :1], k, v).transpose(1, 2).flatten(2))
-        return x + block.mlp(block.norm2(x))
-
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")

@@ -72,7 +72,9 @@ ESTIMATORS = {
 }
 PREPROCESSORS = {
     "PatchShuffle": lambda **settings: defences.PatchShuffle(0.5, patch_size=2, **settings),
+    "RandomMirror": lambda **settings: defences.RandomMirror(0.9, **settings),
     "RandomResizePad": lambda **settings: defences.RandomResizePad(5, **settings),
+    "RandomShift": lambda **settings: defences.RandomShift(2, **settings),
     "SmallNoise": lambda **settings: defences.SmallNoise(0.05, **settings),
 }
 POSTPROCESSORS = {"AAA": defences.AAA}

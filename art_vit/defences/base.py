@@ -49,7 +49,11 @@ class InputDefence(DeclaredDefence, PreprocessorPyTorch):
 
     :param channels_first: The layout. By default the estimator's, or else the one that the shape suggests.
     :param seed: By default the estimator's, or else fresh entropy.
+
+    :cvar moves_pixels: Whether an attention map must be carried back through it.
     """
+
+    moves_pixels: ClassVar[bool] = False
 
     def __init__(self, *, channels_first: bool | None = None, seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(is_fitted=True, **kwargs)

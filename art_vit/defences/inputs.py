@@ -40,6 +40,7 @@ class RandomResizePad(InputDefence):
     name = "R&P"
     strength_range = StrengthRange(223, 63, usual=(218, 160), unit="side")
     params = ["min_size"]
+    moves_pixels = True
 
     def __init__(self, min_size: int = 208, **kwargs: Any) -> None:
         self.min_size = min_size
@@ -83,6 +84,7 @@ class PatchShuffle(InputDefence):
     name = "PatchShuffle"
     strength_range = RATES
     params = ["rate", "patch_size"]
+    moves_pixels = True
 
     def __init__(self, rate: float = 0.05, *, patch_size: int = 16, **kwargs: Any) -> None:
         self.rate = rate

@@ -14,7 +14,7 @@ from art.defences.preprocessor.preprocessor import Preprocessor
 from torch import Tensor, nn
 
 from art_vit.checks import check_seed, suggestion
-from art_vit.defences import AAA, Defence, InputDefence, ModelDefence, PatchShuffle, RandomResizePad
+from art_vit.defences import AAA, Defence, InputDefence, ModelDefence
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.gradients import differentiating, ordinary
@@ -222,7 +222,7 @@ class VisionClassifier(TensorClassifier):
     def logits_and_rollout(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """`logits(x)`, and the attention rollout of the same pass in 0…1, with one channel."""
         axis = 1 if self.channels_first else 3
-        moves_pixels = any(isinstance(step, RandomResizePad | PatchShuffle) for step in self.preprocessing_operations)
+        moves_pixels = any(getattr(step, "moves_pixels", False) for step in self.preprocessing_operations)
         with differentiating() if moves_pixels else nullcontext():
             tracked = x if x.requires_grad or not moves_pixels else ordinary(x).detach().requires_grad_()
             prepared = self._prepared(tracked)

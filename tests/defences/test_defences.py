@@ -91,6 +91,23 @@ def test_resize_and_pad_equals_interpolate_and_pad():
     assert sides == {12, 13, 14, 15, 16}
 
 
+def test_a_shift_is_a_crop_of_the_padded_image_and_every_offset_occurs():
+    x = images(1, (3, 6, 9))
+    padded = np.pad(x[0], ((0, 0), (2, 2), (2, 2)), mode="edge")
+    crops = [padded[:, top : top + 6, left : left + 9].tobytes() for top in range(5) for left in range(5)]
+    counts = np.bincount([crops.index(each.tobytes()) for each in d.RandomShift(2, seed=0)(x[[0] * 2500])[0]])
+    assert len(counts) == 25 and 60 < counts.min() <= counts.max() < 140
+    with pytest.raises(ValueError, match="only 6×9"):
+        d.RandomShift(6)(x)
+
+
+def test_a_mirror_turns_its_share_of_the_images():
+    x = images(1, (6, 9, 3))[[0] * 1000]
+    result = d.RandomMirror(0.3, seed=0, channels_first=False)(x)[0]
+    turned = (result == x[:, :, ::-1]).all((1, 2, 3))
+    assert 250 < turned.sum() < 350 and (result[~turned] == x[~turned]).all()
+
+
 def test_patch_shuffle_moves_whole_squares():
     def squares(x):
         return x.reshape(3, 4, 4, 4, 4).transpose(1, 3, 0, 2, 4).reshape(16, -1)
@@ -135,7 +152,7 @@ def test_stays_on_inside_apgd(defence):
 
 
 @pytest.mark.parametrize(
-    "defence", [d.SmallNoise(0.1), d.RandomResizePad(9), d.PatchShuffle(0.3, patch_size=4)], ids=repr
+    "defence", [d.SmallNoise(0.1), d.RandomResizePad(9), d.PatchShuffle(0.3, patch_size=4), d.RandomShift(3)], ids=repr
 )
 def test_input_defences_work_in_a_stock_classifier(defence):
     stock = PyTorchClassifier(

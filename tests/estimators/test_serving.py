@@ -23,6 +23,8 @@ RANDOM = [
     SmallNoise(0.05),
     defences.RandomResizePad(12),
     defences.PatchShuffle(0.2, patch_size=4),
+    defences.RandomShift(2),
+    defences.RandomMirror(),
     defences.PatchPermutation(0.2),
     PatchDrop(0.2),
     PatchDrop(0.2, fixed_count=True),

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from families import SHAPE, build
 from tiny import images, wrap
 
-from art_vit.defences import PatchDrop, PatchPermutation, RandomResizePad
+from art_vit.defences import PatchDrop, PatchPermutation, RandomMirror, RandomResizePad
 
 
 def eager_maps(model, x, attentions):
@@ -65,6 +65,12 @@ def test_follows_patches_that_move_or_vanish(fixed_count):
     # Bilinear upsampling leaves the corners pure.
     corners = (slice(None), [0, 0, -1, -1], [0, -1, 0, -1])
     assert unused[corners].any() and torch.equal(rollout[:, 0][corners] == 0, unused[corners])
+
+
+def test_is_carried_back_through_a_mirror():
+    model, x = build("vit"), images(2, SHAPE)
+    expected = wrap(model, SHAPE).attention_rollout(x[..., ::-1].copy())[..., ::-1]
+    np.testing.assert_allclose(wrap(model, SHAPE, defences=[RandomMirror(1)]).attention_rollout(x), expected, atol=1e-5)
 
 
 def test_is_carried_back_through_resizing():

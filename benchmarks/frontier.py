@@ -1,0 +1,185 @@
+"""What the best recipe of each kind leaves under each threat model, at costs of 1, 3 and 10 points of clean accuracy.
+
+Every model gets the same further training, and a cost is counted from the one that got it with no attack and no
+defence. One half of the test images chooses the recipes, and the other half scores them.
+"""
+
+import argparse
+import bisect
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from common import ClassTokenOnly, hardware, labelled_images, print_row
+from joblib import Memory
+
+from art_vit import VisionClassifier, evaluate, finetune
+from art_vit.defences import ModelDefence
+from art_vit.defences.building import range_of
+from art_vit.evaluation import Evaluation, EvaluationWarning, attackers_of, judge, paired_p_value
+from art_vit.evaluation.strength import clean_accuracy
+from art_vit.models import load_pretrained
+from art_vit.studies.names import defence_kind, make_defence, split_defences
+from art_vit.training.watch_attack import RivalDescent
+
+EPS, COSTS, RADII = 8 / 255, (3, 1, 10), (0, 1, 2, 4)
+MOVES = "Shift:2+Mirror"
+GU = ("PRPerm", "PRDrop", "PAttnPert", "PNI", "SND", "R&P")
+GU_TRAINED = {"SND": 0.1, "PAttnPert": 0.5}
+# A radius that changes nothing, so that the reference gets the optimizer and the loss of all the others.
+NO_RADIUS = 1e-3
+ATTACKS = {
+    "labels": ("LabelRegression", "RayS"),
+    "queries": ("ScoreRegression", "NES, probes of ε on a coarse grid", "Square"),
+    "white_box": ("BalancedSAGA", "RivalDescent", "APGD-CE"),
+}
+ONLY_WITHOUT_NOISE = ("RayS", "Square")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", help="a timm ViT")
+parser.add_argument("data", help="images with a training and a test split")
+parser.add_argument("--work", type=Path, required=True, help="a folder for this model and data. Run again to resume")
+parser.add_argument("--images", type=int, default=200, help="how many are attacked")
+parser.add_argument("--queries", type=int, default=1000)
+parser.add_argument("--epochs", type=int, default=2)
+arguments = parser.parse_args()
+remembered = Memory(arguments.work / f"{arguments.epochs}-epochs", verbose=0).cache
+warnings.simplefilter("ignore", EvaluationWarning)
+
+start = VisionClassifier.from_pretrained(arguments.model, precision="float32")
+side = start.input_shape[1]
+train, (x_test, y_test) = (labelled_images(arguments.data, start, split) for split in ("train", "test"))
+halves = np.array_split(np.random.default_rng(0).permutation(len(x_test)), 2)
+HALVES = {name: (x_test[half], y_test[half]) for name, half in zip(("choosing", "scoring"), halves, strict=True)}
+
+
+class Recipe(NamedTuple):
+    radius: float = 0  # of 255, in training
+    trained_with: str = "none"
+    served_with: str = "none"
+
+    def __str__(self) -> str:
+        return f"radius {self.radius}/255, trained with {self.trained_with}, served with {self.served_with}"
+
+
+def build(defences: str, weights: dict | None = None) -> VisionClassifier:
+    chosen = [make_defence(name, strength, side) for name, strength in split_defences(defences)]
+    loaded = load_pretrained(arguments.model)
+    if weights is not None:
+        loaded.module.load_state_dict(weights)
+    if not any(isinstance(defence, ModelDefence) for defence in chosen):
+        loaded.module.blocks[-1] = ClassTokenOnly(loaded.module.blocks[-1])
+    return VisionClassifier.from_pretrained(loaded, defences=chosen, precision="float32")
+
+
+@remembered
+def trained(radius: float, defences: str, epochs: int) -> dict:
+    model = build(defences)
+    finetune(model, *train, eps=(radius or NO_RADIUS) / 255, nb_epochs=epochs, held_out=64, verbose=False)
+    return {name.replace(".block.", "."): value for name, value in model.model.plain.state_dict().items()}
+
+
+def served(recipe: Recipe) -> VisionClassifier:
+    return build(recipe.served_with, trained(recipe.radius, recipe.trained_with, arguments.epochs))
+
+
+@remembered
+def clean(recipe: Recipe, half: str) -> float:
+    return clean_accuracy(served(recipe), *HALVES[half], draws=2 if half == "choosing" else 5).value
+
+
+def cost(recipe: Recipe, half: str = "choosing") -> float:
+    return round(100 * (clean(Recipe(), half) - clean(recipe, half)), 6)
+
+
+def strongest(weights: Recipe, name: str, points: float, least: float = 0) -> Recipe | None:
+    """Those weights, served with as much of one defence as the cost allows."""
+    strengths = [each for each in range_of(defence_kind(name)).ladder(side) if each >= least][::2]
+    ladder = [weights._replace(served_with=f"{name}:{strength}") for strength in strengths]
+    fitting = bisect.bisect_right(ladder, points, key=cost)
+    return ladder[fitting - 1] if fitting else None
+
+
+@remembered
+def left_by_regression(recipe: Recipe, count: int, queries: int) -> float:
+    model, (x, y) = served(recipe), HALVES["choosing"]
+    attack = attackers_of("queries", model, eps=EPS, max_queries=queries)["ScoreRegression"]
+    return evaluate(model, attack, x[:count], y[:count], seed=0).robust_accuracy
+
+
+@remembered
+def attacked(recipe: Recipe, count: int, queries: int, steps: int, gradients: int) -> dict[str, Evaluation]:
+    """An attacker may do all that those before it do. Each image keeps its best example, judged on further draws."""
+    model, (x, y) = served(recipe), (part[:count] for part in HALVES["scoring"])
+    best, held = x.copy(), judge(model, x, x, y, eps=EPS, seed=1).held
+    ever_right, results = held > 0, {}
+    for threat, names in ATTACKS.items():
+        attacks = attackers_of(threat, model, eps=EPS, max_queries=queries, max_iter=steps, nb_gradients=gradients)
+        attacks["RivalDescent"] = RivalDescent(model, EPS, np.inf, 3, max_iter=steps // 2, nb_draws=gradients)
+        voids = []
+        for name in names:
+            # Regression learns from all its images together, so it also gets those that have fallen.
+            rows = np.flatnonzero(ever_right if "Regression" in name else held > 0)
+            if len(rows) and (model.is_deterministic or name not in ONLY_WITHOUT_NOISE):
+                result = evaluate(model, attacks[name], x[rows], y[rows], eps=EPS, seed=0)
+                better = result.held < held[rows]
+                best[rows[better]], held[rows[better]] = result.x_adv[better], result.held[better]
+                voids.append(result.void)
+        results[threat] = judge(model, x, best, y, eps=EPS, seed=2)
+        results[threat].void = voids[0] if voids and all(voids) else []
+    return results
+
+
+def report(label: str, recipe: Recipe, effort: int = 1) -> dict[str, Evaluation]:
+    results = attacked(recipe, arguments.images, effort * arguments.queries, 20 * min(effort, 2), 8 * min(effort, 2))
+    costs = (f"{cost(recipe, half):.1f}" for half in HALVES)
+    robust = (result.shares["robust_accuracy"] for result in results.values())
+    print_row(label, recipe, f"{clean(recipe, 'scoring'):.1%}", *costs, *robust)
+    return results
+
+
+def largest_radius(defences: str, points: float) -> Recipe | None:
+    fitting = [recipe for radius in RADII if cost(recipe := Recipe(radius, defences, defences)) <= points]
+    return fitting[-1] if fitting else None
+
+
+def gu_candidates(points: float) -> dict[tuple[str, bool], Recipe]:
+    found = {(name, False): strongest(Recipe(), name, points) for name in GU}
+    for name, strength in GU_TRAINED.items():
+        found[name, True] = strongest(Recipe(0, f"{name}:{strength}"), name, points, least=strength / 2)
+    return {key: recipe for key, recipe in found.items() if recipe is not None}
+
+
+print(f"L∞ 8/255, {arguments.images} images, {arguments.queries} queries an attack; {hardware(start.device)}")
+print(f"The starting model gets {clean_accuracy(start, *HALVES['scoring']).value:.1%} of the scoring half right.")
+print_row("Weights", "Cost on the choosing half", "On the scoring half")
+for recipe in *(Recipe(radius, moves, moves) for moves in ("none", MOVES) for radius in RADII), Recipe(0, MOVES):
+    print_row(recipe, *(f"{cost(recipe, half):.1f}" for half in HALVES))
+
+print_row("Gu et al.'s defences at 3 points", "Left by ScoreRegression on the choosing half")
+left = {}
+for key, recipe in gu_candidates(3).items():
+    left[key] = left_by_regression(recipe, 128, arguments.queries)
+    print_row(recipe, f"{left[key]:.1%}")
+ranking = sorted(left, key=left.get, reverse=True)
+
+print_row("Kind", "Recipe", "Clean", "Cost on the choosing half", "On the scoring half", *ATTACKS)
+report("The reference", Recipe())
+for points in COSTS:
+    candidates = gu_candidates(points)
+    gu, ours = next(candidates[key] for key in ranking if key in candidates), largest_radius(MOVES, points)
+    baseline, hardened = report(f"{points}: Gu et al.", gu), largest_radius("none", points)
+    if hardened is not None and hardened.radius:
+        report(f"{points}: hardened", hardened)
+        if noisy := strongest(hardened, ranking[0][0], points):
+            report(f"{points}: hardened, and Gu et al.", noisy)
+    if ours is not None:
+        results = report(f"{points}: hardened with moves", ours)
+        p = paired_p_value(results["queries"].held, baseline["queries"].held)
+        print(f"Paired with Gu et al. under queries, p = {p:.2g}")
+
+if best := largest_radius(MOVES, 3):
+    report("3: the same, with five times the queries and four times the gradients", best, effort=5)
+    report("3: the same, with AAA", best._replace(served_with=f"{MOVES}+AAA"))
+report("The moves, without training for them", Recipe(served_with=MOVES))
