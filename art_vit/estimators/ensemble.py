@@ -15,7 +15,7 @@ from art_vit.checks import check_choice
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier, ComposedModule, outputs
-from art_vit.estimators.inputs import REJECTED
+from art_vit.estimators.inputs import REJECTED, real_classes
 from art_vit.estimators.scores import AsLogits
 from art_vit.estimators.views import as_tensor_classifier
 from art_vit.models.loading import ModelLoadError, stored_in
@@ -36,7 +36,7 @@ def resized(x: Tensor, shape: Sequence[int], channels_first: bool) -> Tensor:
 def check_compatible(members: Sequence[PyTorchClassifier]) -> None:
     """Require that one array of images and labels means the same to all, apart from its size."""
     traits = {
-        "numbers of classes": [member.nb_classes for member in members],
+        "numbers of classes": [real_classes(member) for member in members],
         "`clip_values`": [np.asarray(member.clip_values).tolist() for member in members],
         "`channels_first`": [member.channels_first for member in members],
         "numbers of channels": [member.input_shape[0 if member.channels_first else -1] for member in members],

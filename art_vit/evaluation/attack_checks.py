@@ -15,7 +15,7 @@ from art_vit.evaluation.constraint import GREY_LEVELS
 from art_vit.evaluation.faults import SOUND, Sample, fault_columns, void_reasons
 from art_vit.evaluation.gradient_checks import Survivors, gradient_faults
 from art_vit.evaluation.judging import Judge
-from art_vit.evaluation.loss_check import stalled_images
+from art_vit.evaluation.loss_check import loss_faults
 from art_vit.randomness import seeded
 
 
@@ -38,8 +38,8 @@ def check_attack(
             elif "scores" in declaration.needs:
                 faults[rows[_scores_are_flat(attack, survivors)]] = "flat scores"
         if declaration.takes_gradients and not void_reasons(columns):
-            excess = stalled_images(attack, judge, x_adv, held, sample, batch_size)
-            faults[excess > 0], weights[excess > 0] = "flat loss", excess[excess > 0]
+            fault, excess = loss_faults(attack, judge, x_adv, held, sample, batch_size)
+            faults[excess > 0], weights[excess > 0] = fault, excess[excess > 0]
     faults[(held > 0) & ~np.isfinite(x_adv).all(tuple(range(1, x_adv.ndim)))] = "no example"
     weights[faults == SOUND] = 0
     return columns
@@ -53,7 +53,9 @@ def _scores_are_flat(attack: EvasionAttack, survivors: Survivors) -> np.ndarray:
     corner = np.clip(survivors.x + size * np.random.choice([-1, 1], survivors.x.shape), constraint.low, constraint.high)
     classes, readings = torch.tensor(goal.classes, device=answers.device), []
     for points in (survivors.x, survivors.x_adv, corner):
-        logits = as_logits(answers(to_tensor(points, answers.device)))
+        # Under equal draws, so that noise on top of a label does not pass for a score.
+        with seeded(0, "flat scores"):
+            logits = as_logits(answers(to_tensor(points, answers.device)))
         if goal.targets is None:
             # Without its sign, so that a label that a random model flips does not pass for a change of score.
             readings.append(margins(logits, classes).abs())

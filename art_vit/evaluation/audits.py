@@ -14,10 +14,18 @@ from art_vit.estimators.inputs import checked_images, class_indices, real_classe
 from art_vit.estimators.interface import Classifier
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS, DEFAULT_THREAT_MODELS, PLAIN_SQUARE, attackers_of
 from art_vit.evaluation.attackers import without_defences as without_defences
+from art_vit.evaluation.constraint import Constraint
 from art_vit.evaluation.intervals import paired_p_value
 from art_vit.evaluation.results import Evaluation, radius_text
 from art_vit.evaluation.sanity import model_warnings
-from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge, record_warnings, void_warnings
+from art_vit.evaluation.verdicts import (
+    EvaluationWarning,
+    evaluate,
+    judge,
+    radius_warnings,
+    record_warnings,
+    void_warnings,
+)
 from art_vit.progress import progress
 from art_vit.randomness import derive_seed
 
@@ -167,7 +175,7 @@ def audit(
     means |= {"surrogates": surrogates, "undefended": undefended, "targeted": aims is not None}
     attackers = {name: attackers_of(name, estimator, **common, **means) for name in threat_models}
 
-    notes = model_warnings(estimator, x)
+    notes = model_warnings(estimator, x) + radius_warnings(Constraint.of(estimator, eps, norm), x)
     threats = {name: ThreatModelResult({}, {}) for name in attackers}
     runs = [(threat, name, attack) for threat, attacks in attackers.items() for name, attack in attacks.items()]
     judging = {**common, "draws": draws, "targets": aims}

@@ -23,7 +23,7 @@ from art_vit.evaluation.faults import fault_columns, void_reasons
 from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
-from art_vit.evaluation.verdicts import EvaluationWarning, craft
+from art_vit.evaluation.verdicts import EvaluationWarning, craft, warn_of_radius
 from art_vit.progress import progress
 from art_vit.randomness import seeded
 
@@ -201,6 +201,7 @@ def compare_ensemble_attacks(
     labels = class_indices(y, real_classes(ensemble), len(x))
     if not len(x):
         raise ValueError("There are no images to compare the attacks on.")
+    warn_of_radius(Constraint.of(ensemble, eps), x)
     common: dict[str, Any] = {"nb_draws": nb_draws, "batch_size": batch_size}
     with seeded(seed, "weights"):
         weights = held_out and search_saga_weights(ensemble, *held_out, eps=eps, max_iter=nb_gradients, **common)

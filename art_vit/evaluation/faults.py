@@ -4,20 +4,32 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy import stats
 
 UNCHECKED, SOUND = "", "sound"
 FAULT_COLUMNS = ("fault", "fault_weight")
 NB_CHECKED = 16
 # The share of all images by which a fault may overstate a figure before it counts.
 _TOLERANCE = 0.01
+_BY_CHANCE = 0.02
 _WITHOUT_GRADIENTS = "Attack through `BPDA`, or run Square or RayS, which need no gradient."
+_SCALE_FREE = "Run BalancedSAGA where the scores are large, and APGD with the DLR loss or ARC where they are small."
 
 
 class _Kind(NamedTuple):
-    """A `certain` fault voids a figure wherever it is found. The others are measurements, so one alone may be noise."""
+    """A `certain` fault voids a figure wherever it is found. The others are measurements, so one alone may be noise.
+
+    :param usual_share: Of all images, on which healthy models show it too. It counts only on clearly more.
+    """
 
     message: str
     certain: bool = False
+    usual_share: float = 0.0
+
+    def voids(self, count: int, overstated: float, nb_images: int) -> bool:
+        if self.usual_share:
+            return stats.binom.sf(round(overstated) - 1, nb_images, self.usual_share) < _BY_CHANCE
+        return self.certain or overstated / nb_images > (_TOLERANCE if count > 1 else 20 * _TOLERANCE)
 
 
 _KINDS = {
@@ -36,7 +48,16 @@ _KINDS = {
     ),
     "flat loss": _Kind(
         "The attack's loss cannot follow this model, whose scores are very large, very small or probabilities: a few "
-        "steps on the margin between the logits fool it on {found}. Run BalancedSAGA, or APGD with the DLR loss."
+        "steps on the margin between the logits fool it on {found}. " + _SCALE_FREE
+    ),
+    "squashed scores": _Kind(
+        "The scores are squashed, as by a last sigmoid or tanh, which misleads the attack: a few steps on the scores "
+        "before it fool the model on {found}. Attack the model without that layer, or run RayS."
+    ),
+    "blunt loss": _Kind(
+        "The attack's loss follows this model poorly, since its scores are too small or too large for it: a few steps "
+        "on the margin between the logits fool it on {found}. " + _SCALE_FREE,
+        usual_share=0.04,
     ),
     "flat scores": _Kind(
         "The scores that the attack reads do not change on {found}, as when a model gives only labels, rounded scores, "
@@ -84,10 +105,9 @@ def void_reasons(records: dict[str, np.ndarray]) -> list[str]:
         )
     faults = records.get("fault", np.zeros(0, object))
     for name, kind in _KINDS.items():
-        if count := int((faults == name).sum()):
-            overstated = records["fault_weight"][faults == name].sum() / len(faults)
-            if kind.certain or overstated > (_TOLERANCE if count > 1 else 20 * _TOLERANCE):
-                reasons.append(kind.message.format(found=f"{count} of {(faults != UNCHECKED).sum()} images tried"))
+        count = int((faults == name).sum())
+        if count and kind.voids(count, records["fault_weight"][faults == name].sum(), len(faults)):
+            reasons.append(kind.message.format(found=f"{count} of {(faults != UNCHECKED).sum()} images tried"))
     return reasons
 
 

@@ -65,17 +65,22 @@ class Margin:
         with seeded(draw, "check"):
             return self.model.logits(resized(x, self.model.input_shape, self.model.channels_first))
 
+    def logits(self, x: Tensor, draw: int = 0) -> Tensor:
+        return self._as_logits(self.outputs(x, draw))
+
     def __call__(self, x: Tensor, draw: int = 0) -> Tensor:
-        logits = self._as_logits(self.outputs(x, draw))
+        return self.of_logits(self.logits(x, draw)).to(x.device)
+
+    def of_logits(self, logits: Tensor) -> Tensor:
         classes = torch.tensor(self._goal.classes, device=logits.device)
-        return margins(logits, classes, self._goal.targets is not None, self.model.reject_class).to(x.device)
+        return margins(logits, classes, self._goal.targets is not None, self.model.reject_class)
 
     def varies(self, x: Tensor) -> bool:
         return not self(x).equal(self(x, draw=1))
 
     def over_the_mean(self, x: Tensor, draw: int = 0) -> Tensor:
         """Unlike the margin, it does not turn to another rival from one draw to the next."""
-        logits = self._as_logits(self.outputs(x, draw))
+        logits = self.logits(x, draw)
         return logits[np.arange(len(x)), self._goal.classes] - logits.mean(1)
 
     def gradient(self, x: Tensor, draw: int = 0, of: Callable[[Tensor, int], Tensor] | None = None) -> Tensor:
@@ -103,7 +108,7 @@ def gradient_faults(attack: EvasionAttack, survivors: Survivors) -> np.ndarray:
         note_dead(_loss_gradient(attack.estimator, survivors))
         return faults
     declaration = declaration_of(attack)
-    members = _members(model)
+    members = members_of(model)
     for member in members:
         margin, x_adv = Margin(member, survivors.goal), to_tensor(survivors.x_adv, member.device)
         note_dead(margin.gradient(x_adv))
@@ -133,11 +138,11 @@ def without_averaging(model: TensorClassifier) -> TensorClassifier:
     return without_averaging(next(wrapped(model))) if isinstance(model, GradientAveraging) else model
 
 
-def _members(model: TensorClassifier) -> list[TensorClassifier]:
+def members_of(model: TensorClassifier) -> list[TensorClassifier]:
     """The models whose gradients the attack follows. One that hides its own would be lost in an ensemble's sum."""
     model = without_averaging(model)
     if isinstance(model, Ensemble) and not model.preprocessing_operations:
-        return [each for member in model.model.estimators for each in _members(member)]
+        return [each for member in model.model.estimators for each in members_of(member)]
     return [model]
 
 

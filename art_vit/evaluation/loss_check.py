@@ -15,9 +15,10 @@ from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.attacks.geometry import steepest
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.inputs import to_tensor
-from art_vit.estimators.scores import are_probabilities
-from art_vit.evaluation.faults import NB_CHECKED, Sample
-from art_vit.evaluation.gradient_checks import Margin, Survivors, tensor_path, without_averaging
+from art_vit.estimators.scores import AsLogits, are_probabilities
+from art_vit.evaluation.faults import NB_CHECKED, SOUND, Sample
+from art_vit.evaluation.goal import Goal
+from art_vit.evaluation.gradient_checks import Margin, Survivors, members_of, tensor_path, without_averaging
 from art_vit.evaluation.judging import Judge
 from art_vit.randomness import seeded
 
@@ -26,45 +27,110 @@ _SATURATED_MARGIN = 15.0
 # Counted from chance, a model whose confidence is under this share of its accuracy has logits that were scaled down.
 # Adversarial training also lowers confidence, but far less.
 _UNDERCONFIDENT = 0.2
+# Under this share, or where a softmax saturates on clean images, the loss is blunted though it does not stall.
+_SOMEWHAT_UNDERCONFIDENT = 0.85
+_SHARE_CHALLENGED = 0.125
+_NEARLY_ONE = 0.9
 _MOST_STEPS = 8
 
 
 @torch.no_grad()
-def stalled_images(
+def loss_faults(
     attack: EvasionAttack, judge: Judge, x_adv: np.ndarray, held: np.ndarray, sample: Sample, batch_size: int
-) -> np.ndarray:
-    """For each image, by how many images its new example shows the figure to be too high."""
+) -> tuple[str, np.ndarray]:
+    """The fault, and for each image, by how many images its new example shows the figure to be too high."""
     model, declaration, excess = tensor_path(attack.estimator), declaration_of(attack), np.zeros(len(held))
-    if model is None or declaration.sees_members or not len(sample.rows):
-        return excess
-    model = without_averaging(model)
+    if model is None or not len(sample.rows):
+        return SOUND, excess
     # No more steps than the attack took, so that effort alone cannot win.
     nb_steps = min(_MOST_STEPS, round(declaration.cost(attack).gradients)) if declaration.cost else _MOST_STEPS
+    scores = _Scores(without_averaging(model), judge, sample.rows[:batch_size], declaration.sees_members)
 
     def measured(measure: Callable[[Margin, Survivors], Tensor], rows: np.ndarray) -> np.ndarray:
         parts = (Survivors.of(judge, x_adv, part) for part in _batches(rows, batch_size))
-        return torch.cat([measure(Margin(model, part.goal), part) for part in parts]).numpy(force=True)
+        return torch.cat([measure(scores.margin(part.goal), part) for part in parts]).numpy(force=True)
 
-    # One step makes no claim to be the best, so a better one would not show that it stalled.
-    whole_model = nb_steps > 1 and _has_flat_outputs(model, judge, sample.rows[:batch_size])
+    def nearest(rows: np.ndarray, count: int) -> np.ndarray:
+        return rows[np.argsort(measured(_predicted_lead, rows))[:count]]
 
     def in_doubt(rows: np.ndarray) -> np.ndarray:
-        return np.full(len(rows), True) if whole_model else measured(_lead, rows) > _SATURATED_MARGIN
+        # One step makes no claim to be the best, so a slightly better one would not show that it stalled.
+        if scores.are_squashed or (nb_steps > 1 and scores.confidence < _UNDERCONFIDENT):
+            return np.full(len(rows), True)
+        return measured(_lead, rows) > _SATURATED_MARGIN
 
-    doubted = in_doubt(sample.rows)
-    if not doubted.any():
-        return excess
-    # The images that are likeliest to fall speak for themselves. Those of the sample speak for all the others.
-    rows = np.flatnonzero(held)
-    rows = np.union1d(rows[in_doubt(rows)], sample.rows[doubted])
-    nearest = rows[np.argsort(measured(_predicted_lead, rows))[:NB_CHECKED]]
-    excess[sample.rows[doubted]], excess[nearest] = sample.weights[doubted], held[nearest]
+    doubted, rows = in_doubt(sample.rows), np.flatnonzero(held)
+    # Attacks on a healthy ensemble differ by much, in how they weigh its members.
+    is_single = len(scores.members) == 1
+    if scores.are_squashed or (is_single and doubted.any()):
+        # The images that are likeliest to fall speak for themselves. Those of the sample speak for all the others.
+        fault = "squashed scores" if scores.are_squashed else "flat loss"
+        rows = nearest(np.union1d(rows[in_doubt(rows)], sample.rows[doubted]), NB_CHECKED)
+        excess[sample.rows[doubted]] = sample.weights[doubted]
+    elif doubted.any() or scores.confidence < _UNDERCONFIDENT or (is_single and nb_steps > 1 and scores.are_off_scale):
+        # Healthy models come here too, so only the images that are seen to fall count.
+        fault, rows = "blunt loss", nearest(rows, max(NB_CHECKED, round(_SHARE_CHALLENGED * len(held))))
+    else:
+        return SOUND, excess
+    excess[rows] = held[rows]
     for part in _batches(np.flatnonzero(excess), batch_size):
         survivors = Survivors.of(judge, x_adv, part)
-        excess[part] *= _share_lost(judge.only(part), survivors.x_adv, _descend(model, survivors, nb_steps))
+        challenge = _descend(scores.margin(survivors.goal), survivors, nb_steps)
+        excess[part] *= _share_lost(judge.only(part), survivors.x_adv, challenge)
     # On a random model some new examples do worse by luck, and as many do better.
     gains = excess.clip(min=0)
-    return gains * max(0.0, excess.sum()) / max(gains.sum(), 1e-9)
+    return fault, gains * max(0.0, excess.sum()) / max(gains.sum(), 1e-9)
+
+
+class _Scores:
+    """What is amiss with the scores of a model, or of any of its members, on a few clean images.
+
+    :param as_logits: Whether the attack takes the logarithm of probabilities itself.
+    """
+
+    def __init__(self, model: TensorClassifier, judge: Judge, rows: np.ndarray, as_logits: bool) -> None:
+        members, clean = members_of(model), judge.only(rows)
+        self._model, self.members = model, members if len(members) > 1 else [model]
+        outputs = [Margin(each, clean.goal).outputs(to_tensor(clean.x, each.device)) for each in self.members]
+        outputs = [AsLogits()(each) for each in outputs] if as_logits else outputs
+        self._kinds = [_BeforeSquashing if _are_squashed(each) else Margin for each in outputs]
+        self.are_squashed = _BeforeSquashing in self._kinds
+        self.confidence = min(_confidence(each, judge.clean_correct.mean()) for each in outputs)
+        # With two classes, the scale of the logits does not turn the gradient.
+        are_small = self.confidence < _SOMEWHAT_UNDERCONFIDENT and model.nb_classes > 2
+        self.are_off_scale = are_small or any(map(_saturate_often, outputs))
+
+    def margin(self, goal: Goal) -> Margin:
+        own = [kind(member, goal) for kind, member in zip(self._kinds, self.members, strict=True)]
+        return own[0] if len(own) == 1 else _OfAllMembers(self._model, goal, own)
+
+
+class _BeforeSquashing(Margin):
+    """Of what a last sigmoid or tanh was given. Where there is none, the order of the classes still stays."""
+
+    def outputs(self, x: Tensor, draw: int = 0) -> Tensor:
+        scores = super().outputs(x, draw)
+        return (scores if (scores >= 0).all() else (scores + 1) / 2).clamp(1e-30, 1 - 1e-7).logit()
+
+
+class _OfAllMembers(Margin):
+    """The members' margins, each in units of the spread of its logits. A member that is fooled counts no further."""
+
+    def __init__(self, ensemble: TensorClassifier, goal: Goal, members: list[Margin]) -> None:
+        super().__init__(ensemble, goal)
+        self.members = members
+
+    def __call__(self, x: Tensor, draw: int = 0) -> Tensor:
+        total = x.new_zeros(len(x))
+        for member in self.members:
+            logits = member.logits(x, draw)
+            spread = logits.detach().std(1).clamp_min(1e-30).to(x.device)
+            total = total + (member.of_logits(logits).to(x.device) / spread).clamp_min(-0.1)
+        return total
+
+
+def _are_squashed(outputs: Tensor) -> bool:
+    return bool(_NEARLY_ONE < outputs.abs().max() <= 1) and not are_probabilities(outputs)
 
 
 def _batches(rows: np.ndarray, batch_size: int) -> list[np.ndarray]:
@@ -72,7 +138,9 @@ def _batches(rows: np.ndarray, batch_size: int) -> list[np.ndarray]:
 
 
 def _lead(margin: Margin, survivors: Survivors) -> Tensor:
-    return margin(to_tensor(survivors.x_adv, margin.model.device))
+    points = to_tensor(survivors.x_adv, margin.model.device)
+    members = margin.members if isinstance(margin, _OfAllMembers) else [margin]
+    return torch.stack([member(points) for member in members]).amax(0)
 
 
 def _predicted_lead(margin: Margin, survivors: Survivors) -> Tensor:
@@ -88,16 +156,22 @@ def _stepped(points: Tensor, gradient: Tensor, size: float, survivors: Survivors
     return to_tensor(survivors.constraint.project(survivors.x, moved.numpy(force=True)), points.device)
 
 
-def _has_flat_outputs(model: TensorClassifier, judge: Judge, rows: np.ndarray) -> bool:
-    part = judge.only(rows)
-    outputs = Margin(model, part.goal).outputs(to_tensor(part.x, model.device))
+def _confidence(outputs: Tensor, accuracy: float) -> float:
+    """As a share of the accuracy, both counted from chance. Probabilities that are read as logits have none."""
     confidence, chance = float(outputs.softmax(1).amax(1).mean()), 1 / outputs.shape[1]
-    return are_probabilities(outputs) or confidence - chance < _UNDERCONFIDENT * (judge.clean_correct.mean() - chance)
+    if are_probabilities(outputs):
+        return 0
+    return (confidence - chance) / (accuracy - chance) if accuracy > chance else 1
 
 
-def _descend(model: TensorClassifier, survivors: Survivors, nb_steps: int) -> np.ndarray:
+def _saturate_often(outputs: Tensor) -> bool:
+    first, second = outputs.topk(2).values.T
+    return bool((first - second > _SATURATED_MARGIN).float().mean() >= 0.25)
+
+
+def _descend(margin: Margin, survivors: Survivors, nb_steps: int) -> np.ndarray:
     """The points with the least margin, among the attack's own and those of a short descent."""
-    margin, constraint = Margin(model, survivors.goal), survivors.constraint
+    model, constraint = margin.model, survivors.constraint
     points, best = to_tensor(survivors.x, model.device), to_tensor(survivors.x_adv, model.device).clone()
     least = margin(best)
     for step in range(nb_steps):

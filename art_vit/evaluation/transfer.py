@@ -24,7 +24,7 @@ from art_vit.evaluation.faults import fault_columns, void_reasons
 from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
-from art_vit.evaluation.verdicts import EvaluationWarning, craft
+from art_vit.evaluation.verdicts import EvaluationWarning, craft, warn_of_radius
 from art_vit.models.backbone import known_models
 from art_vit.progress import progress
 from art_vit.randomness import seeded
@@ -166,6 +166,7 @@ def transfer_matrix(
     x = checked_images(sized[0], x)
     goal = Goal.of(sized[0], len(x), y)
     constraint = Constraint.of(sized[0], in_pixels(RADII[eps], sized[0]) if isinstance(eps, str) else eps)
+    warn_of_radius(constraint, x)
 
     def judge_of(model: BaseEstimator) -> Judge:
         return Judge.of(model, x, goal, constraint, draws=draws, batch_size=batch_size)

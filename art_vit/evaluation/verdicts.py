@@ -9,6 +9,7 @@ from art.estimators.estimator import BaseEstimator
 from numpy.typing import ArrayLike
 
 from art_vit.attacks import QueryAttack
+from art_vit.attacks.adapters.checked_art import plain_progress
 from art_vit.attacks.adapters.stock import declaration_of, stated_declaration
 from art_vit.attacks.geometry import norm_order
 from art_vit.estimators.inputs import checked_images, real_classes
@@ -22,6 +23,8 @@ from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.judging import drawn_labels as drawn_labels
 from art_vit.evaluation.results import Evaluation
 from art_vit.randomness import seeded
+
+_LARGEST_NORMALISED = 32
 
 
 class EvaluationWarning(UserWarning):
@@ -73,7 +76,7 @@ def evaluate(
         if attack.estimator is estimator:
             result.records["attacker_succeeded"] = attack.succeeded & result.records["valid"]
     review(result, real_classes(estimator), own_radius(attack))
-    result.warnings += attack_warnings(estimator, attack) + radius_warnings(constraint)
+    result.warnings += attack_warnings(estimator, attack) + radius_warnings(constraint, x)
     for text in result.warnings:
         warnings.warn(text, EvaluationWarning, stacklevel=2)
     return result
@@ -105,7 +108,9 @@ def judge(
     with seeded(seed, "clean"):
         bench = Judge.of(estimator, x, goal, constraint, draws=draws, batch_size=batch_size, as_png=as_png)
     with seeded(seed, "verdict"):
-        return review(bench.evaluation(x_adv), real_classes(estimator), eps)
+        result = review(bench.evaluation(x_adv), real_classes(estimator), eps)
+    result.warnings += radius_warnings(constraint, x)
+    return result
 
 
 def constraint_of(
@@ -140,7 +145,7 @@ def craft(attack: EvasionAttack, bench: Judge, batch_size: int) -> np.ndarray:
     if not len(x):
         return x.copy()
     try:
-        with full_precision(not declaration.half_precision):
+        with full_precision(not declaration.half_precision), plain_progress():
             return np.asarray(attack.generate(x.copy(), bench.goal.one_hot(attack.estimator.nb_classes), **options))
     except (ValueError, FloatingPointError, RuntimeError) as error:
         if declaration.takes_gradients and "grad" in str(error).lower():
@@ -172,16 +177,30 @@ def attack_warnings(estimator: BaseEstimator, attack: EvasionAttack) -> list[str
     ]
 
 
-def radius_warnings(constraint: Constraint) -> list[str]:
-    level = constraint.span / GREY_LEVELS
-    if not math.isfinite(level) or not 0 < constraint.eps < level * (1 - 1e-5):
+def radius_warnings(constraint: Constraint, x: np.ndarray | None = None) -> list[str]:
+    """Whether the radius seems to be in other units than the pixels. `x` shows them where no range is stated."""
+    span, eps = constraint.span, constraint.eps
+    if not math.isfinite(span) and x is not None and np.abs(x).max(initial=0) > _LARGEST_NORMALISED:
+        span = float(GREY_LEVELS)
+    level = span / GREY_LEVELS
+    is_spread_thin = x is not None and span > 1 and eps / math.prod(x.shape[1:]) ** (1 / constraint.norm) < level / 10
+    if (
+        not math.isfinite(level)
+        or not eps
+        or not (eps < level * (1 - 1e-5) or (is_spread_thin and constraint.norm == 2))
+    ):
         return []
     return [
-        f"The {constraint} is less than one grey level, which is {level:.4g} for these pixels. Radii are in the units "
-        f"of the images: {constraint.eps:.4g} of the pixel range is {constraint.eps * constraint.span:.4g}."
-        if constraint.span > 1
+        f"The {constraint} is {'' if eps < level else 'for each pixel '}less than one grey level, which is {level:.4g} "
+        f"for these pixels. Radii are in the units of the images: {eps:.4g} of the pixel range is {eps * span:.4g}."
+        if span > 1
         else f"The {constraint} is less than one grey level, so the examples would not survive saving in 8 bits."
     ]
+
+
+def warn_of_radius(constraint: Constraint, x: np.ndarray) -> None:
+    for text in radius_warnings(constraint, x):
+        warnings.warn(text, EvaluationWarning, stacklevel=3)
 
 
 def record_warnings(result: Evaluation, nb_classes: int, attack_eps: float | None) -> list[str]:

@@ -27,6 +27,7 @@ from art_vit.models.transformers_processor import (
     read_processor,
     taking_rgb,
 )
+from art_vit.progress import without_transformers_bars
 
 # With these, transformers would read files, or run code, from elsewhere.
 _FOREIGN_KEYS = ("auto_map", "transformers_weights", "attn_implementation", "quantization_config")
@@ -204,7 +205,9 @@ def _from_transformers(repository: str, config: dict[str, Any], settings: ImageS
         loaded.config = {"architecture": "vit_base_patch16_224", "model_args": arguments, "layer_norm_eps": eps}
         return loaded
     transformers = import_extra("transformers", "transformers")
-    module, info = transformers.AutoModelForImageClassification.from_pretrained(repository, output_loading_info=True)
+    with without_transformers_bars():
+        loader = transformers.AutoModelForImageClassification
+        module, info = loader.from_pretrained(repository, output_loading_info=True)
     missing = sorted(info["missing_keys"])
     if any("classifier" not in key for key in missing):
         raise ModelLoadError(f"The checkpoint of {repository} lacks weights that the model needs: {missing[:3]}.")

@@ -12,6 +12,7 @@ from art_vit.models.architecture import library_of
 from art_vit.models.folders import CONFIG, replacing_files, write_json, write_weights
 from art_vit.models.stored import FORMAT, KEY, EstimatorSettings, StoredClassifier
 from art_vit.models.transformers_processor import ImageSettings, processor_config
+from art_vit.progress import without_transformers_bars
 
 
 @dataclass
@@ -66,7 +67,8 @@ class Pretrained:
         return StoredClassifier.model_validate({"format": FORMAT, "kind": "classifier", "own_module": own, **described})
 
     def _write_with_transformers(self, folder: Path) -> dict[str, Any]:
-        self.module.save_pretrained(folder)
+        with without_transformers_bars():
+            self.module.save_pretrained(folder)
         order, geometry = tuple(range(self.input_shape[0])), (self.crop_pct, self.interpolation)
         settings = ImageSettings(self.input_shape[1:], *self._for_unit_range(), order, *geometry)
         write_json(folder / "preprocessor_config.json", processor_config(settings))

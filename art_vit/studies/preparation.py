@@ -124,16 +124,21 @@ class Preparation:
     def _select(self, count: int, judges: list[str], without: list[int] | None = None) -> dict[str, list[int]]:
         seen, right, warned = 0, dict.fromkeys(judges, 0), set()
         nb_classes = self._materials.nb_classes
+        # By class, since the search goes on asking about the classes that the models find hardest.
+        asked, hits = np.zeros(nb_classes), {name: np.zeros(nb_classes) for name in judges}
 
         def accept(indices: np.ndarray) -> np.ndarray:
             nonlocal seen
             seen += len(indices)
             kept, labels = ~np.isin(indices, without or []), self._labels(indices)
+            np.add.at(asked, labels, 1)
             for name in judges:
                 correct = self._answers(name, indices) == labels
                 kept &= correct
                 right[name] += int(correct.sum())
-                if name not in warned and is_near_chance(right[name] / seen, seen, nb_classes):
+                np.add.at(hits[name], labels, correct)
+                accuracy = float(np.mean(hits[name][asked > 0] / asked[asked > 0]))
+                if name not in warned and is_near_chance(accuracy, seen, nb_classes):
                     warned.add(name)
                     log.warning(
                         f"Warning: {name} gets {right[name]} of the first {seen} images right, which is near chance. "

@@ -17,6 +17,7 @@ from art_vit.studies.names import defences_beside, split_defences
 from art_vit.studies.spelling import parse_number
 
 MAX_COUNT = 10**9
+MAX_DRAWS = 10**6
 # Filled in once the protocols have added theirs.
 STUDY_KEYS: set[str] = set()
 
@@ -94,6 +95,7 @@ def _by_name(name_of: Callable[[Any], str]) -> BeforeValidator:
 
 
 Count = Annotated[int, Field(ge=1, le=MAX_COUNT, strict=True)]
+Draws = Annotated[int, Field(ge=1, le=MAX_DRAWS, strict=True)]
 Radius = Annotated[float, BeforeValidator(_radius), Field(gt=0, allow_inf_nan=False)]
 Number = Annotated[int | float, BeforeValidator(parse_number)]
 Fraction = Annotated[float, BeforeValidator(parse_number), Field(ge=0, lt=1)]
@@ -218,8 +220,8 @@ class Settings(Section):
     eps: Radius = 8 / 255
     eps_l2: Radius | None = None
     max_queries: Count = 1000
-    draws: Count = 10
-    clean_draws: Count = 3
+    draws: Draws = 10
+    clean_draws: Draws = 3
     max_clean_cost: Fraction = 0.05
     batch_size: Count = 32
     shard_size: Count = 64

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from art_vit.estimators import RemoteClassifier
-from art_vit.evaluation import EvaluationWarning
+from art_vit.evaluation import Constraint, EvaluationWarning
+from art_vit.evaluation.verdicts import radius_warnings
 from art_vit.randomness import derive_seed, seeded
 from art_vit.studies.environment import hardware, versions
 from art_vit.studies.protocols import PROTOCOLS
@@ -47,6 +48,8 @@ class Worker:
             for w in caught
             if issubclass(w.category, UserWarning) and w.category is not EvaluationWarning
         ]
+        if "eps" in cell.work:
+            said += radius_warnings(Constraint.of(estimator, cell.work["eps"]))
         outcome.facts |= {
             "seed": seed,
             "batch_size": batch_size,

@@ -14,7 +14,7 @@ from tiny import all_right, digits, trained, wrap
 from torch import nn
 
 from art_vit import Ensemble, evaluate
-from art_vit.attacks import BalancedSAGA, RayS, Square, white_box
+from art_vit.attacks import SAGA, BalancedSAGA, RayS, Square, white_box
 from art_vit.defences import PatchPermutation, SmallNoise
 from art_vit.defences.foreign import ClassLabels
 from art_vit.estimators import BPDA, GradientAveraging
@@ -112,10 +112,30 @@ def test_a_figure_is_within_three_points_of_the_truth_or_void(seed):
     assert result.void or abs(result.robust_accuracy - truth) <= 0.03, (name, description, truth)
 
 
-@pytest.mark.parametrize("scale", [0.001, 0.1, 6, 30, 1000])
+@pytest.mark.parametrize("scale", [0.001, 0.1, 0.2, 0.35, 6, 30, 1000])
 def test_the_same_holds_for_scaled_logits_of_ten_classes(scale):
     result = attacked(model(linear(10), lambda z: scale * z), eps=0.08, count=200)
     assert result.void or abs(result.robust_accuracy - exact_robust_accuracy(10, 0.08, 0, 200)) <= 0.03
+
+
+@pytest.mark.parametrize("name", ["FGSM", "PGD", "BalancedSAGA"])
+def test_a_last_sigmoid_on_every_logit_is_named(name):
+    squashed, (x, y) = model(linear(10), torch.sigmoid), (values[:48] for values in digits()[2:])
+    attack = (
+        BalancedSAGA(squashed, EPS, 10, verbose=False) if name == "BalancedSAGA" else white_box(name, squashed, EPS)
+    )
+    result = evaluate(squashed, attack, x, y, seed=0)
+    assert result.robust_accuracy > exact_robust_accuracy(10, EPS, 0, 48) + 0.2 and "sigmoid" in result.void[0]
+
+
+@pytest.mark.parametrize("rule", ["random", "majority"])
+def test_saga_on_saturated_members_is_void_and_on_healthy_ones_is_not(rule):
+    x, y = (values[:48] for values in digits()[2:])
+    for scale, kind, is_void in ((1, SAGA, False), (300, SAGA, True), (300, BalancedSAGA, False)):
+        parts = [[linear(10)], [lambda x: (x - 0.3) / 0.4, trained("mlp").model.plain]]
+        pair = Ensemble([model(*layers, functools.partial(torch.mul, other=scale)) for layers in parts], rule)
+        result = evaluate(pair, kind(pair, EPS, 10, verbose=False), x, y, seed=0)
+        assert bool(result.void) == (result.robust_accuracy > 0.8) == is_void
 
 
 @functools.cache
@@ -206,6 +226,8 @@ def test_a_score_attack_on_labels_or_without_the_targets_score_is_void():
     small = {"eps": 0.05, "max_queries": 20, "verbose": False}
     assert "Run RayS" in evaluate(labels_only, Square(labels_only, **small), x, y).void[0]
     assert "Run RayS" in evaluate(top_k, Square(top_k, targeted=True, **small), x, y, targets=(y + 1) % 10).void[0]
+    dithered = model(linear(10), lambda z: (z == z.amax(1, keepdim=True)) + 0.01 * torch.randn_like(z))
+    assert "Run RayS" in evaluate(dithered, Square(dithered, **small), x, y).void[0]
     assert not evaluate(labels_only, RayS(labels_only, **small), x, y).void
     assert not evaluate(top_k, Square(top_k, **small), x, y).void
 

@@ -109,7 +109,7 @@ def test_without_probes_the_stored_answers_show_a_change(project):
     assert keys(project.run()) == first
 
 
-def test_a_processor_that_the_first_release_misread_is_computed_again(project, monkeypatch):
+def test_a_processor_that_the_first_release_misread_is_computed_again(project, capsys):
     transformers = pytest.importorskip("transformers")
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=2)
     transformers.ResNetForImageClassification(config).save_pretrained(project.folder / "hf")
@@ -120,10 +120,12 @@ def test_a_processor_that_the_first_release_misread_is_computed_again(project, m
         (project.folder / "hf/preprocessor_config.json").write_text(json.dumps(settings))
         return project.run(models={"hf": project.folder / "hf"}, select="any")
 
+    capsys.readouterr()
     misread, shards = keys(run(False)), list(project.out.glob("cells/*/*.parquet"))
     project.forget_probes()
     right = run(True)
     assert not set(keys(right)) & set(misread) and all(path.is_file() for path in shards)
+    assert "\r" not in capsys.readouterr().err
     assert any("misread" in text for text in cautions(right))
 
 
@@ -210,3 +212,9 @@ def test_warnings_about_the_data_reach_the_report_of_a_resumed_run_too(project):
     with pytest.warns(DataWarning, match="dim.png"):
         project.run()
     assert any("dim.png" in text for text in cautions(project.run()))
+
+
+def test_a_radius_under_one_grey_level_is_warned_of_in_every_kind_of_cell(project):
+    run = project.run(eps=0.001, transfer={"attacks": "FGSM"})
+    (text,) = (each for each in cautions(run) if "grey level" in each)
+    assert "net, FGSM" in text and "transfer of FGSM" in text

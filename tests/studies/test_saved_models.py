@@ -89,7 +89,9 @@ def test_a_saved_ensemble_is_one_model_of_the_study(quick, materials, tmp_path):
         tmp_path / "two"
     )
     quick |= {"models": {"two": tmp_path / "two"}, "defences": "SND"}
-    plain, noisy = run_study(quick, tmp_path / "run").select("attack")
+    run = run_study(quick | {"ensemble_attacks": {"ensemble": "two", "nb_gradients": 2}}, tmp_path / "run")
+    (plain, noisy), (compared,) = run.select("attack"), run.select("ensemble_attacks")
+    assert compared.value["No attack"].members.mean(1)[0] == 0 < compared.value["No attack"].members.mean(1)[1]
     assert agrees(plain, load_classifier(tmp_path / "two", precision="float32"), materials)
     assert not agrees(plain, opened(materials / "vit"), materials)
     assert noisy.facts[0]["is_random"] and not plain.facts[0]["is_random"]

@@ -77,6 +77,8 @@ def test_a_faulty_file_gets_the_cause(tmp_path, content, message):
         ({"attacks": [{"name": "Square", "preset": "gu2032"}]}, "Did you mean 'gu2023'"),
         ({"attacks": [{"name": "Square", "nb_gradients": 4}]}, "attacks that use gradients"),
         ({"attacks": [{"name": "Square", "max_queries": 10**12}]}, "max_queries.*1,?000,?000,?000"),
+        ({"draws": 10**9}, "draws: .*1000000,"),
+        ({"ensemble_attacks": "vit"}, "vit is one model"),
         ({"eps": 8}, 'Did you mean "8/255"'),
         ({"defences": ["PRDrop:5"]}, "`rate` must be"),
         ({"defences": [{"name": "PNI", "layers": [9]}]}, "layer"),

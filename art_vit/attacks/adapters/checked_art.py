@@ -19,6 +19,10 @@ from art_vit.checks import check_number
 from art_vit.estimators.base import NonFiniteGradientError
 from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.precision import full_precision
+from art_vit.models.switches import SharedSwitch
+from art_vit.progress import arts_bars_as_lines
+
+plain_progress = SharedSwitch(arts_bars_as_lines)
 
 
 class _Watched:
@@ -95,7 +99,7 @@ class CheckedAttack(EvasionAttack):
         declaration, watch = declaration_of(self), GradientWatch()
         refuse_unknown(self, kwargs, ("mask",) if declaration.takes_mask else ())
         mask = {} if kwargs.get("mask") is None else {"mask": checked_mask(kwargs["mask"], x).astype(np.float32)}
-        with full_precision(not declaration.half_precision):
+        with full_precision(not declaration.half_precision), plain_progress():
             x_adv = self._generate_watched(watch, x, y, **mask)
         watch.warn(type(self).__name__, len(x))
         return x_adv

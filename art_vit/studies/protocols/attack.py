@@ -21,9 +21,9 @@ from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.scores import are_probabilities
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import Evaluation, evaluate
-from art_vit.evaluation.constraint import GREY_LEVELS, Constraint
+from art_vit.evaluation.constraint import GREY_LEVELS
 from art_vit.evaluation.gradient_checks import averages_draws, has_stand_in
-from art_vit.evaluation.verdicts import attack_warnings, own_radius, radius_warnings, review
+from art_vit.evaluation.verdicts import attack_warnings, own_radius, review
 from art_vit.randomness import derive_seed, seeded
 from art_vit.studies import plug_ins
 from art_vit.studies.attack_names import attack_name, attack_reference, make_attack, named_attack, plugged_in
@@ -412,7 +412,7 @@ def _facts(attack: EvasionAttack, estimator: TensorClassifier, work: AttackWork)
         "needs": list(declaration.needs),
         "is_aware": bool(withstands_noise or averages_draws(attack) or declaration.needs == ("surrogate",)),
         "uses_bpda": "gradients" in declaration.needs and has_stand_in(estimator),
-        "warnings": attack_warnings(estimator, attack) + radius_warnings(Constraint.of(estimator, work["eps"])),
+        "warnings": attack_warnings(estimator, attack),
     }
     if declaration.sees_members and "surrogates" not in work:
         # It takes every member's gradient, so the random choice among them hides nothing from it.

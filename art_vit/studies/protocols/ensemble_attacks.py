@@ -52,7 +52,7 @@ class EnsembleAttacks(Protocol[EnsembleAttacksSection, EnsembleWork]):
     order = 30
 
     def check(self, section: EnsembleAttacksSection, study: Settings) -> None:
-        check_choice("ensemble", section.ensemble, study.ensembles)
+        check_choice("ensemble", section.ensemble, study.targets)
 
     def plan(self, planner: Planner) -> Iterator[Cell[EnsembleWork]]:
         for section in self.sections(planner.study):
@@ -64,6 +64,8 @@ class EnsembleAttacks(Protocol[EnsembleAttacksSection, EnsembleWork]):
                 nb_gradients=section.nb_gradients,
                 nb_draws=section.nb_draws,
             )
+            if "rule" not in work["target"]:
+                raise ValueError(f"{section.ensemble} is one model. `ensemble_attacks` needs an ensemble.")
             if section.held_out:
                 work["weights"] = _searched_weights(planner, work, section.held_out)
             label = f"ensemble attacks with {section.nb_gradients} gradients"
@@ -112,19 +114,20 @@ class EnsembleAttacks(Protocol[EnsembleAttacksSection, EnsembleWork]):
 
     def search_seconds(self, study: Settings, rates: Callable[[Target], Rates]) -> float:
         return sum(
-            _WEIGHT_TRIALS
-            * each.held_out
-            * each.nb_gradients
-            * each.nb_draws
-            * rates(plain_target(member.model)).gradient
+            _WEIGHT_TRIALS * each.held_out * each.nb_gradients * each.nb_draws * rates(plain_target(model)).gradient
             for each in self.sections(study)
-            for member in study.ensembles[each.ensemble].members
+            for model in _parts_of(each.ensemble, study)
         )
 
     def revision(self, work: EnsembleWork) -> int:
         return super().revision(work) + base.attacks_revision(
             ["MIM", "PGD", "SAGA", "BalancedSAGA", "Auto-SAGA", "ARC"]
         )
+
+
+def _parts_of(name: str, study: Settings) -> list[str]:
+    """A saved ensemble is one of the study's models, and is timed whole."""
+    return [member.model for member in study.ensembles[name].members] if name in study.ensembles else [name]
 
 
 def member_names(cell: Cell[EnsembleWork]) -> list[str]:
