@@ -1,7 +1,8 @@
 """The images, a shard at a time, until the requirements are settled or a limit is reached."""
 
 import math
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -55,7 +56,9 @@ class Schedule:
         """Return why it stopped before the last image, if it did."""
         try:
             self._check_earlier_work()
-            with progress(total=len(self._order), title="Images", unit="image", verbose=verbose) as bar:
+            with progress(total=len(self._order), title="Images", unit="image", verbose=verbose, miniters=0) as bar:
+                # A shard may take an hour, in which the count of images stands still.
+                spending.meter.on_count = partial(_show_passes, bar)
                 while self._nb_finished < len(self._order):
                     wave, before = self._next_wave(workers.count, spending.left, costs), spending.so_far
                     new = sum(len(shard.x) for shard in wave if shard.steps.get(RESULT) is None)
@@ -128,3 +131,8 @@ class Schedule:
         if affordable < least:
             return least * must_go_on
         return int(min(size, affordable))
+
+
+def _show_passes(bar: Any, passes: int) -> None:
+    bar.set_postfix_str(f"{passes:,} passes", refresh=False)
+    bar.update(0)

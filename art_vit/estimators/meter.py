@@ -28,6 +28,7 @@ class Meter:
     deadline: float = math.inf
     passes: int = 0
     relay: Callable[[Predict, np.ndarray], np.ndarray] | None = None
+    on_count: Callable[[int], object] | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -50,6 +51,8 @@ def count_passes(count: int) -> None:
     if time.monotonic() > meter.deadline:
         raise LimitReachedError("minutes")
     meter.passes += count
+    if meter.on_count is not None:
+        meter.on_count(meter.passes)
 
 
 def ask_black_box(predict: Predict, x: np.ndarray) -> np.ndarray:

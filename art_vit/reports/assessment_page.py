@@ -122,10 +122,10 @@ def _method(result: Assessment) -> dict[str, str]:
         "Budget": f"{plan.max_queries:,} queries for each image and attack, or {plan.max_iter} steps along gradients",
     }
     for threat, figure in result.threat_models.items():
-        text = "; ".join(f"{attack}: {count}" for attack, count in _winners(result, threat).items()) or "none"
+        text = "; ".join(f"{attack}: {count}" for attack, count in _winners(result, threat).items()) or "no attack"
         if spared := int(figure.spared.sum()):
             text += f". {spared} images withstood the gradient attacks, and were spared the long query attacks"
-        method[f"Images broken under {threat}"] = text
+        method[ATTACKERS[threat].called] = f"Images broken by {text}"
     return {
         **method,
         "Spent in the last start": f"{spent}, {result.seconds / 60:.1f} minutes",

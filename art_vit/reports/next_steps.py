@@ -15,10 +15,12 @@ class Commands:
 
     :param again: The command that made the verdict, with some options changed or added. None for a Python call.
     :param trainable: What `art-vit finetune` takes as the model. None where that is unknown, or cannot be trained.
+    :param clean_images: The option that sets how many images clean accuracy is measured on.
     """
 
     again: Callable[..., list[str]] | None = None
     trainable: str | None = None
+    clean_images: str = "images"
 
     def repeated(self, **options: object) -> str:
         return "" if self.again is None else shlex.join(self.again(**options))
@@ -38,12 +40,13 @@ def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) ->
         steps.append(NextStep(f"Mend the void figure first. {void}"))
     if was_cut_short and not failed:
         steps.append(NextStep("Go on from where it stopped, perhaps with a higher limit.", commands.repeated()))
-    elif not failed and (needed := max((check.images_needed or 0 for check in checks), default=0)):
+    elif not failed and (unsettled := [check for check in checks if check.images_needed]):
+        check = max(unsettled, key=lambda check: check.images_needed or 0)
         # Half of all samples would fall short at the bare number.
-        count = math.ceil(needed * 1.5 / 10) * 10
-        steps.append(
-            NextStep(f"Use more images. About {count:,} leave some room for chance.", commands.repeated(images=count))
-        )
+        count = math.ceil((check.images_needed or 0) * 1.5 / 10) * 10
+        option = commands.clean_images if check.requirement.figure == CLEAN else "images"
+        advice = f"Use more images. About {count:,} leave some room for chance."
+        steps.append(NextStep(advice, commands.repeated(**{option: count})))
     if steps:
         return steps[:2]
     if checks and all(check.status == "met" for check in checks):

@@ -132,9 +132,10 @@ def _add_checks(run: Run, panels: list[Panel], radii: list[list[CellResult]], re
 def _order(panel: Panel, eps: float | None) -> tuple[object, ...]:
     """What misses a requirement comes first, and then the most robust at the study's own radius."""
     weakest = panel.weakest
-    all_met = all(check.status == "met" for check in panel.checks)
+    statuses = {check.status for check in panel.checks}
     return (
-        all_met,
+        "failed" not in statuses,
+        statuses <= {"met"},
         not panel.checks,
         weakest is None,
         panel.eps != eps,
@@ -149,4 +150,6 @@ def _next_steps(run: Run, panel: Panel, result: CellResult, commands: Commands) 
     is_plain = source and not (model.get("weights") or model.get("args") or is_url(source) or is_onnx(source))
     # The folders of this machine mean nothing to the page's readers.
     trainable = (Path(source).name if Path(source).is_absolute() else source) if is_plain else None
-    return next_steps(panel, replace(commands, trainable=trainable), was_cut_short=not run.is_complete)
+    return next_steps(
+        panel, replace(commands, trainable=trainable, clean_images="clean-images"), was_cut_short=not run.is_complete
+    )

@@ -20,8 +20,8 @@ ATTACKERS = {
     "labels": Attacker("Sees the answers", "can send images, and read which class comes back"),
     "queries": Attacker("Sees the scores", "can also read how sure the model is"),
     "surrogate": Attacker("Has a similar model", "sees the scores, and owns another model for the task"),
-    "public_weights": Attacker("Has the weights", "has the model without its defences, and sends nothing first"),
-    "white_box": Attacker("Has everything", "has the model with its defences"),
+    "public_weights": Attacker("Has the weights", "has a copy of the model without its defences"),
+    "white_box": Attacker("Has everything", "has a copy of the model with its defences"),
 }
 
 
@@ -90,8 +90,10 @@ class Panel:
         who = weakest.attacker.called[0].lower() + weakest.attacker.called[1:]
         return f"{start} An attacker who {who}, and may {self.change}, leaves {weakest.share.value * 100:.0f}."
 
-    def marks(self, figure: str) -> list[float]:
-        return [check.requirement.least for check in self.checks if check.requirement.figure == figure]
+    def marks(self, bar: Bar) -> list[float]:
+        """The requirements that were checked on this very figure. A study checks clean accuracy on other images."""
+        own = [check for check in self.checks if check.requirement.figure == bar.figure]
+        return [check.requirement.least for check in own if check.share == bar.share]
 
 
 class NextStep(NamedTuple):
@@ -133,7 +135,3 @@ class Verdict:
         return (
             "Not met: a figure was not measured." if "not_measured" in statuses else "Not met: too few images to tell."
         )
-
-    @property
-    def scope(self) -> str:
-        return "larger changes, other kinds of change such as stickers or blur, and attacks yet to be invented"

@@ -37,17 +37,14 @@ class Decoy(Linear):
 
 
 def test_every_figure_is_the_known_optimum_for_a_quarter_of_the_audits_passes(problem):
-    case, counts = problem(40), []
-    for method in assess, audit:
-        module = Linear(case.w)
-        threats = ["labels", "queries", "public_weights", "white_box"]
-        found = method(case.model(module), case.x, case.y, eps=case.eps, threat_models=threats, seed=0, **QUICK)
-        counts.append(module.seen)
-        if method is assess:
-            assert found.passes == module.seen and found.clean_accuracy == 0.9 and found.met is None
-            for threat in threats:
-                assert (found[threat].held == case.is_robust[found.images]).all() and not found[threat].void
-    assert counts[0] < counts[1] / 4
+    case = problem(40)
+    module, audited = Linear(case.w), Linear(case.w)
+    result = run(case, case.model(module))
+    assert result.passes == module.seen and result.clean_accuracy == 0.9 and result.met is None
+    for threat in EVERYTHING:
+        assert (result[threat].held == case.is_robust[result.images]).all() and not result[threat].void
+    audit(case.model(audited), case.x, case.y, eps=case.eps, threat_models=["queries"], **QUICK)
+    assert module.seen < audited.seen / 4
 
 
 def test_a_random_model_is_scored_on_fresh_draws_and_agrees_with_the_audit():
@@ -136,7 +133,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_observes_the_model_and_tests_what_applies(problem, kind):
     case, (make, answers, threats) = problem(10), KINDS[kind]
-    result = run(case, make(case), max_queries=100)
+    result = run(case, make(case), max_queries=60, max_iter=2)
     assert (result.traits.answers, result.traits.is_random, list(result.threat_models)) == (answers, False, threats)
     assert {figure.robust_accuracy for figure in result.threat_models.values()} == {0.5}
     assert result.untested.keys() == {"surrogate", *EVERYTHING} - set(threats)

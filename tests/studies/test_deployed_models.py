@@ -17,6 +17,7 @@ def small(study, monkeypatch):
     return {**study, "defences": [], "eps": "16/255", "data": {**study["data"], "images": 4, "select": "any"}}
 
 
+@pytest.mark.slow
 def test_an_endpoint_is_a_model_whose_limit_and_changes_are_noticed(small, materials, tmp_path):
     pixels = np.load(materials / "images.npz")["x"]
     labels = (pixels.mean((1, 2, 3)) > 127.5).astype(int)
