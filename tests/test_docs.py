@@ -29,7 +29,7 @@ def example_models():
 
 
 @pytest.mark.parametrize(
-    "page", ["api", "attacks", "black-box", "transfer", "threat-models", "plug-ins", "hardening", "serving"]
+    "page", ["api", "assess", "attacks", "black-box", "transfer", "threat-models", "plug-ins", "hardening", "serving"]
 )
 def test_examples_run_on_the_example_models(page, example_models, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
