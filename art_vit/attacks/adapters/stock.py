@@ -89,7 +89,8 @@ STOCK: dict[str, dict[str, Declaration]] = {
         "Square": Declaration(("scores",), (math.inf, 2.0)),
         "SPSA": Declaration(("scores",)),
         "SparseFool JSMA": replace(_LEAST_L2, norms=()),
-        "OnePixel Pixle GN VANILA": Declaration(("scores",), (), has_radius=False),
+        "OnePixel Pixle": Declaration(("scores",), (), has_radius=False),
+        "GN VANILA": Declaration(("labels",), has_radius=False),
     },
 }
 _BY_CLASS = {
