@@ -39,6 +39,17 @@ def test_examples_run_on_the_example_models(page, example_models, tmp_path, monk
     assert blocks and (names["cnn"].predict(names["x"]).argmax(1) == names["y"]).mean() > 0.7
 
 
+def test_the_tutorial_shows_what_it_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    names = {}
+    exec("\n".join(examples("docs/tutorial.md")), names)
+    plain, noisy, hardened = (names[name]["white_box"].robust_accuracy for name in ("plain", "noisy", "hardened"))
+    print(names["plain"], names["noisy"], names["hardened"])
+    assert plain < 0.4 < names["plain"].clean_accuracy and abs(noisy - plain) < 0.1 < hardened - plain
+    assert names["hardened"].met and (tmp_path / "verdict/index.html").is_file()
+
+
 def save_images(folder, pixels):
     folder.mkdir(parents=True)
     for index, image in enumerate(pixels):
