@@ -15,13 +15,13 @@ from common import ClassTokenOnly, hardware, labelled_images, print_row
 from joblib import Memory
 
 from art_vit import VisionClassifier, evaluate, finetune
+from art_vit.attacks.gradient.rival_descent import RivalDescent
 from art_vit.defences import ModelDefence
 from art_vit.defences.building import range_of
 from art_vit.evaluation import Evaluation, EvaluationWarning, attackers_of, judge, paired_p_value
 from art_vit.evaluation.strength import clean_accuracy
 from art_vit.models import load_pretrained
 from art_vit.studies.names import defence_kind, make_defence, split_defences
-from art_vit.training.watch_attack import RivalDescent
 
 EPS, COSTS, RADII = 8 / 255, (3, 1, 10), (0, 1, 2, 4)
 MOVES = "Shift:2+Mirror"

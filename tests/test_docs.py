@@ -45,7 +45,6 @@ def test_the_tutorial_shows_what_it_says(tmp_path, monkeypatch):
     names = {}
     exec("\n".join(examples("docs/tutorial.md")), names)
     plain, noisy, hardened = (names[name]["white_box"].robust_accuracy for name in ("plain", "noisy", "hardened"))
-    print(names["plain"], names["noisy"], names["hardened"])
     assert plain < 0.4 < names["plain"].clean_accuracy and abs(noisy - plain) < 0.1 < hardened - plain
     assert names["hardened"].met and (tmp_path / "verdict/index.html").is_file()
 

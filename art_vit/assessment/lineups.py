@@ -15,7 +15,7 @@ from art_vit.attacks import QueryAttack
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.estimators import Ensemble, GradientAveraging
 from art_vit.estimators.interface import Classifier
-from art_vit.evaluation.attackers import PLAIN_SQUARE, attackers_of, without_defences
+from art_vit.evaluation.attackers import PLAIN_SQUARE, RIVALS, attackers_of, without_defences
 
 # For each threat model, those whose examples its attacker could make too.
 INCLUDED = {
@@ -33,7 +33,7 @@ _LEADS = {
     "queries": ((PLAIN_SQUARE, "ScoreRegression"), ("ScoreRegression",)),
     "surrogate": (("BalancedSAGA", "PGD", "GFCS"), ("BalancedSAGA", "PGD", "GFCS")),
     "public_weights": (("BalancedSAGA", "PGD"), ("BalancedSAGA", "PGD")),
-    "white_box": (("BalancedSAGA", "PGD", "APGD-CE", "APGD-DLR"), ("BalancedSAGA",)),
+    "white_box": (("BalancedSAGA", RIVALS, "PGD", "APGD-CE", "APGD-DLR"), ("BalancedSAGA",)),
 }
 # These differ from a lead only in ways that matter on the other kind of model.
 _POINTLESS = (

@@ -25,8 +25,8 @@ STOPS = {
     "minutes": "It stopped at its limit of minutes.",
     "dry_run": "This was a dry run.",
 }
-# Of all images. One that falls to queries alone may be a gradient attack's bad luck.
-_MISLED_SHARE = 0.03
+# Of all images. A few that fall to queries alone may be a gradient attack's bad luck, even on a healthy model.
+_MISLED_SHARE, _LEAST_MISLED = 0.03, 3
 
 
 @dataclass
@@ -167,7 +167,7 @@ def _is_constant(answers: np.ndarray, labels: np.ndarray, traits: Traits, has_fa
 
 
 def _misled(misled: np.ndarray, held: np.ndarray) -> list[str]:
-    if misled.sum() < max(2, _MISLED_SHARE * len(misled)) or held.mean() < 0.01:
+    if misled.sum() < max(_LEAST_MISLED, _MISLED_SHARE * len(misled)) or held.mean() < 0.01:
         return []
     return [
         f"Queries alone broke {misled.sum()} images that had withstood the gradient attacks, so the gradients mislead, "

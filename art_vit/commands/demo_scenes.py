@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -73,7 +74,7 @@ def photograph_scene(data: str | None, count: int, precision: str, device: str |
 def digit_scene(count: int, precision: str, device: str | None) -> Scene:
     digits = import_extra("sklearn.datasets", "demo").load_digits()
     x, y = (digits.images[:, None] / 16).astype(np.float32), digits.target
-    shapes = {
+    shapes: dict[str, dict[str, Any]] = {
         "vit_tiny_patch16_224": {"img_size": 8, "patch_size": 2, "embed_dim": 48, "depth": 2, "num_heads": 3},
         "resnet56_cifar": {"depth": 8},
     }

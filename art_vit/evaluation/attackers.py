@@ -10,6 +10,7 @@ from art.estimators.classification import PyTorchClassifier
 
 from art_vit import attacks
 from art_vit.attacks.base import check_norm
+from art_vit.attacks.gradient.rival_descent import RivalDescent
 from art_vit.attacks.transfer.transfer_attack import Surrogates
 from art_vit.checks import check_choice, check_count, check_number
 from art_vit.defences import AAA
@@ -17,7 +18,7 @@ from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import Ensemble
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.interface import Classifier
-from art_vit.estimators.surrogates import GradientAveraging
+from art_vit.estimators.surrogates import GradientAveraging, wrapped
 from art_vit.estimators.views import Answers, as_tensor_classifier
 
 ALL_THREAT_MODELS = {
@@ -29,6 +30,8 @@ ALL_THREAT_MODELS = {
 }
 DEFAULT_THREAT_MODELS = ("queries", "public_weights", "white_box")
 PLAIN_SQUARE = "Square"
+_NB_RIVALS = 4
+RIVALS = f"PGD towards each of {_NB_RIVALS} wrong classes"
 # Far enough past the boundary that no draw of a defence undoes it.
 _PUSH_ON = 10.0
 
@@ -149,6 +152,10 @@ def _white_box_attackers(estimator: Classifier, steps: int, nb_gradients: int, s
     found = _gradient_attackers(estimator, averaged, steps, nb_gradients, settings)
     if settings["targeted"]:
         return {**found, "APGD-CE": attacks.white_box("APGD", averaged, max_iter=steps, **settings)}
+    is_single = not any(isinstance(part, Ensemble) for part in [estimator, *wrapped(estimator)])
+    if is_single and averaged is estimator and real_classes(estimator) >= 3:
+        shared = {"max_iter": steps, "batch_size": settings["batch_size"]}
+        found[RIVALS] = RivalDescent(estimator, settings["eps"], settings["norm"], _NB_RIVALS, **shared)
     options = {**settings, "steps": steps, "eot_iter": 1 if averaged is estimator else nb_gradients}
     options["norm"] = "Linf" if settings["norm"] == math.inf else "L2"
     for loss in ("ce", "dlr") if real_classes(estimator) >= 3 else ("ce",):
@@ -171,7 +178,7 @@ def _averaged(model: PyTorchClassifier, nb_gradients: int) -> PyTorchClassifier:
 
 def _aaa_period(estimator: Classifier) -> float | None:
     parts = estimator.members if isinstance(estimator, Ensemble) else [estimator]
-    steps = [step for part in parts for step in part.postprocessing_defences or []]
+    steps = [step for part in parts for step in getattr(part, "postprocessing_defences", None) or []]
     return next((step.period for step in steps if isinstance(step, AAA)), None)
 
 

@@ -18,6 +18,8 @@ from art_vit.models.sites import Site
 # The parts that the two classes below know of. A block with any other is left as it is.
 _BLOCK_PARTS = {"norm1", "attn", "ls1", "drop_path1", "norm2", "mlp", "ls2", "drop_path2"}
 _ATTENTION_PARTS = {"qkv", "q_norm", "k_norm", "attn_drop", "norm", "proj", "proj_drop"}
+_TOKENWISE = {"Block", "Attention", "Mlp", "GluMlp", "SwiGLU", "LayerScale", "DropPath", "LayerNorm", "RmsNorm"}
+_TOKENWISE |= {"GELU", "GELUTanh", "QuickGELU", "SiLU", "ReLU", "Linear", "Identity", "Dropout"}
 
 _allowed: ContextVar[bool] = ContextVar("art_vit_skips_unread_tokens", default=False)
 
@@ -95,10 +97,8 @@ def _bare(module: nn.Module) -> Any:
 
 def _acts_on_each_token(module: nn.Module) -> bool:
     """Only layers that are known not to mix tokens, other than the attention itself."""
-    known = ("Mlp", "GluMlp", "SwiGLU", "LayerScale", "DropPath", "LayerNorm", "RmsNorm", "GELU", "GELUTanh")
-    known += ("QuickGELU", "SiLU", "ReLU", "Linear", "Identity", "Dropout", "Block", "Attention")
     is_stock = type(module).__module__.startswith(("torch.nn.", "timm."))
-    return isinstance(module, Site) or (is_stock and type(module).__name__ in known)
+    return isinstance(module, Site) or (is_stock and type(module).__name__ in _TOKENWISE)
 
 
 def _is_watched_or_training(module: nn.Module) -> bool:

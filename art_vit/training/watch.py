@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from art_vit.attacks.gradient.rival_descent import RivalDescent
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.evaluation import Evaluation, EvaluationWarning, evaluate
 from art_vit.evaluation.results import radius_text
 from art_vit.training.checkpoints import Weights, copied_weights
-from art_vit.training.watch_attack import RivalDescent
 
 
 class Effort(NamedTuple):

@@ -183,3 +183,15 @@ def test_bad_settings_are_refused_before_any_query(settings, message):
     with pytest.raises(ValueError, match=message):
         audit(model, images(2, (1, 4, 4)), np.zeros(2, int), eps=0.1, **settings)
     assert model.model.plain.seen == 0
+
+
+def test_white_box_reaches_a_class_that_is_not_second_on_the_clean_image():
+    """Class 1 is close but out of reach, and draws every untargeted loss away from class 3, which is in reach."""
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, 4))
+    slopes = torch.tensor([0.0, 0.5, 0.0, -200.0])
+    model[1].weight.data, model[1].bias.data = slopes[:, None].repeat(1, 16) / 16, torch.tensor([0, -0.1, -30, -19.0])
+    model[1].bias.data -= slopes / 2
+    x, y = np.full((4, 1, 4, 4), 0.5, np.float32), np.zeros(4, int)
+    result = audit(wrap(model, (1, 4, 4), 4), x, y, eps=0.1, threat_models=["white_box"], seed=0, verbose=False)
+    assert result["white_box"].attacks["BalancedSAGA"].robust_accuracy == 1
+    assert result["white_box"].worst_case.robust_accuracy == 0

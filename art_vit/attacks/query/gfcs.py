@@ -171,7 +171,8 @@ class GFCS(ScoreAttack):
     def _transferred(self, search: GuidedSearch, ids: Tensor) -> Tensor:
         models = self._models()
         axis = 1 if models[0].channels_first else 3
-        x, mask = (t if t is None else t[ids].movedim(1, axis).numpy(force=True) for t in (search.clean, search.mask))
+        x = search.clean[ids].movedim(1, axis).numpy(force=True)
+        mask = None if search.mask is None else search.mask[ids].movedim(1, axis).numpy(force=True)
         shared = {name: getattr(self, name) for name in ("norm", "nb_copies", "targeted", "batch_size")}
         attack = MEF(models, search.eps, self.transfer_steps, seed=int(search.integers(2**31)), verbose=False, **shared)
         x_adv = attack.generate(x, search.labels[ids].numpy(force=True), mask=mask)

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from art_vit.estimators.views import Answers, as_tensor_classifier
 from art_vit.progress import progress
 from art_vit.randomness import RandomStream
 
-Surrogates = PyTorchClassifier | Sequence[PyTorchClassifier]
+Surrogates: TypeAlias = PyTorchClassifier | Sequence[PyTorchClassifier]
 
 
 def single_models(estimator: PyTorchClassifier) -> list[PyTorchClassifier]:

@@ -1,4 +1,4 @@
-"""The attack on the held-out images."""
+"""A short attack on one model that also tries the wrong classes behind the best one."""
 
 import math
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
 from art_vit.attacks.declaration import Cost
 from art_vit.attacks.geometry import per_image, project, steepest
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
-from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.scores import margins
 
 
@@ -28,7 +28,7 @@ class RivalDescent(EnsembleAttack):
         cost=lambda attack: Cost(gradients=attack.max_iter * attack.nb_runs),
     )
 
-    def __init__(self, estimator: VisionClassifier, eps: float, norm: float, nb_runs: int, **kwargs: Any) -> None:
+    def __init__(self, estimator: PyTorchClassifier, eps: float, norm: float, nb_runs: int, **kwargs: Any) -> None:
         self.norm, self.nb_runs = norm, min(nb_runs, estimator.nb_classes - 1)
         super().__init__(estimator, eps, verbose=False, **kwargs)
 
