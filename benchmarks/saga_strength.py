@@ -17,10 +17,14 @@ class AllFooled(Exception):
 
 
 class UntilFooled(BalancedSAGA):
-    """BalancedSAGA keeps its best point, so stopping at one that fools all members saves time and changes no count."""
+    """BalancedSAGA keeps its best point, so it may as well stop at one that fools all members."""
 
     def _balanced(self, log_weights: Tensor, member_margins: Tensor, gradients: Tensor, size: float, x: Tensor, moved):
-        if (member_margins < -1e-3).all():
+        # Half precision misreads a margin by tenths, so a verdict has to confirm it.
+        if (member_margins < 0).all() and all(
+            (Answers(member).labels(x.numpy(force=True), len(x)) != self.labels).all()
+            for member in self.member_estimators()
+        ):
             raise AllFooled(x.numpy(force=True))
         return super()._balanced(log_weights, member_margins, gradients, size, x, moved)
 
@@ -29,6 +33,7 @@ class UntilFooled(BalancedSAGA):
         return np.concatenate([self._examples(x[rows], y[rows]) for rows in batches])
 
     def _examples(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        self.labels = y
         try:
             return super().generate(x, y)
         except AllFooled as stop:
