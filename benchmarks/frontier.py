@@ -23,8 +23,8 @@ from art_vit.evaluation.strength import clean_accuracy
 from art_vit.models import load_pretrained
 from art_vit.studies.names import defence_kind, make_defence, split_defences
 
-EPS, COSTS, RADII = 8 / 255, (3, 1, 10), (0, 1, 2, 4)
-MOVES = "Shift:2+Mirror"
+EPS, MOVES = 8 / 255, "Shift:2+Mirror"
+RADII = {"none": (0, 1, 2, 4), MOVES: (0, 1, 2, 4, 8)}
 GU = ("PRPerm", "PRDrop", "PAttnPert", "PNI", "SND", "R&P")
 GU_TRAINED = {"SND": 0.1, "PAttnPert": 0.5}
 # A radius that changes nothing, so that the reference gets the optimizer and the loss of all the others.
@@ -131,55 +131,60 @@ def attacked(recipe: Recipe, count: int, queries: int, steps: int, gradients: in
     return results
 
 
-def report(label: str, recipe: Recipe, effort: int = 1) -> dict[str, Evaluation]:
-    results = attacked(recipe, arguments.images, effort * arguments.queries, 20 * min(effort, 2), 8 * min(effort, 2))
+def report(label: str, recipe: Recipe, harder: bool = False) -> dict[str, Evaluation]:
+    effort = (4 * arguments.queries, 40, 16) if harder else (arguments.queries, 20, 8)
+    results = attacked(recipe, arguments.images, *effort)
     costs = (f"{cost(recipe, half):.1f}" for half in HALVES)
     robust = (result.shares["robust_accuracy"] for result in results.values())
-    print_row(label, recipe, f"{clean(recipe, 'scoring'):.1%}", *costs, *robust)
+    print_row(
+        label, recipe, f"{clean(recipe, 'scoring'):.1%}", *costs, f"{results['labels'].clean_accuracy:.1%}", *robust
+    )
     return results
 
 
-def largest_radius(defences: str, points: float) -> Recipe | None:
-    fitting = [recipe for radius in RADII if cost(recipe := Recipe(radius, defences, defences)) <= points]
-    return fitting[-1] if fitting else None
+def hardened(defences: str, points: float) -> Recipe:
+    """The largest radius that the cost allows. If none does, the cheapest; its row shows that it costs more."""
+    recipes = [Recipe(radius, defences, defences) for radius in RADII[defences] if radius]
+    return [min(recipes, key=cost), *(recipe for recipe in recipes if cost(recipe) <= points)][-1]
 
 
-def gu_candidates(points: float) -> dict[tuple[str, bool], Recipe]:
-    found = {(name, False): strongest(Recipe(), name, points) for name in GU}
-    for name, strength in GU_TRAINED.items():
-        found[name, True] = strongest(Recipe(0, f"{name}:{strength}"), name, points, least=strength / 2)
-    return {key: recipe for key, recipe in found.items() if recipe is not None}
+def of_gu(name: str, is_trained: bool, points: float) -> Recipe | None:
+    if is_trained:
+        return strongest(Recipe(0, f"{name}:{GU_TRAINED[name]}"), name, points, least=GU_TRAINED[name] / 2)
+    return strongest(Recipe(), name, points)
+
+
+def compare(points: float) -> None:
+    gu = next(recipe for kind in ranking if (recipe := of_gu(*kind, points)))
+    theirs, ours = report(f"{points}: Gu et al.", gu), report(f"{points}: moves", hardened(MOVES, points))
+    p = paired_p_value(ours["queries"].held, theirs["queries"].held)
+    print(f"Those two under queries, paired: p = {p:.2g}")
+    report(f"{points}: hardened", hardened("none", points))
 
 
 print(f"L∞ 8/255, {arguments.images} images, {arguments.queries} queries an attack; {hardware(start.device)}")
 print(f"The starting model gets {clean_accuracy(start, *HALVES['scoring']).value:.1%} of the scoring half right.")
 print_row("Weights", "Cost on the choosing half", "On the scoring half")
-for recipe in *(Recipe(radius, moves, moves) for moves in ("none", MOVES) for radius in RADII), Recipe(0, MOVES):
+for recipe in *(Recipe(radius, moves, moves) for moves in RADII for radius in RADII[moves]), Recipe(0, MOVES):
     print_row(recipe, *(f"{cost(recipe, half):.1f}" for half in HALVES))
 
 print_row("Gu et al.'s defences at 3 points", "Left by ScoreRegression on the choosing half")
 left = {}
-for key, recipe in gu_candidates(3).items():
-    left[key] = left_by_regression(recipe, 128, arguments.queries)
-    print_row(recipe, f"{left[key]:.1%}")
-ranking = sorted(left, key=left.get, reverse=True)
+for kind in *((name, False) for name in GU), *((name, True) for name in GU_TRAINED):
+    if candidate := of_gu(*kind, 3):
+        left[kind] = left_by_regression(candidate, 128, arguments.queries)
+        print_row(candidate, f"{left[kind]:.1%}")
+ranking = sorted(left, key=left.__getitem__, reverse=True)
 
-print_row("Kind", "Recipe", "Clean", "Cost on the choosing half", "On the scoring half", *ATTACKS)
+print_row("Kind", "Recipe", "Clean", "Cost on the choosing half", "On the scoring half", "No attack", *ATTACKS)
+for points in 3, 10, 1:
+    compare(points)
+if noisy := strongest(hardened("none", 3), ranking[0][0], 3):
+    report("3: hardened, and Gu et al.", noisy)
+best = hardened(MOVES, 3)
+report("3: moves, with four times the queries and gradients", best, harder=True)
+for recipe in best, best._replace(served_with=f"{MOVES}+AAA"):
+    share = left_by_regression(recipe, 128, arguments.queries)
+    print(f"On the choosing half, ScoreRegression leaves {share:.1%} of: {recipe}.")
 report("The reference", Recipe())
-for points in COSTS:
-    candidates = gu_candidates(points)
-    gu, ours = next(candidates[key] for key in ranking if key in candidates), largest_radius(MOVES, points)
-    baseline, hardened = report(f"{points}: Gu et al.", gu), largest_radius("none", points)
-    if hardened is not None and hardened.radius:
-        report(f"{points}: hardened", hardened)
-        if noisy := strongest(hardened, ranking[0][0], points):
-            report(f"{points}: hardened, and Gu et al.", noisy)
-    if ours is not None:
-        results = report(f"{points}: hardened with moves", ours)
-        p = paired_p_value(results["queries"].held, baseline["queries"].held)
-        print(f"Paired with Gu et al. under queries, p = {p:.2g}")
-
-if best := largest_radius(MOVES, 3):
-    report("3: the same, with five times the queries and four times the gradients", best, effort=5)
-    report("3: the same, with AAA", best._replace(served_with=f"{MOVES}+AAA"))
 report("The moves, without training for them", Recipe(served_with=MOVES))
