@@ -131,14 +131,12 @@ def attacked(recipe: Recipe, count: int, queries: int, steps: int, gradients: in
     return results
 
 
-def report(label: str, recipe: Recipe, harder: bool = False) -> dict[str, Evaluation]:
-    effort = (4 * arguments.queries, 40, 16) if harder else (arguments.queries, 20, 8)
-    results = attacked(recipe, arguments.images, *effort)
+def report(label: str, recipe: Recipe) -> dict[str, Evaluation]:
+    results = attacked(recipe, arguments.images, arguments.queries, 20, 8)
     costs = (f"{cost(recipe, half):.1f}" for half in HALVES)
     robust = (result.shares["robust_accuracy"] for result in results.values())
-    print_row(
-        label, recipe, f"{clean(recipe, 'scoring'):.1%}", *costs, f"{results['labels'].clean_accuracy:.1%}", *robust
-    )
+    unattacked = f"{results['labels'].clean_accuracy:.1%}"
+    print_row(label, recipe, f"{clean(recipe, 'scoring'):.1%}", *costs, unattacked, *robust)
     return results
 
 
@@ -159,7 +157,6 @@ def compare(points: float) -> None:
     theirs, ours = report(f"{points}: Gu et al.", gu), report(f"{points}: moves", hardened(MOVES, points))
     p = paired_p_value(ours["queries"].held, theirs["queries"].held)
     print(f"Those two under queries, paired: p = {p:.2g}")
-    report(f"{points}: hardened", hardened("none", points))
 
 
 print(f"L∞ 8/255, {arguments.images} images, {arguments.queries} queries an attack; {hardware(start.device)}")
@@ -179,12 +176,15 @@ ranking = sorted(left, key=left.__getitem__, reverse=True)
 print_row("Kind", "Recipe", "Clean", "Cost on the choosing half", "On the scoring half", "No attack", *ATTACKS)
 for points in 3, 10, 1:
     compare(points)
+report("3: hardened", hardened("none", 3))
+best, few = hardened(MOVES, 3), min(64, arguments.images)
+usual = attacked(best, arguments.images, arguments.queries, 20, 8)
+for threat, harder in attacked(best, few, 4 * arguments.queries, 40, 16).items():
+    before, after = usual[threat].held[:few].mean(), harder.shares["robust_accuracy"]
+    print(f"The moves at 3 points on {few} images, {threat}: {before:.1%}; at 4× the effort, {after}.", flush=True)
 if noisy := strongest(hardened("none", 3), ranking[0][0], 3):
     report("3: hardened, and Gu et al.", noisy)
-best = hardened(MOVES, 3)
-report("3: moves, with four times the queries and gradients", best, harder=True)
 for recipe in best, best._replace(served_with=f"{MOVES}+AAA"):
     share = left_by_regression(recipe, 128, arguments.queries)
-    print(f"On the choosing half, ScoreRegression leaves {share:.1%} of: {recipe}.")
-report("The reference", Recipe())
-report("The moves, without training for them", Recipe(served_with=MOVES))
+    print(f"On the choosing half, ScoreRegression leaves {share:.1%} of: {recipe}.", flush=True)
+report("10: hardened", hardened("none", 10))
