@@ -177,11 +177,11 @@ print_row("Kind", "Recipe", "Clean", "Cost on the choosing half", "On the scorin
 for points in 3, 10, 1:
     compare(points)
 report("3: hardened", hardened("none", 3))
-best, few = hardened(MOVES, 3), min(64, arguments.images)
+best, few = hardened(MOVES, 10), min(64, arguments.images)
 usual = attacked(best, arguments.images, arguments.queries, 20, 8)
 for threat, harder in attacked(best, few, 4 * arguments.queries, 40, 16).items():
     before, after = usual[threat].held[:few].mean(), harder.shares["robust_accuracy"]
-    print(f"The moves at 3 points on {few} images, {threat}: {before:.1%}; at 4× the effort, {after}.", flush=True)
+    print(f"The best recipe on {few} images, {threat}: {before:.1%}; at 4× the effort, {after}.", flush=True)
 if noisy := strongest(hardened("none", 3), ranking[0][0], 3):
     report("3: hardened, and Gu et al.", noisy)
 for recipe in best, best._replace(served_with=f"{MOVES}+AAA"):
