@@ -119,3 +119,21 @@ def test_names_stay_text_in_every_file(problem, tmp_path):
     )
     assert r"\<b\>a\|b\</b\>" in (tmp_path / "summary.md").read_text(encoding="utf-8")
     assert verdict(tmp_path)["results"][0]["model"] == name
+
+
+def test_an_inference_server_tells_its_own_size_and_number_of_classes(problem, tmp_path):
+    case = problem(4, wrong=0)
+    np.savez(tmp_path / "images.npz", x=case.x, y=case.y)
+
+    def answer(request):
+        tensor = {"name": "x", "datatype": "FP32"}
+        if request.method == "GET":
+            return {"inputs": [{**tensor, "shape": [-1, 1, 4, 4]}], "outputs": [{**tensor, "shape": [-1, 2]}]}
+        scores = case.model().predict(np.float32(json.loads(request.body)["inputs"][0]["data"]).reshape(-1, 1, 4, 4))
+        return {"outputs": [{**tensor, "shape": list(scores.shape), "data": scores.ravel().tolist()}]}
+
+    with serving(answer) as server:
+        options = ["--data", tmp_path / "images.npz", "--queries", 12, "--out", tmp_path / "out"]
+        assert invoke("assess", f"{server.url}/v2/models/m", *options).exit_code == 0
+    found = verdict(tmp_path / "out")
+    assert found["calls"] == len(server.requests) and found["results"][0]["figures"]["queries"]["value"] == 0.5
