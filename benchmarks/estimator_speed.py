@@ -18,13 +18,16 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--vit", default=VIT)
 parser.add_argument("--cnn", default=CNN)
 parser.add_argument("--batch-size", type=int, help="by default 256 on a GPU, else 2")
+parser.add_argument("--precision", default="auto")
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--rounds", type=int, default=7)
 tasks = ["predict", "loss_gradient", "PGD step", "ViT and CNN step", "transfer", "FMN"]
 parser.add_argument("--tasks", nargs="+", choices=tasks)
 arguments = parser.parse_args()
 
-vit, cnn = (VisionClassifier.from_pretrained(name) for name in (arguments.vit, arguments.cnn))
+vit, cnn = (
+    VisionClassifier.from_pretrained(name, precision=arguments.precision) for name in (arguments.vit, arguments.cnn)
+)
 size, steps = arguments.batch_size or (256 if vit.device.type == "cuda" else 2), arguments.steps
 x = np.random.default_rng(0).random((size, *vit.input_shape), np.float32)
 y = np.eye(vit.nb_classes, dtype=np.float32)[np.zeros(size, int)]
