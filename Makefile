@@ -32,6 +32,7 @@ lint: .venv/.dev
 	touch $@
 
 # A real server for the tests of deployed models. Its pins conflict with ours, so it has an environment of its own.
-.venv/mlserver/bin/mlserver: | .venv/.dev
+.venv/mlserver/bin/mlserver: tests/remote/mlserver.txt | .venv/.dev
 	$(PYTHON) -m venv .venv/mlserver
-	.venv/mlserver/bin/pip install --quiet mlserver==1.7.1
+	.venv/mlserver/bin/pip install --quiet --requirement $<
+	touch $@
