@@ -1,4 +1,5 @@
 import re
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 from PIL import Image
 from tiny import enliven, images, tiny_vit, wrap
 from torch import nn
+from typer.testing import CliRunner
 
+from art_vit.cli import app
 from art_vit.defences import AttentionPerturbation, PatchDrop, PatchPermutation
 from art_vit.models import Pretrained
 
@@ -41,12 +44,14 @@ def test_examples_run_on_the_example_models(page, example_models, tmp_path, monk
 
 def test_the_tutorial_shows_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
     names = {}
     exec("\n".join(examples("docs/tutorial.md")), names)
     plain, noisy, hardened = (names[name]["white_box"].robust_accuracy for name in ("plain", "noisy", "hardened"))
     assert plain < 0.4 < names["plain"].clean_accuracy and abs(noisy - plain) < 0.1 < hardened - plain
     assert names["hardened"].met and (tmp_path / "verdict/index.html").is_file()
+    command = re.search(r"^art-vit (.*digits.npz.*)", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.M)
+    assert CliRunner().invoke(app, shlex.split(command[1])).exit_code == 0
+    assert (tmp_path / "runs/digits/index.html").is_file()
 
 
 def save_images(folder, pixels):

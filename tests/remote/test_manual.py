@@ -10,7 +10,7 @@ from tiny import SHAPE, tiny_cnn
 from art_vit import VisionClassifier
 
 PAGE = (Path(__file__).parents[2] / "docs/deployed-models.md").read_text(encoding="utf-8")
-ENDPOINT_EXAMPLE, ONNX_EXAMPLE = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+ENDPOINT_EXAMPLE, FUNCTION_EXAMPLE, ONNX_EXAMPLE = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -21,6 +21,8 @@ def test_the_endpoint_example(serve, monkeypatch):
     exec(ENDPOINT_EXAMPLE, names)
     assert (names["result"].clean_accuracy, names["result"].robust_accuracy) == (1, 0)
     assert names["model"].calls == len(server.requests)
+    exec(FUNCTION_EXAMPLE, names)
+    assert (names["result"].clean_accuracy, names["result"]["labels"].robust_accuracy) == (1, 0)
 
 
 def test_the_onnx_example(tmp_path, monkeypatch):
