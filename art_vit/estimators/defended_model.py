@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from art_vit.defences import ModelDefence, PatchDrop
+from art_vit.estimators.chunks import Chunks
 from art_vit.estimators.gradients import wants_weight_gradients
 from art_vit.estimators.meter import count_passes
 from art_vit.estimators.precision import current_dtype, with_scaled_gradients
 from art_vit.estimators.runner import Runner, weight_dtype
 from art_vit.estimators.single_score import SingleScore
 from art_vit.models.attention import AttentionRecorder
+from art_vit.models.last_block import may_have_unread_tokens, skipping_is_allowed
 from art_vit.models.rollout import attention_rollout
 from art_vit.models.switches import without_compiling
 from art_vit.models.twin import Mode, lock_of
@@ -38,6 +40,7 @@ class DefendedModel(nn.Module):
     plain: nn.Module
     # Whether a single score for two classes leaves the module as two logits.
     pairs_single_score = False
+    _chunks: Chunks
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class DefendedModel(nn.Module):
         self.training = False
         self.single_score = SingleScore()
         self._streams = [RandomStream(seed, "defence", type(d).__name__, i) for i, d in enumerate(defences)]
-        self._runners: dict[tuple[torch.dtype, bool], Runner] = {}
+        self._runners: dict[tuple[torch.dtype, bool, bool], Runner] = {}
         self._built_from: list[object] = []
 
     @property
@@ -92,9 +95,25 @@ class DefendedModel(nn.Module):
             if mode.weight_gradients or mode.layers:
                 return self._run(self._runner(weight_dtype(self.plain)), x, mode, None)
             options = self.compile_options
-            if self.cuda_graphs and not (torch.is_grad_enabled() and x.requires_grad):
+            is_tracked = torch.is_grad_enabled() and x.requires_grad
+            if self.cuda_graphs and not is_tracked:
                 options = {**(options or {}), "mode": "reduce-overhead"}
-            return self._run(self._runner(current_dtype(self.precision)), x, mode, options)
+            dtype = current_dtype(self.precision)
+            if not self._allows_shortcuts(x):
+                return self._run(self._runner(dtype), x, mode, options, skips=skipping_is_allowed())
+            skips = (is_tracked or skipping_is_allowed()) and may_have_unread_tokens(self.plain)
+            chunk_size = self._chunks.size(x, dtype) if self.device.type == "cpu" else None
+            return self._run(self._runner(dtype, twinned=skips), x, mode, options, chunk_size=chunk_size, skips=skips)
+
+    def is_large(self, image_shape: tuple[int, ...]) -> bool:
+        with lock_of(self.plain):
+            self._notice_changes()
+            return self._chunks.is_large(image_shape)
+
+    def _allows_shortcuts(self, x: Tensor) -> bool:
+        # A user's own defence may draw once for a whole batch.
+        has_known_defences = all(type(defence).__module__.startswith("art_vit.") for defence in self.defences)
+        return has_known_defences and self._chunks.allow_shortcuts(x)
 
     def with_rollout(self, x: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """The logits, and the attention rollout (B, 1, *size) of the same pass."""
@@ -124,14 +143,26 @@ class DefendedModel(nn.Module):
         # What a pass builds or caches in `inference_mode` could never enter a later gradient.
         records = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         with lock_of(self.plain), torch.inference_mode(False), torch.set_grad_enabled(records):
+            self._notice_changes()
             yield
 
-    def _run(self, runner: Runner, x: Tensor, mode: Mode, compile_options: Mapping[str, Any] | None) -> Tensor:
+    def _run(
+        self,
+        runner: Runner,
+        x: Tensor,
+        mode: Mode,
+        compile_options: Mapping[str, Any] | None,
+        *,
+        chunk_size: int | None = None,
+        skips: bool = False,
+    ) -> Tensor:
         count_passes(x.shape[0])
         kind = self.single_score.is_probability
         observed = self.nb_classes == 2 and len(x) > 0 and (kind is None or (kind and compile_options is None))
+        if observed:
+            compile_options = chunk_size = None
         run: Callable[[Tensor], Tensor] = partial(
-            runner, mode=mode, compile_options=None if observed else compile_options
+            runner, mode=mode, compile_options=compile_options, chunk_size=chunk_size, skips=skips
         )
         if runner.dtype == torch.float16 and torch.is_grad_enabled() and x.requires_grad and not mode.weight_gradients:
             run = partial(with_scaled_gradients, run)
@@ -148,16 +179,20 @@ class DefendedModel(nn.Module):
             )
         return logits
 
-    def _runner(self, dtype: torch.dtype, opened: bool = False) -> Runner:
+    def _notice_changes(self) -> None:
         # A twin shares weights but not structure, and the user may have swapped a layer since.
         structure = [*self.plain.modules(), weight_dtype(self.plain)]
         if structure != self._built_from:
-            self._runners, self._built_from = {}, structure
-        key = dtype, opened or bool(self.defences)
+            self._runners, self._built_from, self._chunks = {}, structure, Chunks(self.plain)
+
+    def _runner(self, dtype: torch.dtype, opened: bool = False, twinned: bool = False) -> Runner:
+        is_opened = opened or bool(self.defences)
+        twinned = twinned and not is_opened and dtype == weight_dtype(self.plain)
+        key = dtype, is_opened, twinned
         if key not in self._runners:
             generators = [partial(stream.generator, self.device) for stream in self._streams]
             defences = list(zip(self.defences, generators, strict=True))
-            self._runners[key] = Runner(self.plain, defences, dtype, self.nb_classes, opened)
+            self._runners[key] = Runner(self.plain, defences, dtype, self.nb_classes, opened, twinned)
         return self._runners[key]
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
@@ -182,7 +217,7 @@ class DefendedModel(nn.Module):
         return super().__getattr__(name) if name.startswith("_") or name == "plain" else getattr(self.plain, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_runners": {}, "_built_from": [], "_thread": None}
+        return {**super().__getstate__(), "_runners": {}, "_built_from": [], "_chunks": None, "_thread": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"single_score": SingleScore(), **state, "_thread": _ThreadsMode()})

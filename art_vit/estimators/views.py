@@ -96,6 +96,11 @@ class Answers:
         return self._view is not None
 
     @property
+    def is_large_and_defended(self) -> bool:
+        view = self._view
+        return isinstance(view, VisionClassifier) and bool(view.defences) and view.model.is_large(view.input_shape)
+
+    @property
     def is_deterministic(self) -> bool:
         """False for a black box, unless it says otherwise itself: its calls may be counted or paid for."""
         return bool(getattr(self._view or self._estimator, "is_deterministic", False))

@@ -34,6 +34,15 @@ def skipping_unread_tokens(allowed: bool = True) -> Iterator[None]:
         _allowed.reset(token)
 
 
+def skipping_is_allowed() -> bool:
+    return _allowed.get() and not torch.is_grad_enabled()
+
+
+def may_have_unread_tokens(model: nn.Module) -> bool:
+    """Only timm's own ViT and DeiT are known. A subclass or a wrapper may read any token."""
+    return type(model) in (VisionTransformer, VisionTransformerDistilled)
+
+
 class _PrefixAttention(Attention):
     def forward(self, x: Tensor, *args: Any, nb_queries: int | None = None, **kwargs: Any) -> Tensor:
         if nb_queries is None:
@@ -63,8 +72,10 @@ class LastBlock:
         self._twin = twin
         self._found: tuple[Any, list[nn.Module]] | None = None
 
-    def prepare_pass(self) -> None:
-        wanted = _allowed.get() and not torch.is_grad_enabled() and not torch_module._global_forward_hooks
+    def prepare_pass(self, wanted: bool) -> None:
+        # A checkpointed block runs again in the backward pass, by when another pass may have switched it.
+        is_recomputed = torch.is_grad_enabled() and getattr(self._twin, "grad_checkpointing", False)
+        wanted = wanted and not is_recomputed and not torch_module._global_forward_hooks
         if wanted and self._found is None:
             self._found = _converted(self._twin)
         block, downstream = self._found or (None, [])
@@ -73,8 +84,8 @@ class LastBlock:
 
 
 def _converted(model: Any) -> tuple[Any, list[nn.Module]]:
-    """The last block of timm's own ViT or DeiT, and what sees its output. A subclass or wrapper may read any token."""
-    if type(model) not in (VisionTransformer, VisionTransformerDistilled) or type(model.blocks) is not nn.Sequential:
+    """The last block, and what sees its output."""
+    if not may_have_unread_tokens(model) or type(model.blocks) is not nn.Sequential:
         return None, []
     if model.global_pool != "token" or model.attn_pool is not None or not len(model.blocks):
         return None, []

@@ -1,5 +1,6 @@
 """The wrapper modules that put a defence inside a twin, and the draws that they share."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,6 +12,30 @@ from art_vit.models.families import UnsupportedModelError
 
 Effect = Callable[[Tensor], Tensor]
 Sampler = Callable[[tuple[int, ...]], Tensor]
+Source = Callable[[Sampler, tuple[int, ...]], Tensor]
+
+
+def draw_afresh(sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
+    return sampler(shape)
+
+
+class BatchDraws:
+    """Draws for a whole batch and hands each chunk its rows, so that a seed gives the same draws in any chunks."""
+
+    def __init__(self, nb_images: int) -> None:
+        self._nb_images = nb_images
+        self._drawn: list[Tensor] = []
+
+    def for_chunk(self, start: int, count: int) -> Source:
+        turns = itertools.count()
+
+        def source(sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
+            turn, rows = next(turns), shape[0] // count
+            if turn == len(self._drawn):
+                self._drawn.append(sampler((rows * self._nb_images, *shape[1:])))
+            return self._drawn[turn][rows * start : rows * (start + count)]
+
+        return source
 
 
 class Draws:
@@ -23,7 +48,8 @@ class Draws:
     def __init__(self) -> None:
         self.begin(0)
 
-    def begin(self, nb_images: int, prepared: list[Tensor] | None = None) -> None:
+    def begin(self, nb_images: int, prepared: list[Tensor] | None = None, source: Source = draw_afresh) -> None:
+        self._source = source
         self.nb_images = nb_images
         self.prepared = prepared
         self.log: list[tuple[Sampler, tuple[int, ...]]] = []
@@ -35,7 +61,7 @@ class Draws:
         if self.prepared is not None:
             return self.prepared.pop(0)
         self.log.append((sampler, shape))
-        drawn = sampler(shape)
+        drawn = self._source(sampler, shape)
         if self._taken is not None:
             self._taken.append(drawn)
         return drawn

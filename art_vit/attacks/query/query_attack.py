@@ -29,6 +29,7 @@ from art_vit.attacks.base import (
 )
 from art_vit.attacks.declaration import Cost, Declaration
 from art_vit.attacks.geometry import norm_order, per_image, within_radius
+from art_vit.attacks.query.rounding import LEAST_BUDGET, noise_drowns_rounding
 from art_vit.attacks.query.search import CLEARANCES, LabelSearch, ScoreSearch, Search, SearchProblem
 from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.defences.aaa import mirror_margin
@@ -79,6 +80,8 @@ class QueryAttack(EvasionAttack):
     norm: Any = 2
     _upstream: ClassVar[Any] = None
     _per_image_options: ClassVar[tuple[str, ...]] = ()
+    # Whether its queries differ by far more than bfloat16 rounds a pixel.
+    _takes_large_steps: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -136,6 +139,7 @@ class QueryAttack(EvasionAttack):
         generator = torch.Generator(answers.device).manual_seed(attack_seed(self))
         # bfloat16 rounds away the small differences that these attacks read. A tiny budget cannot confirm a success.
         exact = answers.dtype != torch.float16 or self.max_queries < 10 * len(CLEARANCES) * self.repeats
+        may_round = self._may_round(answers)
         self._start_record(len(x))
         x_adv = np.empty_like(x)
         if not len(x):
@@ -147,7 +151,7 @@ class QueryAttack(EvasionAttack):
         groups = np.array_split(np.arange(len(x)), math.ceil(len(x) / self._group_size()))
         total = len(x) * self.max_queries
         bar = progress(title=type(self).__name__, total=total, unit="query", unit_scale=True, verbose=self.verbose)
-        with bar, full_precision(exact), checking_scores_later():
+        with bar, checking_scores_later():
             for group in groups:
                 budget = Budget(self.max_queries, self.repeats, self.batch_size, bar.update)
                 oracle = Oracle(answers, len(group), self._is_channels_first(), budget)
@@ -166,7 +170,8 @@ class QueryAttack(EvasionAttack):
                     grain=self._grain(),
                 )
                 own = {name: self._inward(value[group], answers.device) for name, value in options.items()}
-                search = self._run(oracle, problem, **own)
+                with full_precision(exact and not (may_round and noise_drowns_rounding(oracle, problem.clean))):
+                    search = self._run(oracle, problem, **own)
                 x_adv[group] = (search.best if self._is_channels_first() else search.best.movedim(1, 3)).numpy(
                     force=True
                 )
@@ -183,6 +188,10 @@ class QueryAttack(EvasionAttack):
 
     def _warn(self) -> None:
         pass
+
+    def _may_round(self, answers: Answers) -> bool:
+        is_worth_asking = self._takes_large_steps and self.max_queries >= LEAST_BUDGET * self.repeats
+        return is_worth_asking and answers.dtype == torch.bfloat16 and answers.is_large_and_defended
 
     def _grain(self) -> float:
         return pixel_span(self.estimator) / 255 if getattr(self.estimator, "quantised", False) else 0.0

@@ -44,6 +44,7 @@ class RegressionAttack(QueryAttack):
     """
 
     attack_params = [*QueryAttack.attack_params, "eps", "norm", "patch_size"]
+    _takes_large_steps = True
 
     def __init__(
         self,

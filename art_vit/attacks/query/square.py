@@ -34,6 +34,7 @@ class Square(ScoreAttack, SquareAttack):
     attack_params = [*ScoreAttack.attack_params, "norm", "eps", "p_init", "nb_restarts"]
     presets = {"gu2023": {"eps": OfRange(0.03), "max_iter": 100, "p_init": 0.8, "reread": True}}
     _upstream = SquareAttack
+    _takes_large_steps = True
 
     def __init__(
         self,
