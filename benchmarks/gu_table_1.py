@@ -53,7 +53,7 @@ def at_equal_cost(name: str) -> str:
 
 @functools.cache
 def made_on_the_public_weights(eps: float):
-    return BalancedSAGA(model, eps=eps, max_iter=10, **quiet).generate(x, y)
+    return BalancedSAGA(model, eps=eps, max_iter=10, batch_size=32, verbose=False).generate(x, y)
 
 
 print(f"{len(x)} images, {model.precision}, {hardware(model.device)}")

@@ -1,6 +1,6 @@
 """What the study runner adds to the attacks' own time, and its memory at ten times the images.
 
-python benchmarks/runner_overhead.py --model checkpoints/vit --data data/cifar10
+python benchmarks/runner_overhead.py --model checkpoints/vit-thin --data data/cifar10
 """
 
 import argparse

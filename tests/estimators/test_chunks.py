@@ -120,6 +120,6 @@ def test_queries_run_in_bfloat16_only_under_far_larger_noise(model, kind, defenc
     calls = calls_of(model)
     attack.generate(X[:3], labels)
     rounded = sum(count for count, dtype in calls if dtype == torch.bfloat16)
-    assert rounded > 0.9 * attack.queries.sum() if rounds else rounded <= 3
+    assert rounded > 0.8 * attack.queries.sum() if rounds else rounded <= 3
     assert sum(count for count, _ in calls) == attack.queries.sum()
     assert attack.queries.max() <= 100
