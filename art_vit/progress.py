@@ -9,6 +9,8 @@ from unittest import mock
 from tqdm import std
 from tqdm.auto import tqdm
 
+from art_vit.plurals import plural
+
 _SECONDS_BETWEEN_LINES = 30
 
 
@@ -33,8 +35,13 @@ def progress(items: Iterable[Any] | None = None, title: str = "", *, verbose: bo
     """A `tqdm`, which takes the `options`."""
     if _shows_bars():
         return tqdm(items, title, disable=not verbose, **options)
-    layout = "{desc}: {n_fmt} of {total_fmt} after {elapsed}{postfix}"
+    units = plural(options["unit"]) if "unit" in options else ""
+    # A title such as "Images" names the unit already.
+    of_what = f" {units}" if units and units != title.lower() else ""
+    layout = "{desc}: {n_fmt} of {total_fmt}" + of_what + " after {elapsed}{postfix}"
     plain = {"bar_format": layout, "position": 0, "mininterval": _SECONDS_BETWEEN_LINES, "maxinterval": 3600}
+    # tqdm's scaling would write a count as "0.00".
+    plain["unit_scale"] = False
     return _Lines(items, title, disable=not verbose, **options | plain)
 
 
