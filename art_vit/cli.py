@@ -11,8 +11,13 @@ from typer import Argument, Option
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Precision = Annotated[str, Option(help="auto, float32, bfloat16 or float16. Verdicts are always taken in float32.")]
-Device = Annotated[str | None, Option(help="A torch device, such as cpu or cuda:1. By default a GPU if there is one.")]
+Precision = Annotated[
+    str,
+    Option(help="The precision to work in: auto, float32, bfloat16 or float16. Examples are always judged in float32."),
+]
+Device = Annotated[
+    str | None, Option(help="The torch device, such as cpu or cuda:1. By default a GPU is used if there is one.")
+]
 
 
 def _print_version(asked: bool) -> None:
@@ -27,7 +32,7 @@ def _describe(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Attack and defend Vision Transformers."""
+    """Measure how robust an image classifier is against attacks, and make it more robust."""
 
 
 @app.command()
@@ -50,11 +55,16 @@ def demo(
 
 Require = Annotated[
     list[str] | None,
-    Option(help="Such as 'clean>=70%' or 'labels>=50%'. Repeatable. The exit status is 4 unless all are met."),
+    Option(
+        help="An accuracy that the model must reach, such as 'clean>=70%' (with no attack) or 'labels>=50%' (under "
+        "that threat model). The exit status is 4 unless all are met. Repeatable."
+    ),
 ]
-Ray = Annotated[bool, Option("--ray", help="Start Ray on this machine, on loopback only.")]
+Ray = Annotated[bool, Option("--ray", help="Work in parallel with Ray, started on this machine and on loopback only.")]
+Seed = Annotated[int, Option(min=0, help="The seed of every random choice.")]
+BatchSize = Annotated[int, Option(min=1, help="The number of images that go through the model at once.")]
 RayAddress = Annotated[str | None, Option(help="Join the Ray cluster at HOST:PORT.")]
-Workers = Annotated[int | None, Option(help="Ray's workers. By default one for each GPU.")]
+Workers = Annotated[int | None, Option(help="The number of Ray workers. By default there is one for each GPU.")]
 
 
 def _given(context: typer.Context) -> dict[str, Any]:
@@ -66,36 +76,75 @@ def _given(context: typer.Context) -> dict[str, Any]:
 @app.command()
 def assess(
     context: typer.Context,
-    model: Annotated[str, Argument(help="A timm name, a hub repository, a folder, an .onnx file, a URL or env:NAME.")],
-    data: Annotated[str, Option(help="A folder, a .csv, .parquet or .npz file, or cifar10:FOLDER.")],
-    eps: Annotated[str, Option(help="The radius: how far an attacker may change an image.")] = "8/255",
+    model: Annotated[
+        str,
+        Argument(
+            help="The model: a timm name, a Hugging Face repository, a folder, an .onnx file or a URL. env:NAME reads "
+            "the URL from an environment variable."
+        ),
+    ],
+    data: Annotated[str, Option(help="The images: a folder, a .csv, .parquet or .npz file, or cifar10:FOLDER.")],
+    eps: Annotated[
+        str, Option(help="The radius, which is how far an attacker may change an image. Pixels run from 0 to 1.")
+    ] = "8/255",
     require: Require = None,
-    out: Annotated[Path, Option(help="The folder for the verdict. Run again to resume.")] = Path("runs/assessment"),
+    out: Annotated[Path, Option(help="The folder for the results. Run the same command again to resume.")] = Path(
+        "runs/assessment"
+    ),
     images: Annotated[int, Option(min=1, help="The most images to assess, chosen at random.")] = 200,
-    queries: Annotated[int, Option(min=1, help="A query attack's budget for each image.")] = 2000,
+    queries: Annotated[int, Option(min=1, help="The most queries that one attack may spend on one image.")] = 2000,
     threat_model: Annotated[
         list[str] | None,
-        Option(help="labels, queries, surrogate, public_weights or white_box. Repeatable. By default all that apply."),
+        Option(
+            help="What the attacker has: labels (the model's answers), queries (its scores), surrogate (a similar "
+            "model), public_weights (the model without its defences) or white_box (everything). By default all "
+            "that apply are tested. Repeatable."
+        ),
     ] = None,
-    surrogate: Annotated[list[str] | None, Option(help="Another model that the attacker has. Repeatable.")] = None,
-    defence: Annotated[list[str] | None, Option(help="A defence to add, such as PRDrop:0.1. Repeatable.")] = None,
-    norm: Annotated[str, Option(help="The radius's norm: inf or 2.")] = "inf",
-    max_calls: Annotated[int | None, Option(min=1, help="The most calls of an endpoint, or passes of a model.")] = None,
-    max_minutes: Annotated[float | None, Option(help="Stop after this long.")] = None,
-    all_images: Annotated[bool, Option("--all-images", help="Go on when the requirements are settled.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Look at the model, state the cost, and stop.")] = False,
-    split: Annotated[str | None, Option(help="The data's split. By default the test split.")] = None,
-    labels: Annotated[str | None, Option(help="The table, column or array that holds the labels, or none.")] = None,
-    size: Annotated[str | None, Option(help="For a URL or an .onnx file: 224, 240x320 or 1x28x28.")] = None,
-    classes: Annotated[str | None, Option(help="For a URL or an .onnx file: its classes, with commas.")] = None,
+    surrogate: Annotated[
+        list[str] | None,
+        Option(help="Another model for the same task, on which the attacker can make examples. Repeatable."),
+    ] = None,
+    defence: Annotated[
+        list[str] | None, Option(help="A defence to add, as NAME or NAME:STRENGTH, such as PRDrop:0.1. Repeatable.")
+    ] = None,
+    norm: Annotated[str, Option(help="The norm in which the radius is measured: inf or 2.")] = "inf",
+    max_calls: Annotated[
+        int | None,
+        Option(min=1, help="Stop after this many calls of an endpoint, or passes of an image through a model."),
+    ] = None,
+    max_minutes: Annotated[float | None, Option(help="Stop after this many minutes.")] = None,
+    all_images: Annotated[
+        bool,
+        Option("--all-images", help="Assess all the images, even once it is clear whether the requirements are met."),
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Inspect the model, print what the assessment would cost, and stop.")
+    ] = False,
+    split: Annotated[str | None, Option(help="The split of the data to use. By default it is the test split.")] = None,
+    labels: Annotated[
+        str | None, Option(help="The table, column or array that holds the labels. Give none to ignore the labels.")
+    ] = None,
+    size: Annotated[
+        str | None, Option(help="The image size that a URL or an .onnx file takes, such as 224, 240x320 or 1x28x28.")
+    ] = None,
+    classes: Annotated[
+        str | None, Option(help="The class names of a URL or an .onnx file, in order and separated by commas.")
+    ] = None,
     token_env: Annotated[str | None, Option(help="The environment variable that holds a URL's token.")] = None,
     rate: Annotated[float | None, Option(help="The most calls of a URL to start in a second.")] = None,
-    concurrency: Annotated[int | None, Option(min=1, help="The calls of a URL at once. By default 4.")] = None,
-    model_arg: Annotated[
-        list[str] | None, Option(help="NAME=VALUE for RemoteClassifier, open_onnx or timm. Repeatable.")
+    concurrency: Annotated[
+        int | None, Option(min=1, help="The most calls of a URL to have open at once. By default 4.")
     ] = None,
-    seed: Annotated[int, Option(min=0)] = 0,
-    batch_size: Annotated[int, Option(min=1)] = 64,
+    model_arg: Annotated[
+        list[str] | None,
+        Option(
+            help="An argument for loading the model, as NAME=VALUE. It goes to RemoteClassifier, open_onnx or timm. "
+            "Repeatable."
+        ),
+    ] = None,
+    seed: Seed = 0,
+    batch_size: BatchSize = 64,
     precision: Precision = "auto",
     device: Device = None,
     ray: Ray = False,
@@ -136,33 +185,66 @@ def assess(
 def run(
     context: typer.Context,
     study: Annotated[
-        Path | None, Argument(help="A study file. Without one, give --model, --data and --attack.")
+        Path | None, Argument(help="A study file in TOML. Without one, give --model, --data and --attack.")
     ] = None,
     model: Annotated[
-        list[str] | None, Option(help="A timm name, a hub repository, a folder, an .onnx file or a URL. Repeatable.")
+        list[str] | None,
+        Option(help="A model: a timm name, a Hugging Face repository, a folder, an .onnx file or a URL. Repeatable."),
     ] = None,
-    data: Annotated[str | None, Option(help="A folder, a .csv, .parquet or .npz file, or cifar10:FOLDER.")] = None,
+    data: Annotated[
+        str | None, Option(help="The images: a folder, a .csv, .parquet or .npz file, or cifar10:FOLDER.")
+    ] = None,
     defence: Annotated[
-        list[str] | None, Option(help="Such as SND, PRDrop:0.1, PRPerm+PNI or mine.py:Dim:0.2. Repeatable.")
+        list[str] | None,
+        Option(
+            help="A defence to compare, such as SND. PRDrop:0.1 sets a strength, PRPerm+PNI combines two, and "
+            "mine.py:Dim:0.2 names your own. Repeatable."
+        ),
     ] = None,
     attack: Annotated[
-        list[str] | None, Option(help="Such as PGD, Square, audit or mine.py:Stripes. Repeatable.")
+        list[str] | None,
+        Option(
+            help='An attack, such as PGD, Square, or mine.py:Stripes for your own. "audit" runs the attacks that allow '
+            "for a random defence. Repeatable."
+        ),
     ] = None,
-    weights: Annotated[str | None, Option(help="A safetensors file or state dict for the one --model.")] = None,
-    out: Annotated[Path | None, Option(help="The run folder. Run again to resume. By default runs/STUDY.")] = None,
-    eps: Annotated[str | None, Option(help="The L-infinity radius. By default 8/255.")] = None,
+    weights: Annotated[
+        str | None, Option(help="A safetensors file or a state dict to load into the model. It needs a single --model.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(help="The folder for the results, by default runs/STUDY. Run the same command again to resume."),
+    ] = None,
+    eps: Annotated[
+        str | None,
+        Option(help="The L-infinity radius, which is how far an attacker may change each pixel. By default 8/255."),
+    ] = None,
     require: Require = None,
-    queries: Annotated[int | None, Option(help="A query attack's budget for each image. By default 1000.")] = None,
-    images: Annotated[int | None, Option(help="Images to attack. By default 100.")] = None,
-    clean_images: Annotated[int | None, Option(help="Images for clean accuracy. By default 500.")] = None,
-    split: Annotated[str | None, Option(help="The data's split. By default the test split.")] = None,
-    labels: Annotated[str | None, Option(help="The table, column or array that holds the labels, or none.")] = None,
-    seed: Annotated[int | None, Option(help="By default 0.")] = None,
-    batch_size: Annotated[int | None, Option(help="By default 32.")] = None,
-    save: Annotated[str | None, Option(help="Keep the adversarial images: exact or png.")] = None,
-    precision: Annotated[str | None, Option(help="auto (the default), float32, bfloat16 or float16.")] = None,
+    queries: Annotated[
+        int | None, Option(help="The most queries that one attack may spend on one image. By default 1000.")
+    ] = None,
+    images: Annotated[int | None, Option(help="The number of images to attack. By default 100.")] = None,
+    clean_images: Annotated[
+        int | None, Option(help="The number of images on which to measure the accuracy with no attack. By default 500.")
+    ] = None,
+    split: Annotated[str | None, Option(help="The split of the data to use. By default it is the test split.")] = None,
+    labels: Annotated[
+        str | None, Option(help="The table, column or array that holds the labels. Give none to ignore the labels.")
+    ] = None,
+    seed: Annotated[int | None, Option(help="The seed of every random choice. By default 0.")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="The number of images that go through the model at once. By default 32.")
+    ] = None,
+    save: Annotated[
+        str | None, Option(help="Keep the adversarial images, either unrounded (exact) or as 8-bit files (png).")
+    ] = None,
+    precision: Annotated[
+        str | None, Option(help="The precision to attack in: auto (the default), float32, bfloat16 or float16.")
+    ] = None,
     device: Device = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List the cells, the queries and the time; run none.")] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List the measurements with their queries and time, and run none of them.")
+    ] = False,
     ray: Ray = False,
     ray_address: RayAddress = None,
     workers: Workers = None,
@@ -209,8 +291,10 @@ class Listed(StrEnum):
 
 
 @app.command("list")
-def list_available(kind: Annotated[Listed | None, Argument(help="By default all three.")] = None) -> None:
-    """Show the attacks, defences and protocols that a study can name, and what each needs."""
+def list_available(
+    kind: Annotated[Listed | None, Argument(help="What to list. By default all three are listed.")] = None,
+) -> None:
+    """Show the attacks, defences and protocols (kinds of measurement) that a study can name, and what each needs."""
     from art_vit.commands.listing import print_available
 
     print_available(kind)
@@ -231,37 +315,75 @@ def report(
 def finetune(
     model: Annotated[str, Option(help="A timm name, a Hugging Face repository or a local folder.")],
     data: Annotated[str, Option(help="The images to train on. With --eps, they need no labels.")],
-    out: Annotated[Path, Option(help="The folder for the model and its checkpoint. Run again to resume.")],
-    defence: Annotated[list[str] | None, Option(help="A defence to keep on, such as PRDrop:0.1. Repeatable.")] = None,
+    out: Annotated[
+        Path, Option(help="The folder for the model and its checkpoint. Run the same command again to resume.")
+    ],
+    defence: Annotated[
+        list[str] | None, Option(help="A defence to keep on during training, such as PRDrop:0.1. Repeatable.")
+    ] = None,
     save_defences: Annotated[
         bool | None,
-        Option(help="Store the defences in the folder. By default, with --eps or if the model was saved with some."),
+        Option(
+            help="Store the defences with the model. By default they are stored if --eps is given, or if the model was "
+            "saved with some."
+        ),
     ] = None,
     new_head: Annotated[bool, Option("--new-head", help="Give the model a new head for the data's classes.")] = False,
     from_scratch: Annotated[bool, Option("--from-scratch", help="Start from random weights.")] = False,
-    model_arg: Annotated[list[str] | None, Option(help="NAME=VALUE for timm.create_model. Repeatable.")] = None,
+    model_arg: Annotated[
+        list[str] | None, Option(help="An argument for timm.create_model, as NAME=VALUE. Repeatable.")
+    ] = None,
     test_data: Annotated[str | None, Option(help="Labelled images on which to report accuracy at the end.")] = None,
     split: Annotated[str, Option(help="The split of --data, where it has splits.")] = "train",
-    labels: Annotated[str | None, Option(help="Where its labels are: a column, a table, folders or none.")] = None,
-    test_labels: Annotated[str | None, Option(help="The same for --test-data, where that is other data.")] = None,
-    images: Annotated[int | None, Option(min=1, help="Use only so many images, with even classes.")] = None,
+    labels: Annotated[
+        str | None, Option(help="Where the labels of --data are: the name of a column or a table, folders, or none.")
+    ] = None,
+    test_labels: Annotated[
+        str | None, Option(help="Where the labels of --test-data are, if that is other data than --data.")
+    ] = None,
+    images: Annotated[
+        int | None, Option(min=1, help="Use only this many images, spread evenly over the classes.")
+    ] = None,
     last_blocks: Annotated[
-        int | None, Option(min=0, help="Train only so many last blocks and the head. With 0, only the head.")
+        int | None,
+        Option(min=0, help="Train only the head and this many of the last blocks. With 0, only the head is trained."),
     ] = None,
-    eps: Annotated[str | None, Option(help="Train on adversarial examples of this radius, such as 8/255.")] = None,
-    norm: Annotated[str | None, Option(help="The radius's norm: inf (the default) or 2.")] = None,
-    method: Annotated[str | None, Option(help="fast (the default), trades, or fare, which needs no labels.")] = None,
-    attack_steps: Annotated[int | None, Option(min=1, help="For each batch. By default 1 if fast, or else 3.")] = None,
-    trades_weight: Annotated[float | None, Option(help="Use TRADES; more is more robust. By default 6.")] = None,
+    eps: Annotated[
+        str | None, Option(help="Harden the model, by training on adversarial examples of this radius, such as 8/255.")
+    ] = None,
+    norm: Annotated[
+        str | None, Option(help="The norm in which the radius is measured: inf (the default) or 2.")
+    ] = None,
+    method: Annotated[
+        str | None, Option(help="How to harden: fast (the default), trades, or fare, which needs no labels.")
+    ] = None,
+    attack_steps: Annotated[
+        int | None,
+        Option(
+            min=1, help="The steps of the attack on each batch. By default 1 with the method fast, and otherwise 3."
+        ),
+    ] = None,
+    trades_weight: Annotated[
+        float | None,
+        Option(help="Use TRADES with this weight. A higher one favours robustness over accuracy. By default 6."),
+    ] = None,
     held_out: Annotated[
-        int | None, Option(min=1, help="Images to attack and not train on. By default a tenth, and at most 256.")
+        int | None,
+        Option(
+            min=1,
+            help="The number of images to keep out of training, to watch robust accuracy on. By default a tenth, and "
+            "at most 256.",
+        ),
     ] = None,
-    epochs: Annotated[int, Option(min=1)] = 1,
-    batch_size: Annotated[int, Option(min=1)] = 64,
-    learning_rate: Annotated[float | None, Option(help="By default 1e-4. With --eps, it fits the model.")] = None,
-    weight_decay: float = 0.05,
+    epochs: Annotated[int, Option(min=1, help="The number of passes over the training images.")] = 1,
+    batch_size: BatchSize = 64,
+    learning_rate: Annotated[
+        float | None,
+        Option(help="The learning rate. By default 1e-4, or with --eps a rate chosen from the model's size."),
+    ] = None,
+    weight_decay: Annotated[float, Option(help="The optimizer's weight decay.")] = 0.05,
     augment: Annotated[bool, Option("--augment", help="Mirror and shift the images.")] = False,
-    seed: Annotated[int, Option(min=0)] = 0,
+    seed: Seed = 0,
     precision: Precision = "auto",
     device: Device = None,
 ) -> None:
@@ -304,15 +426,27 @@ def finetune(
 def export(
     model: Annotated[str, Argument(help="A saved model or ensemble, a timm name or a Hugging Face repository.")],
     out: Annotated[Path, Option(help="The file to write: .onnx, or .pt2 for torch.export.")],
-    data: Annotated[str | None, Option(help="Images on which to check the file. By default, a few of noise.")] = None,
-    images: Annotated[int | None, Option(min=1, help="How many of them. By default 256.")] = None,
-    split: Annotated[str | None, Option(help="The data's split. By default the test split.")] = None,
-    labels: Annotated[str | None, Option(help="Where its labels are: a column, a table, folders or none.")] = None,
+    data: Annotated[
+        str | None,
+        Option(
+            help="Images on which to check that the file answers as the model does. By default a few images of noise "
+            "are used."
+        ),
+    ] = None,
+    images: Annotated[
+        int | None, Option(min=1, help="The number of images to check the file on. By default 256.")
+    ] = None,
+    split: Annotated[str | None, Option(help="The split of the data to use. By default it is the test split.")] = None,
+    labels: Annotated[
+        str | None, Option(help="Where the labels of --data are: the name of a column or a table, folders, or none.")
+    ] = None,
     defence: Annotated[
-        list[str] | None, Option(help="In place of the saved defences: such as SND:0.02, or none. Repeatable.")
+        list[str] | None,
+        Option(help="A defence to export in place of the saved ones, such as SND:0.02, or none. Repeatable."),
     ] = None,
     defence_class: Annotated[
-        list[str] | None, Option(help="FILE.py:CLASS of a saved defence of your own. Repeatable.")
+        list[str] | None,
+        Option(help="The class of a saved defence that you wrote yourself, as FILE.py:CLASS. Repeatable."),
     ] = None,
 ) -> None:
     """Write a model with its normalisation and its defences as one file for a server, and check that file."""

@@ -43,7 +43,11 @@ class Traits:
 
     def __str__(self) -> str:
         gives = {"scores": "a score for each class", "top_k": "its top or rounded scores", "labels": "only a label"}
-        varies = "Its answers vary from call to call" if self.is_random else "It was seen to repeat its answers"
+        varies = (
+            "Its answers vary from call to call"
+            if self.is_random
+            else "It gave the same answers when it was asked again"
+        )
         return (
             f"The model gives {gives[self.answers]}, and has {'' if self.has_gradients else 'no '}gradients. {varies}."
         )
@@ -83,7 +87,10 @@ def _why_the_gradient_fails(estimator: Classifier, x: np.ndarray, labels: np.nda
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, TypeError) as error:
-        return f"Taking the model's gradient fails, though an attacker may get around that: {error!s:.200}"
+        return (
+            "The model's gradient could not be computed, though an attacker may find a way to do so. The error was: "
+            f"{error!s:.200}"
+        )
     return ""
 
 

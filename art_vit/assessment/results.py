@@ -13,6 +13,7 @@ from art_vit.evaluation.attackers import ALL_THREAT_MODELS
 from art_vit.evaluation.faults import knows_one_class, void_reasons
 from art_vit.evaluation.intervals import Share, verdict_share
 from art_vit.evaluation.requirements import CLEAN, Check, Requirement
+from art_vit.plurals import counted
 from art_vit.studies.planning import radius_label
 
 CONSTANT = (
@@ -20,7 +21,7 @@ CONSTANT = (
     "its weights, the labels and the normalisation, and use images of several classes."
 )
 STOPS = {
-    "settled": "It stopped early, because every requirement was settled.",
+    "settled": "It stopped early, because it was already clear whether each requirement is met.",
     "calls": "It stopped at its limit of calls.",
     "minutes": "It stopped at its limit of minutes.",
     "dry_run": "This was a dry run.",
@@ -106,8 +107,9 @@ class Assessment:
     def __str__(self) -> str:
         plan = self.plan
         lines = [
-            f"Right answers on {len(self.images):,} images, at {radius_label(plan.eps, plan.norm)} and "
-            f"{plan.max_queries:,} queries an attack, with 95% intervals. {STOPS.get(self.stopped or '', '')}".strip(),
+            f"Each figure is the share of {counted(len(self.images), 'image')} that the model gets right, with its 95% "
+            f"interval. The radius is {radius_label(plan.eps, plan.norm)}, and an attack may spend "
+            f"{counted(plan.max_queries, 'query')} on an image. {STOPS.get(self.stopped or '', '')}".strip(),
             f"  {CLEAN:15} {self.clean!s:26} no attack",
         ]
         for name, figure in self.threat_models.items():
@@ -170,8 +172,8 @@ def _misled(misled: np.ndarray, held: np.ndarray) -> list[str]:
     if misled.sum() < max(_LEAST_MISLED, _MISLED_SHARE * len(misled)) or held.mean() < 0.01:
         return []
     return [
-        f"Queries alone broke {misled.sum()} images that had withstood the gradient attacks, so the gradients mislead, "
-        "and an attacker who gets around that may leave far less."
+        f"Query attacks fooled the model on {misled.sum()} images on which the gradient attacks had failed. So the "
+        "gradients mislead, and an attacker who gets around that may fool the model far more often."
     ]
 
 

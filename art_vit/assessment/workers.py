@@ -18,6 +18,7 @@ from art_vit.estimators import RemoteClassifier
 from art_vit.estimators.meter import LimitReachedError, Meter
 from art_vit.estimators.remote import CallLimitError
 from art_vit.estimators.views import Answers
+from art_vit.plurals import counted
 from art_vit.studies import plug_ins
 from art_vit.studies.ray_pool import ray_session
 
@@ -113,7 +114,10 @@ class OnRay(Here):
         most = int(resources.get("GPU", 0)) if self._on_gpu else cpus
         self.count = workers or (most if self._on_gpu else sum(node["Alive"] for node in ray.nodes()))
         if not 0 < self.count <= most:
-            raise ValueError(f"{self.count} workers were asked for, but Ray has {most} {'GC'[not self._on_gpu]}PUs.")
+            raise ValueError(
+                f"You asked for {counted(self.count, 'worker')}, but Ray has "
+                f"{counted(most, 'GPU' if self._on_gpu else 'CPU')}. Ask for fewer, or give Ray more."
+            )
         self._threads = max(1, min(torch.get_num_threads(), cpus // self.count))
         for module in plug_ins.users_modules():
             if sys.modules.get(module.__name__) is module:
@@ -124,7 +128,9 @@ class OnRay(Here):
             errors = dict(zip((shard.start for shard in pending), self._wave(pending), strict=True))
         for shard in shards:
             if (result := shard.steps.get(RESULT)) is None:
-                raise errors[shard.start] or OSError("A shard's result could not be read back.")
+                raise errors[shard.start] or OSError(
+                    "The result that a worker saved for a group of images could not be read back."
+                )
             yield result
 
     def _wave(self, shards: list[Shard]) -> list[Exception | None]:

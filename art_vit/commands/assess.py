@@ -20,13 +20,17 @@ from art_vit.estimators.remote import RemoteError
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.attackers import without_defences
 from art_vit.evaluation.requirements import CLEAN, parse_requirements
+from art_vit.plurals import counted
 from art_vit.randomness import seeded
 from art_vit.reports.assessment_page import verdict_of, write_assessment
 from art_vit.reports.next_steps import Commands
 from art_vit.studies.deployed import is_onnx
 from art_vit.studies.spelling import parse_number
 
-_MODEL_LABELLED = "The images are model-labelled, so a right answer is the one that the model gives with no attack."
+_MODEL_LABELLED = (
+    "The images are model-labelled: they have no labels, so the answer that the model gives with no attack counts as "
+    "right."
+)
 _LABELLING_DRAWS = 3
 
 
@@ -35,7 +39,10 @@ def run_assess(
 ) -> int:
     """Return the exit status. `settings` are those of `assess`, and `given` is for `again`."""
     settings |= {"eps": parse_number(settings["eps"]), "require": parse_requirements(settings["require"])}
-    out, kept = settings["out"], f"Finished work is kept in {settings['out']}, and the same command does the rest."
+    out, kept = (
+        settings["out"],
+        (f"Finished work is kept in {settings['out']}. Run the same command again to do the rest."),
+    )
     others = [options.local(name) for name in surrogates]
     try:
         model, images = options.opened(data, settings["max_calls"], others)
@@ -63,22 +70,28 @@ def run_assess(
     if defences := getattr(model, "defences", None):
         method["Defences"] = ", ".join(map(repr, defences))
     page = write_assessment(result, out, options.name, commands=commands, method=method)
-    spent = f"{result.passes:,} passes" if result.calls is None else f"{result.calls:,} calls"
+    spent = counted(result.passes, "pass") if result.calls is None else counted(result.calls, "call")
     print(result, f"\n{verdict_of(result, options.name, commands).headline} It took {spent}.", sep="\n")
-    print(f"The verdict is {page}")
+    print(f"The verdict is in {page}")
     return NOT_MET if result.met is False else SOME_CELLS_FAILED * (not len(result.images))
 
 
 def _check_class_order(model: Any, surrogates: list[VisionClassifier | Ensemble]) -> None:
     own = model.class_names or []
     if any((names := each.class_names or []) != own and sorted(names) == sorted(own) for each in surrogates):
-        raise ValueError("A surrogate has the model's classes in another order, so its attacks would aim wrongly.")
+        raise ValueError(
+            "A surrogate has the model's classes in another order, so its attacks would aim at the wrong classes. Give "
+            "one whose classes are in the same order."
+        )
 
 
 def _labelled(model: Any, images: Dataset, settings: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """Unlabelled images, with the model's own answers as their labels."""
     if any(each.figure == CLEAN for each in settings["require"]):
-        raise ValueError("The images have no labels, so clean accuracy cannot be required of them.")
+        raise ValueError(
+            "The images have no labels, so clean accuracy cannot be measured. Label them, or remove the requirement on "
+            "`clean`."
+        )
     chosen = np.random.default_rng(settings["seed"]).permutation(len(images))[: settings["max_images"]]
     x = ImageStream(images, model)[chosen]
     labeller = Answers(without_defences(model) if Answers(model).can_be_watched else model)

@@ -29,7 +29,7 @@ def run_export(
 ) -> None:
     check_target(out)
     if data is None and (images, split, labels) != (None, None, None):
-        raise ValueError("--images, --split and --labels belong to --data. Give that too.")
+        raise ValueError("--images, --split and --labels only apply to --data. Give --data too, or leave them out.")
     if defences and defence_classes:
         raise ValueError("--defence replaces the folder's defences, so --defence-class would do nothing.")
     classifier = _opened(model, defences, [plug_ins.load(reference) for reference in defence_classes])

@@ -14,6 +14,7 @@ from art_vit.estimators.saving import estimator_settings
 from art_vit.estimators.stored_defences import restored_defence
 from art_vit.estimators.views import Answers
 from art_vit.models import load_pretrained
+from art_vit.plurals import counted
 from art_vit.randomness import seeded
 from art_vit.studies.names import make_defence, parse_number, split_defences
 from art_vit.training import Hardening, finetune
@@ -51,7 +52,7 @@ def run_finetune(
     if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()) and not checkpoint.exists():
         raise ValueError(f"{out} is not empty and holds no checkpoint to resume. Choose another folder.")
     if test_labels is not None and test_data is None:
-        raise ValueError("--test-labels belongs to --test-data. Give that too.")
+        raise ValueError("--test-labels only applies to --test-data. Give --test-data too, or leave it out.")
     with seeded(seed, "initial weights"):
         loaded = load_pretrained(model, pretrained=not from_scratch, **dict(map(model_argument, model_args)))
         if loaded.estimator is not None and not loaded.estimator.takes_plain_images:
@@ -103,15 +104,22 @@ def run_finetune(
     loaded.save(out)
     count = min(len(train), training.get("max_images") or len(train))
     count -= len(losses.held_out) if isinstance(losses, Hardening) else 0
-    print(f"Trained on {count} images; last epoch's loss {losses[-1]:.3f}. The model is in {out}.")
+    print(f"Trained on {counted(count, 'image')}. The last epoch's loss was {losses[-1]:.3f}. The model is in {out}.")
     if chosen:
         names = " + ".join(type(defence).__name__ for defence in chosen)
-        print(f"It loads with {names} on." if saves_defences else f"It loads without {names}; see --save-defences.")
+        print(
+            f"It loads with {names} on."
+            if saves_defences
+            else f"It loads without {names}. To store defences with a model, use --save-defences."
+        )
     if test is not None:
         answers = Answers(classifier)
         verdicts = np.concatenate([answers.labels(batch, 128) for batch in ImageStream(test, classifier).batches(128)])
         defended = ", with the defences on" if chosen else ""
-        print(f"Accuracy on {len(test)} images of {test_data}{defended}: {(verdicts == test.labels).mean():.1%}")
+        print(
+            f"Accuracy on {counted(len(test), 'image')} of {test_data}{defended}: "
+            f"{(verdicts == test.labels).mean():.1%}"
+        )
         if radius is not None:
             norm = norm_order(training.get("norm") or "inf")
             _attack_test_images(classifier, start, test, radius, norm, training["batch_size"], seed)

@@ -21,7 +21,7 @@ Row = Sequence[str]
 def print_available(kind: str | None) -> None:
     tables = {"attacks": _attack_rows, "defences": _defence_rows, "protocols": _protocol_rows}
     print(*(_aligned(list(rows())) for name, rows in tables.items() if kind in (None, name)), sep="\n\n")
-    print("\nAn attack or a defence of your own goes by FILE.py:CLASS or MODULE:CLASS.")
+    print("\nTo use an attack or a defence of your own, name it as FILE.py:CLASS or MODULE:CLASS.")
 
 
 def _attack_rows() -> Iterator[Row]:

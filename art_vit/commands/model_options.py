@@ -66,7 +66,10 @@ class ModelOptions:
     def local(self, source: str, **options: Any) -> VisionClassifier | Ensemble:
         """With the defences that its folder holds."""
         if is_url(source) or Path(source).is_file():
-            raise ValueError(f"{shown(source)} is no model name or model folder, such as `save_pretrained` writes.")
+            raise ValueError(
+                f"{shown(source)} is not a model name or a model folder. Give a name, or a folder that "
+                "`save_pretrained` wrote."
+            )
         return load_classifier(source, precision=self.precision, device=self.device, **options)
 
     def _has_precision(self, surrogates: list[Any]) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from art_vit.commands.again import again
 from art_vit.commands.report import report_on
 from art_vit.estimators.remote import RemoteError
+from art_vit.plurals import counted
 from art_vit.reports.next_steps import Commands
 from art_vit.studies import dry_run, load_study, run_study
 from art_vit.studies.schema import Study
@@ -53,11 +54,15 @@ def run_and_report(study: Study, out: Path, *, only_estimate: bool, given: Mappi
     except RemoteError as error:
         raise OSError(str(error)) from None
     except KeyboardInterrupt:
-        print(f"\nStopped. Finished shards are kept in {out}, and the same command does the rest.", file=sys.stderr)
+        print(f"\nStopped. Finished work is kept in {out}. Run the same command again to do the rest.", file=sys.stderr)
         return INTERRUPTED
     finally:
         log.removeHandler(handler)
     verdict = report_on(run, None, Commands(again("run", given)))
     if run.failures:
-        print(f"{len(run.failures)} of {len(run.results)} cells failed. The same command tries again.", file=sys.stderr)
+        print(
+            f"{len(run.failures)} of {counted(len(run.results), 'cell')} failed, and the warnings say why. Run the "
+            "same command to try again.",
+            file=sys.stderr,
+        )
     return NOT_MET if verdict.met is False else SOME_CELLS_FAILED * bool(run.failures)

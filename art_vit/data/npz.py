@@ -13,6 +13,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
+from art_vit.plurals import counted
+
 from .dataset import Dataset
 from .errors import DataError, reading
 from .images import within
@@ -98,7 +100,7 @@ class NpzImages(Dataset):
 
         if labels.ndim not in (1, 2) or len(labels) != self._shape[0] or labels.size == 0:
             raise DataError(
-                f"{self._path}: {key!r} has shape {labels.shape} for {self._shape[0]} images. "
+                f"{self._path}: {key!r} has shape {labels.shape} for {counted(self._shape[0], 'image')}. "
                 "Give one label or one-hot row per image."
             )
         if labels.size > len(labels):

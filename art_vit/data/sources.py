@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from art_vit.plurals import counted
+
 from .cifar import CIFAR_NAMES, CifarImages
 from .dataset import Dataset
 from .errors import DataError
@@ -43,7 +45,9 @@ def open_dataset(
     """
     names = None if class_names is None else list(class_names)
     if names and nb_classes not in (None, len(names)):
-        raise DataError(f"There are {len(names)} class names for {nb_classes} classes. Give one name per class.")
+        raise DataError(
+            f"The list has {counted(len(names), 'class name')} for {nb_classes} classes. Give one name per class."
+        )
     request = Request(split, labels, ModelClasses(names or None, len(names) if names else nb_classes))
 
     scheme, colon, root = str(source).partition(":")

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from art_vit.plurals import counted
+
 from .errors import DataError, reading
 from .request import FILE_HEADINGS, OR_NONE, is_label_heading
 from .spelling import bare
@@ -161,8 +163,9 @@ def _read_records(path: Path, lines: list[str], layout: _Layout) -> Iterator[Rec
             continue
         if any(cells[width:]):
             raise DataError(
-                f"{path}, line {line}: has {len(cells)} cells for {width} columns. Put double quotes around a value "
-                f"that contains {layout.delimiter!r}. Several labels for one image are not supported."
+                f"{path}, line {line}: has {counted(len(cells), 'cell')} for {counted(width, 'column')}. Put double "
+                f"quotes around a value that contains {layout.delimiter!r}. Several labels for one image are not "
+                "supported."
             )
         yield Record(f"line {line}", (cells + [""] * width)[:width])
 

@@ -14,6 +14,7 @@ from art_vit.defences.base import GeneratorSource, ModelDefence, uniform
 from art_vit.defences.strength import FEATURE_SIGMAS, RATES
 from art_vit.models.backbone import Backbone
 from art_vit.models.sites import Draws, Effect
+from art_vit.plurals import counted
 
 Strengths = float | Sequence[float]
 
@@ -33,12 +34,15 @@ def _by_layer(strength: Strengths, layers: Sequence[int] | None, nb_layers: int)
     """The layers with a strength above zero."""
     chosen = list(range(nb_layers) if layers is None else layers)
     if not chosen or not all(-nb_layers <= layer < nb_layers for layer in chosen):
-        raise ValueError(f"The model has {nb_layers} layers, counted from 0, but `layers` is {chosen}.")
+        raise ValueError(f"The model has {counted(nb_layers, 'layer')}, counted from 0, but `layers` is {chosen}.")
     if len({layer % nb_layers for layer in chosen}) < len(chosen):
         raise ValueError(f"`layers` names a layer twice: {chosen}.")
     strengths = list(strength) if isinstance(strength, Sequence) else [strength] * len(chosen)
     if len(strengths) != len(chosen):
-        raise ValueError(f"There are {len(strengths)} strengths for {len(chosen)} layers. Give one, or one a layer.")
+        raise ValueError(
+            f"There are {len(strengths)} strengths for {counted(len(chosen), 'layer')}. Give a single strength, or one "
+            "for each layer."
+        )
     return {layer % nb_layers: value for layer, value in zip(chosen, strengths, strict=True) if value}
 
 

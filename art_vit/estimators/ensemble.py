@@ -131,7 +131,10 @@ class Ensemble(ComposedClassifier):
         folder = Path(folder).expanduser()
         stored = stored_in(folder) if folder.is_dir() else None
         if not isinstance(stored, StoredEnsemble):
-            raise ModelLoadError(f"{folder} is no folder with an ensemble. One model loads with `VisionClassifier`.")
+            raise ModelLoadError(
+                f"{folder} is not a folder with an ensemble. To load a single model, use "
+                "`VisionClassifier.from_pretrained`."
+            )
         if models is not None and len(models) != stored.nb_members:
             raise ValueError(f"`models` needs a module or None for each of the {stored.nb_members} members.")
         members = []

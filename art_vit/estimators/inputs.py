@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from art_vit.estimators.interface import Classifier
+from art_vit.plurals import counted
 
 REJECTED = -1
 _ONE_LABEL = "Give one class for each image: multi-label data is not supported."
@@ -115,7 +116,10 @@ def class_indices(y: Any, nb_classes: int, nb_images: int) -> np.ndarray:
         raise ValueError(f"Some images have more labels than others. {_ONE_LABEL}")
     y = y.numpy(force=True) if isinstance(y, Tensor) else np.asarray(y)
     if y.ndim not in (1, 2) or len(y) != nb_images:
-        raise ValueError(f"There are {nb_images} images, but the labels have shape {y.shape}. Give one label an image.")
+        raise ValueError(
+            f"The labels have shape {y.shape}, which does not fit {counted(nb_images, 'image')}. Give one label for "
+            "each image."
+        )
     if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
         raise ValueError("The labels must be class indices or one-hot rows, with no names or NaN among them.")
     if y.ndim == 2 and y.shape[1] > 1:
@@ -131,5 +135,7 @@ def class_indices(y: Any, nb_classes: int, nb_images: int) -> np.ndarray:
     y = y.reshape(-1)
     wrong = (y < 0) | (y >= nb_classes) | (y != y.astype(np.int64))
     if wrong.any():
-        raise ValueError(f"Label {y[wrong][0]} is no class of the model: use whole numbers from 0 to {nb_classes - 1}.")
+        raise ValueError(
+            f"Label {y[wrong][0]} is not a class of the model: use whole numbers from 0 to {nb_classes - 1}."
+        )
     return y.astype(np.int64)

@@ -46,7 +46,7 @@ def check_whole(classifier: TensorClassifier) -> None:
     """Refuse an estimator that does more than its weights, its processors and its rule say."""
     name = type(classifier).__name__
     if not isinstance(classifier, VisionClassifier | Ensemble):
-        raise TypeError(f"{name} only serves attacks. Use the estimator inside it.")
+        raise TypeError(f"{name} only serves attacks, and cannot be saved or exported. Use the estimator inside it.")
     if has_own_predict(classifier):
         raise TypeError(f"This {name} has a `predict` of its own, which would be lost. Move that logic into a defence.")
     if isinstance(classifier, Ensemble) and (classifier.preprocessing_operations or classifier.postprocessing_defences):
@@ -61,7 +61,9 @@ def _bare(classifier: VisionClassifier) -> VisionClassifier:
 
 def save_classifier(classifier: TensorClassifier, folder: Path, own_module: bool) -> None:
     if (folder / CONFIG).exists() and not _describes_a_model(folder / CONFIG):
-        raise FileExistsError(f"{folder / CONFIG} is not a model's, and would be overwritten. Choose another folder.")
+        raise FileExistsError(
+            f"{folder / CONFIG} does not belong to a model, and would be overwritten. Choose another folder."
+        )
     # Building a model draws its first weights, which must not move the user's generators.
     with replacing_files(folder) as new, seeded(0, "saving"):
         try:

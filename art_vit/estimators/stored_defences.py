@@ -58,7 +58,7 @@ def restored_defence(stored: StoredDefence, own_classes: Sequence[type] = ()) ->
     if stored.name not in classes and stored.name.startswith(_OWN):
         raise ModelLoadError(
             f"The model was saved with the defence {stored.name.removeprefix(_OWN)!r}, which is neither art-vit's nor "
-            "ART's, and no class is imported for a folder. Pass the class in `defence_classes`, or replace the "
+            "ART's. Loading a folder never imports code, so pass the class in `defence_classes`, or replace the "
             "folder's defences with `defences`."
         )
     if stored.name not in classes:

@@ -53,7 +53,8 @@ def wrapped(estimator: Classifier) -> Iterator[TensorClassifier]:
 def _with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
     if value.shape != stand_in.shape:
         raise ValueError(
-            f"BPDA cannot stand shape {tuple(stand_in.shape)} in for {tuple(value.shape)}. Give a substitute."
+            f"BPDA cannot use a stand-in of shape {tuple(stand_in.shape)} for a step whose result has shape "
+            f"{tuple(value.shape)}. Give a `substitute` whose result has that shape."
         )
     return value.detach() + (stand_in - stand_in.detach())
 

@@ -20,6 +20,7 @@ from art_vit.estimators.repeatability import nb_probes, watching_draws
 from art_vit.estimators.scores import check_one_score_per_class, check_scores
 from art_vit.estimators.single_score import SingleScore
 from art_vit.estimators.trial import any_images
+from art_vit.plurals import counted
 from art_vit.randomness import seeded
 
 
@@ -27,8 +28,8 @@ def as_tensor_classifier(estimator: Classifier) -> TensorClassifier:
     """One of our estimators, or a view of a stock `PyTorchClassifier` that shares its weights and processors."""
     if has_own_predict(estimator):
         raise TypeError(
-            f"This needs gradients through the whole estimator, but {type(estimator).__name__} is no PyTorchClassifier "
-            "or has a `predict` of its own. Move that logic into the module or a preprocessor."
+            f"This needs gradients through the whole estimator, but {type(estimator).__name__} is not a "
+            "PyTorchClassifier, or has a `predict` of its own. Move that logic into the module or a preprocessor."
         )
     if isinstance(estimator, TensorClassifier):
         return estimator
@@ -148,8 +149,8 @@ class Answers:
             scores = check_scores(to_tensor(answered[:, None] if answered.ndim == 1 else answered, self.device))
         if len(scores) != len(x):
             raise ValueError(
-                f"The estimator gives {len(scores)} answers for {len(x)} images, as an EoT preprocessor makes it do. "
-                "Attack with it, but judge on an estimator with `nb_samples=1`."
+                f"The estimator gives {len(scores)} answers for {counted(len(x), 'image')}, which happens with an EoT "
+                "preprocessor. Attack with this estimator, but judge on one with `nb_samples=1`."
             )
         return scores
 

@@ -25,8 +25,8 @@ ALL_THREAT_MODELS = {
     "labels": "sees the class given to each image that it sends, and nothing else",
     "queries": "sees the scores of the images that it sends, and nothing else",
     "surrogate": "has other models for the same task, and sees the scores of the images that it sends",
-    "public_weights": "has the undefended weights, and sends no query",
-    "white_box": "has the defended model, and averages its gradients",
+    "public_weights": "has a copy of the model without its defences, and sends no query",
+    "white_box": "has the model with its defences, and can average its gradients",
 }
 DEFAULT_THREAT_MODELS = ("queries", "public_weights", "white_box")
 PLAIN_SQUARE = "Square"
@@ -71,9 +71,9 @@ def attackers_of(
         return _surrogate_attackers(estimator, surrogates, max_iter, nb_gradients, asking)
     if not Answers(estimator).can_be_watched and (threat_model == "white_box" or undefended is None):
         raise TypeError(
-            f"The threat model {threat_model!r} needs the model's gradients, but {type(estimator).__name__} is no "
-            'PyTorchClassifier or has a `predict` of its own. Pass threat_models=["labels", "queries"], which only '
-            "send images."
+            f"The threat model {threat_model!r} needs the model's gradients, but {type(estimator).__name__} is not a "
+            'PyTorchClassifier, or overrides `predict`. Pass threat_models=["labels", "queries"], which only send '
+            "images."
         )
     if threat_model == "public_weights":
         public = without_defences(estimator) if undefended is None else undefended
@@ -87,7 +87,10 @@ def without_defences(estimator: Classifier) -> PyTorchClassifier:
     if isinstance(view, Ensemble):
         return Ensemble([without_defences(member) for member in view.members], view.rule, input_shape=view.input_shape)
     if not isinstance(view, VisionClassifier):
-        raise ValueError(f"The defences of {type(view).__name__} cannot be taken off. Pass `undefended`.")
+        raise ValueError(
+            f"The defences of {type(view).__name__} cannot be taken off. Pass the model without its defences as "
+            "`undefended`."
+        )
     return view.with_defences(None)
 
 
@@ -126,7 +129,9 @@ def _surrogate_attackers(
     guided = attacks.GFCS(estimator, models, transfer_steps=steps, nb_copies=nb_gradients, **aware)
     channels = 0 if models[0].channels_first else -1
     if models[0].input_shape[channels] != estimator.input_shape[channels]:
-        raise ValueError("The `surrogates` must have the target's layout. Check their `channels_first`.")
+        raise ValueError(
+            "The `surrogates` must order their image axes as the attacked model does. Check their `channels_first`."
+        )
     is_as_the_target = len(models) == 1 and tuple(models[0].input_shape) == tuple(estimator.input_shape)
     together = models[0] if is_as_the_target else Ensemble(models, input_shape=tuple(estimator.input_shape))
     return {

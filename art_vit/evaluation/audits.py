@@ -26,6 +26,7 @@ from art_vit.evaluation.verdicts import (
     record_warnings,
     void_warnings,
 )
+from art_vit.plurals import counted
 from art_vit.progress import progress
 from art_vit.randomness import derive_seed
 
@@ -35,9 +36,9 @@ _VERDICT_COLUMNS = ("label", "clean_correct", "held", "distance", "valid", "targ
 _UNAWARE = {PLAIN_SQUARE: "plain Square", "RayS": "RayS"}
 # For each threat model, those whose attacks it allows too, and what it means if they do better.
 _INCLUDED = {
-    "queries": (("labels",), "The scores mislead"),
-    "surrogate": (("labels", "queries"), "The surrogates or the scores mislead"),
-    "white_box": (("labels", "queries", "surrogate"), "The gradients mislead"),
+    "queries": (("labels",), "The scores mislead the attacks"),
+    "surrogate": (("labels", "queries"), "The surrogates or the scores mislead the attacks"),
+    "white_box": (("labels", "queries", "surrogate"), "The gradients mislead the attacks"),
 }
 
 
@@ -88,13 +89,16 @@ class ThreatModelResult:
         lines = []
         for name, result in {**self.attacks, "Worst case per image": worst}.items():
             hits = f" target hit: {result.shares['target_hit_rate']!s:20}" if is_targeted else ""
-            note = " probes leave the radius" if name in self.leave_radius else ""
+            note = " its probes leave the radius, but its examples do not" if name in self.leave_radius else ""
             lines.append(f"  {name:42} {result.shares['robust_accuracy']!s:20}{hits}{note}".rstrip())
-        lines.append(f"  {f'The same, sent {worst.draws} times':42} {worst.under_persistence(worst.draws)}")
+        repeated = f"The same, sent {counted(worst.draws, 'time')}"
+        lines.append(f"  {repeated:42} {worst.under_persistence(worst.draws)}")
         for name, spoken in _UNAWARE.items():
             if name in self.attacks and self.strongest != name:
                 p = paired_p_value(_missed(self.attacks[self.strongest]), _missed(self.attacks[name]))
-                lines.append(f"  Strongest: {self.strongest}. Paired with {spoken}, p = {p:.2g}.")
+                lines.append(
+                    f"  The strongest attack is {self.strongest}. A paired test against {spoken} gives p = {p:.2g}."
+                )
         return "\n".join(lines)
 
 
@@ -125,8 +129,10 @@ class Audit:
     def __str__(self) -> str:
         worst = list(self.threat_models.values())[-1].worst_case
         heading = (
-            f"Robust accuracy of all {len(worst.held)} images on fresh draws, {radius_text(worst.eps, worst.norm)} "
-            f"and {self.max_queries} queries an attack. Clean accuracy: {worst.shares['clean_accuracy']}."
+            f"Each figure is the robust accuracy on {counted(len(worst.held), 'image')} at the "
+            f"{radius_text(worst.eps, worst.norm)}, judged on fresh draws. An attack may spend "
+            f"{counted(self.max_queries, 'query')} on an image. Clean accuracy on the same images is "
+            f"{worst.shares['clean_accuracy']}."
         )
         parts = [f"{name}: the attacker {ALL_THREAT_MODELS[name]}\n{each}" for name, each in self.threat_models.items()]
         return "\n\n".join([heading, *parts, "\n".join(f"Warning: {text}" for text in self.warnings)]).rstrip()
@@ -198,8 +204,9 @@ def _beaten(name: str, worst_cases: dict[str, Evaluation]) -> list[str]:
         missed, draws = _missed(worst_cases[other]), worst_cases[other].draws
         if missed.sum() < own.sum() and paired_p_value(missed, own) < 0.05:
             return [
-                f"The attacker under {other!r} fails on {missed.mean() / draws:.1%}, less than the "
-                f"{own.mean() / draws:.1%} under {name!r}, who knows more. {cause}, so go by the figure for {other!r}."
+                f"The attacker under the threat model {other!r} fails on {missed.mean() / draws:.1%} of the images. "
+                f"The one under {name!r} knows more, and yet fails on {own.mean() / draws:.1%}. {cause}, so go by the "
+                f"figure for {other!r}."
             ]
     return []
 

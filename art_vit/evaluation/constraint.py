@@ -47,7 +47,8 @@ class Constraint:
             return np.broadcast_to(True if self.mask is None else self.mask, x.shape)
         except ValueError:
             raise ValueError(
-                f"`mask` has shape {np.asarray(self.mask).shape}, which does not fit images {x.shape}."
+                f"`mask` has shape {np.asarray(self.mask).shape}, which does not fit images of shape {x.shape}. Give "
+                "one mask for all images, or one for each."
             ) from None
 
     def measure(self, x: np.ndarray, x_adv: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -74,7 +75,10 @@ class Constraint:
         A clean image that lies between the levels may have none within reach. It then stays as it is.
         """
         if not math.isfinite(self.span):
-            raise ValueError("`as_png` needs the estimator's `clip_values`, to know the 256 levels.")
+            raise ValueError(
+                "`as_png` rounds each pixel to one of 256 levels, so it needs the pixel range. Give the estimator "
+                "`clip_values`."
+            )
         step, free = np.subtract(self.high, self.low, dtype=float) / GREY_LEVELS, self.mask_for(x)
         rounded, is_open = x.copy(), np.ones(x.shape, bool)
         for share in _SHRINKING:

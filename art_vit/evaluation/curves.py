@@ -49,7 +49,9 @@ def accuracy_by_radius(
             "attack such as FMN or HopSkipJump, or call `evaluate` for each radius."
         )
     if bool(getattr(attack, "targeted", False)) != (targets is not None):
-        raise ValueError("A targeted attack, and no other, needs `targets`. `y` always holds the true labels.")
+        raise ValueError(
+            "Pass `targets` if the attack is targeted, and leave it out if it is not. `y` always holds the true labels."
+        )
     ascending = _ascending(radii)
     x = checked_images(estimator, x)
     goal, widest = Goal.of(estimator, len(x), y, targets), constraint_of(attack, estimator, ascending[-1], None, mask)
@@ -116,7 +118,10 @@ def accuracy_by_queries(attack: QueryAttack, result: Evaluation) -> QueryCurve:
     if not all(np.array_equal(result.records.get(name, [-1]), getattr(attack, name)) for name in columns):
         raise ValueError("`result` is not from this attack's last run. Call this right after `evaluate`.")
     if norm_order(attack.norm) != result.norm:
-        raise ValueError("The attack recorded its distances in another norm than that of `result`.")
+        raise ValueError(
+            "The attack recorded its distances in another norm than that of `result`. Call `evaluate` with the "
+            "attack's own norm."
+        )
     records, void = result.records, bool(result.void)
     unbroken = ~within_radius(attack.distances, result.eps, _pixel_scale(result))
     missed = 1 - records["target_hit"] / result.draws if "target_hit" in records else result.held

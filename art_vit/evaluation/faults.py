@@ -6,14 +6,18 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import stats
 
+from art_vit.plurals import counted
+
 UNCHECKED, SOUND = "", "sound"
 FAULT_COLUMNS = ("fault", "fault_weight")
 NB_CHECKED = 16
 # The share of all images by which a fault may overstate a figure before it counts.
 _TOLERANCE = 0.01
 _BY_CHANCE = 0.02
-_WITHOUT_GRADIENTS = "Attack through `BPDA`, or run Square or RayS, which need no gradient."
-_SCALE_FREE = "Run BalancedSAGA where the scores are large, and APGD with the DLR loss or ARC where they are small."
+_WITHOUT_GRADIENTS = (
+    "Wrap the model in `BPDA`, which stands in for the missing gradient, or run Square or RayS, which need no gradient."
+)
+_SCALE_FREE = "Run BalancedSAGA if the scores are large. If they are small, run ARC, or APGD with the DLR loss."
 
 
 class _Kind(NamedTuple):
@@ -34,34 +38,36 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "zero gradient": _Kind(
-        "The gradient is exactly zero on {found}, as when a model rounds or detaches its input, or its softmax "
-        f"saturates. {_WITHOUT_GRADIENTS}",
+        "The gradient is exactly zero on {found}, so the attack had nothing to follow. This happens when a model "
+        f"rounds or detaches its input, or when its softmax saturates. {_WITHOUT_GRADIENTS}",
         certain=True,
     ),
     "non-finite gradient": _Kind(f"The gradient is NaN or infinite on {{found}}. {_WITHOUT_GRADIENTS}", certain=True),
     "misleading gradient": _Kind(
-        f"The gradient does not match how the model's scores really change on {{found}}. {_WITHOUT_GRADIENTS}"
+        "The gradient does not match how the model's scores really change on {found}, so it misled the attack. "
+        f"{_WITHOUT_GRADIENTS}"
     ),
     "noisy gradient": _Kind(
-        "The gradient changes from draw to draw on {found}, and the attack takes single draws. Attack through "
-        "`GradientAveraging`, or in a study set the attack's `nb_gradients`."
+        "The gradient changes from draw to draw on {found}, because the model is random, and the attack does not "
+        "average it. Wrap the model in `GradientAveraging`, or in a study set the attack's `nb_gradients`."
     ),
     "flat loss": _Kind(
-        "The attack's loss cannot follow this model, whose scores are very large, very small or probabilities: a few "
-        "steps on the margin between the logits fool it on {found}. " + _SCALE_FREE
+        "The attack's loss cannot follow this model, whose scores are very large, very small or probabilities. A short "
+        "attack on the margin between the logits fooled the model on {found}. " + _SCALE_FREE
     ),
     "squashed scores": _Kind(
-        "The scores are squashed, as by a last sigmoid or tanh, which misleads the attack: a few steps on the scores "
-        "before it fool the model on {found}. Attack the model without that layer, or run RayS."
+        "The scores are squashed, as by a last sigmoid or tanh, and that misleads the attack. A short attack on the "
+        "scores before that layer fooled the model on {found}. Attack the model without that layer, or run RayS."
     ),
     "blunt loss": _Kind(
-        "The attack's loss follows this model poorly, since its scores are too small or too large for it: a few steps "
-        "on the margin between the logits fool it on {found}. " + _SCALE_FREE,
+        "The attack's loss follows this model poorly, since the scores are too small or too large for it. A short "
+        "attack on the margin between the logits fooled the model on {found}. " + _SCALE_FREE,
         usual_share=0.04,
     ),
     "flat scores": _Kind(
-        "The scores that the attack reads do not change on {found}, as when a model gives only labels, rounded scores, "
-        "or its top classes without the target. Run RayS or LabelRegression, which need only labels.",
+        "The scores that the attack reads do not change on {found}, so the attack had nothing to follow. This happens "
+        "when a model gives only labels, rounded scores, or its top classes without the target. Run RayS or "
+        "LabelRegression, which need only labels.",
         certain=True,
     ),
     "no example": _Kind(
@@ -107,7 +113,9 @@ def void_reasons(records: dict[str, np.ndarray]) -> list[str]:
     for name, kind in _KINDS.items():
         count = int((faults == name).sum())
         if count and kind.voids(count, records["fault_weight"][faults == name].sum(), len(faults)):
-            reasons.append(kind.message.format(found=f"{count} of {(faults != UNCHECKED).sum()} images tried"))
+            reasons.append(
+                kind.message.format(found=f"{count} of {counted(int((faults != UNCHECKED).sum()), 'checked image')}")
+            )
     return reasons
 
 

@@ -9,6 +9,7 @@ from typing import Literal, Self
 from art_vit.checks import check_choice
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS
 from art_vit.evaluation.intervals import Share, final_interval
+from art_vit.plurals import counted
 
 CLEAN = "clean"
 Status = Literal["met", "failed", "too_few_images", "void", "not_measured"]
@@ -33,7 +34,9 @@ class Requirement:
         figure, least = re.sub("[ -]", "_", found[1].lower()), float(found[2]) / (100 if found[3] else 1)
         check_choice("require", figure, [CLEAN, *ALL_THREAT_MODELS])
         if least >= 1:
-            cure = "No number of images can show 100%" if found[3] else f"For per cent, write {found[2]}%"
+            cure = (
+                "No number of images can prove an accuracy of 100%" if found[3] else f"For per cent, write {found[2]}%"
+            )
             raise ValueError(f"The requirement {text!r} must be below 100%. {cure}.")
         return cls(figure, least)
 
@@ -94,7 +97,10 @@ class Check:
         if self.share is None or self.status == "not_measured":
             return self.reason
         share = self.share
-        found = f"{share.value:.1%} of {share.count:,} images, so between {share.low:.1%} and {share.high:.1%}."
+        found = (
+            f"The figure is {share.value:.1%} of {counted(share.count, 'image')}, so the true one probably lies "
+            f"between {share.low:.1%} and {share.high:.1%}."
+        )
         if self.status == "void":
             return f"The figure of {share.value:.1%} cannot be trusted. {self.reason}"
         if self.status != "too_few_images":
@@ -102,7 +108,9 @@ class Check:
         if (needed := self.images_needed) is None:
             return f"{found} That is so near the requirement that a million images would not tell."
         outcome = "is met" if share.value > self.requirement.least else "fails"
-        return f"{found} At this rate, about {needed:,} images would show that it {outcome}."
+        return (
+            f"{found} If the figure stays the same, about {needed:,} images would show that the requirement {outcome}."
+        )
 
     def __str__(self) -> str:
         return f"{f'{self.subject}, ' * bool(self.subject)}{self.requirement}: {self.headline}. {self.explanation}"

@@ -6,14 +6,17 @@ import numpy as np
 
 from art_vit.evaluation.constraint import radius_text as radius_text
 from art_vit.evaluation.intervals import Share, share, survives_repeats
+from art_vit.plurals import counted
 
 MEANINGS = {
-    "clean_accuracy": "right with no attack; of all images, mean over draws",
-    "robust_accuracy": "the attack fails on a fresh draw; of all images, mean over draws",
-    "robust_accuracy_if_correct": "the same, of the images that most clean draws get right (the papers' measure)",
-    "robust_accuracy_all_draws": "the attack fails on every one of the draws; of all images",
-    "robust_accuracy_attacker_view": "the attacker never saw a wrong answer within the radius; of all images",
-    "target_hit_rate": "a fresh draw gives the target class; of the images of other classes, mean over draws",
+    "clean_accuracy": "the share of all images that are right with no attack, averaged over the draws",
+    "robust_accuracy": "the share of all images on which the attack fails, averaged over fresh draws",
+    "robust_accuracy_if_correct": "the robust accuracy among the images that are right on most draws with no attack, "
+    "as the papers count it",
+    "robust_accuracy_all_draws": "the share of all images on which the attack fails on every draw",
+    "robust_accuracy_attacker_view": "the share of all images for which the attacker never saw a wrong answer within "
+    "the radius",
+    "target_hit_rate": "the share of the images of other classes that get the target class, averaged over fresh draws",
 }
 
 
@@ -90,7 +93,10 @@ class Evaluation:
         return share(survives_repeats(self.records["held"], self.draws, repeats), void=bool(self.void))
 
     def __str__(self) -> str:
-        lines = [f"{len(self.held)} images, {radius_text(self.eps, self.norm)}, {self.draws} draws, 95% intervals"]
-        lines[0] += f", {self.nb_projected} examples projected" * bool(self.nb_projected)
+        lines = [
+            f"{counted(len(self.held), 'image')}, {radius_text(self.eps, self.norm)}, {counted(self.draws, 'draw')}, "
+            "95% intervals"
+        ]
+        lines[0] += f", {counted(self.nb_projected, 'example')} projected into the radius" * bool(self.nb_projected)
         lines += [f"{name:30} {value!s:20} {MEANINGS[name]}" for name, value in self.shares.items()]
         return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])

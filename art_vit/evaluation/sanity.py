@@ -19,8 +19,8 @@ def model_warnings(estimator: Any, x: np.ndarray) -> list[str]:
         first, *others = (answers(to_tensor(x, answers.device)) for _ in range(5))
     if not all(first.allclose(other, atol=1e-4) for other in others):
         found.append(
-            "The model's answers vary between passes. An attack that trusts one answer overstates robustness, "
-            "and an attacker can send the same image again until a draw goes wrong."
+            "The model's answers vary between passes. An attack that trusts a single answer therefore overstates "
+            "robustness. An attacker can also send the same image again and again, until one answer is wrong."
         )
     if answers.can_be_watched and are_probabilities(first):
         found.append(
@@ -35,7 +35,8 @@ def model_warnings(estimator: Any, x: np.ndarray) -> list[str]:
 def masking_warnings(queries: Evaluation, white_box: Evaluation) -> list[str]:
     if queries.robust_accuracy < white_box.robust_accuracy and paired_p_value(queries.held, white_box.held) < 0.05:
         return [
-            f"Queries alone leave {queries.robust_accuracy:.1%}, less than the {white_box.robust_accuracy:.1%} of an "
-            "attacker who also has gradients. The gradients mislead, so the white-box figure is too high."
+            f"Robust accuracy is {queries.robust_accuracy:.1%} under a query attack, but "
+            f"{white_box.robust_accuracy:.1%} under a gradient attack, which should be the stronger. The gradients "
+            "mislead the attack, so go by the lower figure."
         ]
     return []

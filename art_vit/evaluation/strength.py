@@ -111,7 +111,7 @@ def trade_off(
     if strengths is None:
         strengths = range_of(kind, strength_range).spread(5, *_side_and_span(classifier))
     elif strength_range is not None:
-        raise ValueError("Give `strengths` or a `strength_range` to take them from, but not both.")
+        raise ValueError("Give either a list of `strengths` or a `strength_range`, but not both.")
     for strength in [None, *strengths]:
         defended = classifier.with_defences(None) if strength is None else _defended(classifier, kind, strength)
         accuracy = clean_accuracy(defended, *(clean or (x, y)), seed=seed)

@@ -26,6 +26,7 @@ from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.verdicts import EvaluationWarning, craft, warn_of_radius
 from art_vit.models.backbone import known_models
+from art_vit.plurals import counted
 from art_vit.progress import progress
 from art_vit.randomness import seeded
 
@@ -104,7 +105,10 @@ class Transfer:
         if clean_accuracy is not None:
             accuracy = np.array([clean_accuracy[name] for name in self.names])
         elif min_clean_accuracy and (self.correct > 0.5).all():
-            raise ValueError("All models get all these images right, so they rank no accuracy. Pass `clean_accuracy`.")
+            raise ValueError(
+                "Every model gets all of these images right, so they cannot show which is more accurate. Pass each "
+                "model's accuracy on other images as `clean_accuracy`."
+            )
         options = [
             Recommendation(
                 tuple(self.names[i] for i in group),
@@ -118,12 +122,14 @@ class Transfer:
             best = f" The best reaches {max(o.clean_accuracy for o in options):.1%}." if options else ""
             best += f" The transfer from {', '.join(self.void)} is void." * bool(self.void)
             raise ValueError(
-                f"No {size} of the {len(self.names)} models reach {min_clean_accuracy:.1%} together.{best}"
+                f"No ensemble of {size} of the {counted(len(self.names), 'model')} reaches a clean accuracy of "
+                f"{min_clean_accuracy:.1%}.{best}"
             )
         if missing := [name for name in STRONG_ATTACKS if name not in self.attacks]:
             warnings.warn(
-                f"This recommendation was not tested with {' or '.join(missing)}, so its members may share far more "
-                f"examples than it says. Make the matrix with attacks={('MIM', *STRONG_ATTACKS)}.",
+                f"This recommendation was not tested with {' or '.join(missing)}, so examples may transfer between its "
+                "members far more often than it says. Make the transfer matrix with "
+                f"attacks={('MIM', *STRONG_ATTACKS)}.",
                 EvaluationWarning,
                 stacklevel=2,
             )

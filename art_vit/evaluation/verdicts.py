@@ -22,6 +22,7 @@ from art_vit.evaluation.intervals import is_near_chance
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.judging import drawn_labels as drawn_labels
 from art_vit.evaluation.results import Evaluation
+from art_vit.plurals import counted
 from art_vit.randomness import seeded
 
 _LARGEST_NORMALISED = 32
@@ -63,7 +64,9 @@ def evaluate(
     x = checked_images(estimator, x)
     goal, constraint = Goal.of(estimator, len(x), y, targets), constraint_of(attack, estimator, eps, norm, mask)
     if bool(getattr(attack, "targeted", False)) != (targets is not None):
-        raise ValueError("A targeted attack, and no other, needs `targets`. `y` always holds the true labels.")
+        raise ValueError(
+            "Pass `targets` if the attack is targeted, and leave it out if it is not. `y` always holds the true labels."
+        )
     with seeded(seed, "clean"):
         bench = Judge.of(estimator, x, goal, constraint, draws=draws, batch_size=batch_size, as_png=as_png)
     with seeded(seed, "attack"):
@@ -120,8 +123,8 @@ def constraint_of(
     name, declaration = type(attack).__name__, declaration_of(attack)
     if not declaration.norms and norm is None:
         raise ValueError(
-            f"{name} changes a few pixels or moves the image (L0, or no norm at all), so an L∞, L2 or L1 radius says "
-            "nothing of it. To judge its examples inside one all the same, pass `eps` and `norm`."
+            f"{name} changes a few pixels or moves the image (L0, or no norm at all), so an L∞, L2 or L1 radius does "
+            "not describe it. To judge its examples inside such a radius anyway, pass `eps` and `norm`."
         )
     if mask is not None and stated_declaration(attack) and not declaration.takes_mask:
         raise ValueError(f"{name} does not obey a `mask`. Use an attack that does, such as PGD.")
@@ -130,7 +133,9 @@ def constraint_of(
     if eps is None and order == own_norm:
         eps = own_radius(attack)
     if eps is None or np.ndim(eps):
-        raise ValueError(f"{name} has no radius of its own in this norm. Pass `eps`, and its `norm`.")
+        raise ValueError(
+            f"{name} has no radius of its own in this norm. Pass the radius as `eps`, and its norm as `norm`."
+        )
     return Constraint.of(estimator, eps, order, mask)
 
 
@@ -163,7 +168,7 @@ def review(result: Evaluation, nb_classes: int, attack_eps: float | None) -> Eva
 
 
 def void_warnings(reasons: list[str]) -> list[str]:
-    return [f"This figure is void. {reason}" for reason in reasons]
+    return [f"This figure is void, so do not quote it. {reason}" for reason in reasons]
 
 
 def attack_warnings(estimator: BaseEstimator, attack: EvasionAttack) -> list[str]:
@@ -172,8 +177,9 @@ def attack_warnings(estimator: BaseEstimator, attack: EvasionAttack) -> list[str
     if getattr(estimator, "reject_class", None) is None or seeks_agreement or getattr(attack, "targeted", False):
         return []
     return [
-        "This attack is content with a rejection, which counts as a failure, so it overstates a consensus ensemble's "
-        "robustness. Run BalancedSAGA on the ensemble, which pushes all members to one wrong class."
+        "This attack stops once the members of the ensemble disagree. The ensemble then rejects the image, and a "
+        "rejection counts as a failed attack, so robust accuracy is too high. Run BalancedSAGA on the ensemble, which "
+        "pushes all members to one wrong class."
     ]
 
 
@@ -192,7 +198,8 @@ def radius_warnings(constraint: Constraint, x: np.ndarray | None = None) -> list
         return []
     return [
         f"The {constraint} is {'' if eps < level else 'for each pixel '}less than one grey level, which is {level:.4g} "
-        f"for these pixels. Radii are in the units of the images: {eps:.4g} of the pixel range is {eps * span:.4g}."
+        f"for these pixels. A radius is in the units of the images. If you meant {eps:.4g} of the pixel range, pass "
+        f"{eps * span:.4g}."
         if span > 1
         else f"The {constraint} is less than one grey level, so the examples would not survive saving in 8 bits."
     ]
@@ -212,13 +219,13 @@ def record_warnings(result: Evaluation, nb_classes: int, attack_eps: float | Non
     # An attack that minimises distance is expected to end outside the radius on robust images.
     if attack_eps is not None and result.nb_projected:
         found.append(
-            f"{result.nb_projected} of {clean.count} examples break the {radius}, the pixel range or the mask. They "
-            "were projected back inside, and then judged."
+            f"{result.nb_projected} of {counted(clean.count, 'example')} lay outside the {radius}, the pixel range or "
+            "the mask. Such examples are projected back inside before they are judged."
         )
     elif records["distance"].any() and not records["valid"][records["distance"] > 0].any():
         found.append(
-            f"No example keeps to the {radius}, so all were projected onto it. Check that this is the attack's norm, "
-            "and that its budget is enough."
+            f"No example lies within the {radius}, so all were projected onto it. Check that the attack works in this "
+            "norm, and that it has enough queries or steps."
         )
     tried = records["distance"][records["clean_correct"] > 0]
     if len(tried) >= 4 and result.eps > 0 and not tried.any():

@@ -84,14 +84,20 @@ class OpenAttention(nn.Module):
     def __init__(self, closed: nn.MultiheadAttention) -> None:
         super().__init__()
         if not closed.batch_first or closed.in_proj_weight is None or closed.bias_k is not None or closed.add_zero_attn:
-            raise UnsupportedModelError("Only plain self-attention with `batch_first=True` can be opened up.")
+            raise UnsupportedModelError(
+                "Only plain self-attention with `batch_first=True` supports attention maps and defences inside "
+                "attention."
+            )
         self.closed = closed
         self.keys = nn.Identity()
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, need_weights: bool = False) -> tuple[Tensor, None]:
         closed = self.closed
         if key is not query or value is not query:
-            raise UnsupportedModelError("Only self-attention can be opened up, but queries and keys differ.")
+            raise UnsupportedModelError(
+                "Only self-attention supports attention maps and defences inside attention, but this layer's queries "
+                "and keys differ."
+            )
         q, k, v = F.linear(query, closed.in_proj_weight, closed.in_proj_bias).chunk(3, dim=-1)
         q, k, v = (part.unflatten(-1, (closed.num_heads, -1)).transpose(1, 2) for part in (q, self.keys(k), v))
         mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=closed.dropout if self.training else 0.0)

@@ -189,7 +189,7 @@ class Backbone:
         if reason is None and not self._find(paths):
             reason = f"it has no module at `{paths}`"
         if reason is not None:
-            raise UnsupportedModelError(f"This {family.name} cannot take it: {reason}.")
+            raise UnsupportedModelError(f"This {family.name} cannot take this defence: {reason}.")
         return self._find(paths)
 
     def _wrap_all(self, slots: list[_Slot], make_site: Callable[[nn.Module], Site]) -> None:

@@ -25,7 +25,7 @@ def write_weights(module: nn.Module, folder: Path) -> None:
     state = module.state_dict()
     for name, value in state.items():
         if not isinstance(value, Tensor):
-            raise ValueError(f"The model's state {name!r} is no tensor, and is never pickled. Make it a buffer.")
+            raise ValueError(f"The model's state {name!r} is not a tensor, and is never pickled. Make it a buffer.")
     # Copies, since safetensors refuses weights that are tied or are views.
     weights = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in state.items()}
     safetensors.torch.save_file(weights, folder / WEIGHTS)

@@ -78,7 +78,7 @@ def load_pretrained(
 def _from_timm_name(name: str, pretrained: bool, model_args: dict[str, Any]) -> Pretrained:
     if not timm.is_model(name):
         raise ModelLoadError(
-            f"Unknown model {name!r}: it is no timm name, no local folder, and no Hugging Face repository "
+            f"Unknown model {name!r}: it is not a timm name, a local folder or a Hugging Face repository "
             f"(`owner/name`).{suggestion(name, timm.list_models())}"
         )
     module = timm.create_model(name, pretrained=pretrained, **model_args)
@@ -239,7 +239,7 @@ def _read_json(repository: str, filename: str) -> dict[str, Any]:
     try:
         parsed = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise ModelLoadError(f"{repository} could not be loaded: its {filename} is no JSON. {error}") from error
+        raise ModelLoadError(f"{repository} could not be loaded: its {filename} is not valid JSON. {error}") from error
     if not isinstance(parsed, dict):
         raise ModelLoadError(f"{repository} could not be loaded: its {filename} holds no JSON object.")
     return parsed

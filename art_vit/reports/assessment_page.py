@@ -10,6 +10,7 @@ import numpy as np
 from art_vit.assessment import Assessment
 from art_vit.assessment.results import STOPS
 from art_vit.evaluation.requirements import CLEAN
+from art_vit.plurals import counted
 from art_vit.reports.html import image_uri, perturbation_uri, write_page
 from art_vit.reports.next_steps import Commands, next_steps
 from art_vit.reports.verdict import ATTACKERS, Bar, Panel, Verdict
@@ -113,22 +114,27 @@ def _examples(result: Assessment) -> list[dict[str, Any]]:
 
 
 def _method(result: Assessment) -> dict[str, str]:
-    plan, spent = result.plan, f"{result.passes:,} passes through a model"
+    plan, spent = result.plan, f"{counted(result.passes, 'pass')} through a model"
     if result.calls is not None:
-        spent = f"{result.calls:,} calls"
+        spent = counted(result.calls, "call")
     method = {
         "The model": str(result.traits),
-        "Images": f"{len(result.images):,} of {result.nb_planned:,} planned. {STOPS.get(result.stopped or '', '')}",
-        "Budget": f"{plan.max_queries:,} queries for each image and attack, or {plan.max_iter} steps along gradients",
+        "Images": f"{len(result.images):,} of the {result.nb_planned:,} planned. {STOPS.get(result.stopped or '', '')}",
+        "Budget": f"On each image, an attack may spend {counted(plan.max_queries, 'query')}, or "
+        f"{counted(plan.max_iter, 'gradient step')}.",
     }
     for threat, figure in result.threat_models.items():
-        text = "; ".join(f"{attack}: {count}" for attack, count in _winners(result, threat).items()) or "no attack"
+        fooled = [f"{attack} on {counted(count, 'image')}" for attack, count in _winners(result, threat).items()]
+        text = f"These attacks fooled the model: {'; '.join(fooled)}." if fooled else "No attack fooled the model."
         if spared := int(figure.spared.sum()):
-            text += f". {spared} images withstood the gradient attacks, and were spared the long query attacks"
-        method[ATTACKERS[threat].called] = f"Images broken by {text}"
+            text += (
+                f" To save time, the long query attacks skipped {counted(spared, 'image')} on which the gradient "
+                "attacks had failed."
+            )
+        method[ATTACKERS[threat].called] = text
     return {
         **method,
-        "Spent in the last start": f"{spent}, {result.seconds / 60:.1f} minutes",
+        "Cost since it was last started": f"{spent}, {result.seconds / 60:.1f} minutes",
         "Seed": str(plan.seed),
         "Versions": ", ".join(f"{name} {version}" for name, version in versions().items()),
     }

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from art_vit.evaluation.intervals import is_near_chance
 from art_vit.evaluation.sanity import masking_warnings
 from art_vit.evaluation.verdicts import void_warnings
+from art_vit.plurals import counted
 from art_vit.reports.study_tables import grouped
 from art_vit.studies import Run
 from art_vit.studies.protocols import PROTOCOLS
@@ -25,7 +26,7 @@ def cautions(run: Run) -> list[str]:
             cells[text].append(str(result.cell))
     for text, result in _masking(run):
         cells[text].append(str(result.cell))
-    return [*_of_run(run), *(f"{text} ({_some(names)})" for text, names in cells.items())]
+    return [*_of_run(run), *(f"{text} (This concerns {_some(names)}.)" for text, names in cells.items())]
 
 
 def _some(names: list[str]) -> str:
@@ -36,31 +37,42 @@ def _some(names: list[str]) -> str:
 def _of_run(run: Run) -> Iterator[str]:
     manifest = run.manifest
     if unfinished := sum(not result.is_complete for result in run.results):
-        yield f"This run is partial: {unfinished} of {len(run.results)} cells lack some or all of their images."
+        yield (
+            f"This run is partial: {unfinished} of its {counted(len(run.results), 'measurement')} did not finish. Run "
+            "the study again, into the same folder, to complete it."
+        )
     found, wanted = len(manifest["image_sets"]["attacked"]["indices"]), manifest["study"]["data"]["images"]
     if found < wanted:
-        yield f"Only {found} images qualified, of the {wanted} that the study asks for."
+        yield (
+            f"The study asks for {wanted:,} images to attack, but only {found:,} qualified, so the intervals are wider."
+        )
     attacked, everyone = (set(manifest["image_sets"][name]["labels"]) for name in ("attacked", "clean"))
     if len(attacked) < min(found, len(everyone)) / 2 or len(attacked) == 1 < min(found, len(everyone)):
-        yield f"The attacked images are of only {len(attacked)} of the data's {len(everyone)} classes."
+        yield (
+            f"The attacked images cover only {len(attacked)} of the data's {len(everyone)} classes, so the figures may "
+            "not hold for the others."
+        )
     yield from manifest["notes"]
     shards = [facts for result in run.results for facts in result.facts]
     if len({str(facts["versions"]) for facts in shards}) > 1:
-        yield "The shards were computed with different versions of the libraries. Each shard's file says which."
+        yield (
+            "Parts of this run were computed with different versions of the libraries. Each Parquet file in the run's "
+            "`cells` folder records its versions."
+        )
     audited = {(result.cell.model, result.cell.defence) for result in run.select("audit")}
     defended = [result for result in run.select("attack") if result.cell.defence != NO_DEFENCE]
     unaudited = [result for result in defended if (result.cell.model, result.cell.defence) not in audited]
     if any(result.cell.threat == "queries" for result in unaudited):
         yield (
-            "These figures hold against the attacks that were run. An attacker who adapts to a defence may leave far "
-            "less, so audit a defence before relying on it."
+            "These figures hold only against the attacks that were run. An attacker who adapts to a defence may fool "
+            "the model far more often, so audit a defence before you rely on it."
         )
 
 
 def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
     cell = result.cell
     if result.failure:
-        yield f"Failed with {result.failure[:500].rstrip('.')}."
+        yield f"A measurement failed with {result.failure[:500].rstrip('.')}."
     if not result.facts:
         return
     yield from (text for facts in result.facts for text in facts["warnings"])
@@ -69,22 +81,30 @@ def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
     if result.example_path.is_file() and result.example is None:
         yield (
             f"{result.example_path.relative_to(run.folder).as_posix()} is damaged, so its picture is left out. No "
-            "figure depends on it. Delete it and the Parquet file of its name, and run the study again."
+            "figure depends on it. To get the picture back, delete this file and the Parquet file of the same name, "
+            "and run the study again."
         )
     if result.is_outdated:
         yield (
-            "This figure is outdated: the attack or the judge has been corrected since it was computed, so it may be "
-            "too high. Run the study again, into the same folder, to compute it anew."
+            "This figure is outdated and may be too high, because the code that computed it has been corrected since. "
+            "Run the study again, into the same folder, to compute it anew."
         )
     if cell.kind == "clean" and is_near_chance(result.value.value, result.nb_images, result.nb_classes):
-        cure = "Check the labels and the normalisation." if cell.defence == NO_DEFENCE else "The defence is too strong."
+        cure = (
+            "Check the labels and the normalisation."
+            if cell.defence == NO_DEFENCE
+            else "The defence is too strong, so lower its strength."
+        )
         yield f"Clean accuracy is {result.value.value:.1%}, near chance. {cure}"
     if (fitted := min(facts["batch_size"] for facts in result.facts)) < run.manifest["study"]["batch_size"]:
-        yield f"The GPU ran out of memory, so the batch was cut to {fitted}. Other batches give other random draws."
+        yield (
+            f"The GPU ran out of memory, so the batch was cut to {fitted}. The random draws depend on the batch size, "
+            "so a run with another one may give slightly different figures."
+        )
     if cell.threat == "gradients" and is_unaware(result):
         yield (
-            "The model is random, and the attack takes one draw for each gradient, which can overstate robustness. "
-            "Set the attack's nb_gradients, or run an audit."
+            "The model is random, but the attack takes each gradient from a single pass, so robust accuracy may be too "
+            "high. Set the attack's `nb_gradients` to average several passes, or run an audit."
         )
 
 

@@ -9,6 +9,7 @@ from scipy import stats
 from art_vit.evaluation import paired_p_value
 from art_vit.evaluation.intervals import share
 from art_vit.evaluation.transfer import Transfer
+from art_vit.plurals import counted
 from art_vit.reports.ranking import (
     Contender,
     best_of_each_defence,
@@ -24,6 +25,7 @@ from art_vit.reports.study_tables import (
     comparisons,
     grouped,
     has_defences,
+    with_setting,
 )
 from art_vit.studies import Run
 from art_vit.studies.protocols.attack import is_unaware, needs_only_labels, query_budget
@@ -31,13 +33,15 @@ from art_vit.studies.protocols.ensemble_attacks import NO_ATTACK, named_members
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 
-_ADD_AWARE_ATTACKS = 'Add "audit" to the attacks, which runs those that allow for it.'
+_UNAWARE = " The figures may be far too high, because no attack in this ranking allows for a random model."
+_ADD_AWARE_ATTACKS = 'To run attacks that allow for randomness, add "audit" to the attacks of the study.'
+_ALL_VOID = "The figures are void: a check found that they say nothing about robustness."
 _AUDITED = {
-    "labels": "labels alone",
-    "queries": "queries alone",
-    "surrogate": "another model",
-    "public_weights": "the public weights",
-    "white_box": "white-box access",
+    "labels": "sees only the labels",
+    "queries": "sees the scores",
+    "surrogate": "has a similar model",
+    "public_weights": "has the undefended weights",
+    "white_box": "has the defended model",
 }
 
 
@@ -53,13 +57,16 @@ def scope(run: Run) -> str:
     study, sets = run.manifest["study"], run.manifest["image_sets"]
     kind = "saved" if any(result.cell.saved for result in run.results) else "undefended"
     which = f"the {kind} model gets" if len(study["models"]) == 1 else f"all the {kind} models get"
-    chosen = f" that {which} right" if study["data"]["select"] == "correct" else ", right or wrong at first"
+    correct = study["data"]["select"] == "correct"
+    chosen = f" that {which} right" if correct else ", chosen without regard to the answers"
     text = (
-        f"Attacks ran on {len(sets['attacked']['indices']):,} images{chosen}, and robust accuracy is a share of those. "
-        f"Clean accuracy is measured on {len(sets['clean']['indices']):,} images chosen without regard to the answers."
+        f"The attacks ran on {counted(len(sets['attacked']['indices']), 'image')}{chosen}. Robust accuracy is the "
+        "share of these attacked images on which the attack fails. Clean accuracy is the accuracy with no attack. "
+        f"Unless other images are named, it is measured on {counted(len(sets['clean']['indices']), 'image')} chosen "
+        "without regard to the answers."
     )
     if labeller := run.manifest["labelled_by"]:
-        text += f" The images are model-labelled, so accuracy means agreeing with the {kind} {labeller}."
+        text += f" The images are model-labelled, so an answer counts as right if the {kind} {labeller} gives it too."
     return text
 
 
@@ -90,68 +97,82 @@ def _of_defences(run: Run, results: list[CellResult], attacks: str) -> Finding:
     subject, everyone = f"{cell.model} under {attacks}", best_of_each_defence(run, results)
     ranked = [contender for contender in everyone if is_affordable(run, contender)]
     if is_useless(run, cell.model):
-        return Finding(subject, "The model is constant, or no better than chance.", "Its robustness means nothing.")
+        detail = "Its robustness therefore means nothing. Check its weights, the labels and the normalisation."
+        return Finding(subject, "The model always gives the same answer, or is no better than chance.", detail)
     if not ranked and has_void(results):
-        return Finding(subject, "The figures are void.", next(r.value.void[0] for r in results if r.value.void))
+        return Finding(subject, _ALL_VOID, next(r.value.void[0] for r in results if r.value.void))
     if not ranked:
-        return Finding(subject, "There is no ranking yet.", "Too few cells have results to compare.")
+        return Finding(subject, "There is no ranking yet.", "Too few of the attacks have results to compare.")
     headline, sentences = _verdict(ranked, several_attacks=len({attack_title(r.cell) for r in results}) > 1)
     settings = grouped(results, lambda result: result.cell.setting)
+    sentences += _audited(run, ranked[0])
     # Where the unaware attacks leave nothing, no attacker can do better.
     if any(all(map(is_unaware, settings[each.result.cell.setting])) and each.held.any() for each in ranked):
-        headline += " But no attack here allows for a random model, and one that does may leave far less."
+        headline += _UNAWARE
         sentences.append(_ADD_AWARE_ATTACKS)
-    sentences += _audited(run, ranked[0].result)
     if void := [setting for setting, each in settings.items() if has_void(each)]:
-        sentences.append(f"Not ranked, for a void figure: {', '.join(void)}.")
+        sentences.append(f"The ranking leaves out the settings that have a void figure: {', '.join(void)}.")
     if dear := [contender.result.cell.defence for contender in everyone if not is_affordable(run, contender)]:
-        sentences.append(f"Not ranked, for costing over {limit} of clean accuracy: {', '.join(dear)}.")
+        sentences.append(
+            f"The ranking leaves out the defences that cost over {limit} of clean accuracy: {', '.join(dear)}."
+        )
     planned = [r for r in run.results if (r.cell.model, r.cell.threat) == (cell.model, cell.threat)]
     if not all(result.is_complete for result in planned):
-        sentences.append("This is provisional, because some cells are unfinished or have failed.")
+        sentences.append("This finding is provisional, because some attacks are unfinished or have failed.")
     return Finding(subject, headline, " ".join(sentences) + _outdated(results))
 
 
 def _verdict(ranked: list[Contender], several_attacks: bool) -> tuple[str, list[str]]:
     first, plain = ranked[0], next((each for each in ranked if each.result.cell.defence == NO_DEFENCE), None)
-    kept = _kept(first.held, first.result, several_attacks)
+    name = first.name[0].upper() + first.name[1:] if first is plain else first.name
+    kept = _kept(name, first.held, first.result, several_attacks)
     if len(ranked) == 1:
-        headline = f"{first.name[0].upper() + first.name[1:] if first is plain else first.name} keeps"
-        return f"{headline} {first.held.mean():.1%} of the images.", [f"It has {kept}."]
+        return f"{name} has a robust accuracy of {first.held.mean():.1%}.", [kept]
     second, p = ranked[1], paired_p_value(first.held, ranked[1].held)
+    runner_up = _also_kept(second.held, second.result)
     if first is plain:
-        best = f"The best defence, {second.name}, keeps {second.held.mean():.1%}."
-        if first.result.cell.saved:
-            return f"No defence does better than {first.name}.", [f"As saved, it keeps {kept}.", best]
-        return "No defence does better than none.", [f"Without one, the model keeps {kept}.", best]
-    headline = f"{first.name} wins." if p < 0.05 else f"{first.name} leads, but not clearly."
+        return f"No defence does better than {first.name}.", [kept, f"The best defence, {second.name}, {runner_up}."]
+    headline = f"{name} is the most robust defence." if p < 0.05 else _narrow_lead(name, second.name)
     sentences = [
-        f"It keeps {kept}, {_cost_text(first.losses)}.",
-        f"Next is {second.name}, with {second.held.mean():.1%}. {_test_text(p, len(first.held))}",
+        kept,
+        _cost_text(first.losses),
+        f"Next is {second.name}, which {runner_up}. {_test_text(p, len(first.held))}",
     ]
     if plain is not None and plain is not second:
-        baseline = plain.name if plain.result.cell.saved else "no defence"
-        sentences.append(f"With {baseline}, {plain.held.mean():.1%} is left.")
+        sentences.append(f"For comparison, {plain.name} {_also_kept(plain.held, plain.result)}.")
         if paired_p_value(first.held, plain.held) >= 0.05:
-            headline = f"{first.name} leads, but is not clearly better than {baseline}."
+            headline = _narrow_lead(name, plain.name)
     return headline, sentences
 
 
-def _kept(held: np.ndarray, result: CellResult, several_attacks: bool) -> str:
+def _narrow_lead(leader: str, other: str) -> str:
+    return f"{leader} does best, but its lead over {other} may be chance."
+
+
+def _kept(name: str, held: np.ndarray, result: CellResult, several_attacks: bool) -> str:
+    # In a partial run, `held` covers only the images that every setting has done.
+    base = "the same images" if len(held) == result.nb_images else f"the {result.nb_images:,} that it has done so far"
     return (
-        f"{share(held)} robust accuracy, of images on which its clean accuracy is {result.value.clean_accuracy:.1%}, "
-        f"against {'its strongest attack here, ' * several_attacks}{_attack_text(result)}"
+        f"{name} has a robust accuracy of {share(held)} on {counted(len(held), 'attacked image')}, against "
+        f"{_attack_text(result)}.{' No other attack here hurts it more.' * several_attacks} "
+        f"With no attack, it gets {result.value.clean_accuracy:.1%} of {base} right."
     )
 
 
-def _audited(run: Run, result: CellResult) -> list[str]:
-    cell = result.cell
+def _also_kept(held: np.ndarray, result: CellResult) -> str:
+    """Each names its own attack and radius, since the worst one may differ from the leader's."""
+    return f"keeps {held.mean():.1%} of the attacked images against {result.cell.attack} at {result.cell.radius}"
+
+
+def _audited(run: Run, contender: Contender) -> list[str]:
+    cell = contender.result.cell
     audits = run.select("audit", model=cell.model, defence=cell.defence, strength=cell.strength, radius=cell.radius)
-    return [f"It was also audited: {_of_audit(audit).headline}" for audit in audits]
+    return [f"The study also audits {contender.name} at {cell.radius}. {_of_audit(audit).headline}" for audit in audits]
 
 
 def _outdated(results: list[CellResult]) -> str:
-    return " This rests on outdated figures." if any(result.is_outdated for result in results) else ""
+    is_outdated = any(result.is_outdated for result in results)
+    return " This finding rests on outdated figures, so run the study again." if is_outdated else ""
 
 
 def _of_models(run: Run, models: list[list[CellResult]], attacks: str) -> Finding:
@@ -159,34 +180,41 @@ def _of_models(run: Run, models: list[list[CellResult]], attacks: str) -> Findin
     subject = f"{len(models)} models under {attacks}"
     shared = set.intersection(*({attack_title(result.cell) for result in results} for results in models))
     if not shared:
-        return Finding(subject, "There is no ranking.", "No attack was run on all of them.")
+        return Finding(subject, "There is no ranking.", "No attack was run on all of these models.")
     met = {each[0].cell.model: [result for result in each if attack_title(result.cell) in shared] for each in models}
     reasons = {model: "its figure is void" for model, results in met.items() if has_void(results)}
-    reasons |= {model: "it is constant, or no better than chance" for model in met if is_useless(run, model)}
+    reasons |= {
+        model: "it always gives one answer, or is no better than chance" for model in met if is_useless(run, model)
+    }
     left_out = "".join(f" {model} is not ranked, since {reason}." for model, reason in reasons.items())
     worst = [min(results, key=_robust_accuracy) for model, results in met.items() if model not in reasons]
     if len(worst) < 2:
-        alone = [f"{r.cell.model} keeps {_kept(r.value.held, r, len(shared) > 1)}." for r in worst]
+        alone = [_kept(r.cell.model, r.value.held, r, len(shared) > 1) for r in worst]
         return Finding(subject, "There is no ranking.", f"{''.join(alone)}{left_out}".strip())
     held = {result.cell.model: held_of_all_images(run, result) for result in worst}
     first, second, *_ = sorted(worst, key=lambda result: -held[result.cell.model].mean())
-    ahead, behind = held[first.cell.model], held[second.cell.model]
+    leader, runner_up = first.cell.model, second.cell.model
+    ahead, behind = held[leader], held[runner_up]
     if not any(map(_robust_accuracy, worst)):
-        broken_by = "; ".join(f"{result.cell.model} to {attack_title(result.cell)}" for result in worst)
-        detail = f"All {first.nb_images:,} are lost: by {broken_by}.{left_out}"
-        return Finding(subject, "No model keeps a single image.", detail)
+        lost = [f"{r.cell.model} loses every attacked image to {r.cell.attack} at {r.cell.radius}." for r in worst]
+        return Finding(subject, "No model keeps any robust accuracy.", " ".join(lost) + left_out)
     # Scaling alone would make any two models differ on every image that both hold.
     p = paired_p_value(first.value.held, second.value.held) if _robust_accuracy(first) > _robust_accuracy(second) else 1
-    lead = f"ties with {second.cell.model}." if ahead.mean() == behind.mean() else "leads, but not clearly."
-    headline = f"{first.cell.model} {'is the most robust.' if p < 0.05 else lead}"
+    unclear = f"{leader} ties with {runner_up}." if ahead.mean() == behind.mean() else _narrow_lead(leader, runner_up)
+    headline = f"{leader} is the most robust." if p < 0.05 else unclear
     sentences = [
-        f"It keeps {_kept(first.value.held, first, len(shared) > 1)}.",
-        f"Next is {second.cell.model}, with {_robust_accuracy(second):.1%}. {_test_text(p, first.nb_images)}",
+        _kept(leader, first.value.held, first, len(shared) > 1),
+        f"Next is {runner_up}, which {_also_kept(second.value.held, second)}. {_test_text(p, first.nb_images)}",
     ]
     if ahead.mean() != _robust_accuracy(first) or behind.mean() != _robust_accuracy(second):
-        sentences.append(f"Of all images, which decides the order, that is {ahead.mean():.1%} and {behind.mean():.1%}.")
-    if all(map(is_unaware, met[first.cell.model])):
-        headline += " But it is random, and no attack here allows for that."
+        sentences.append(
+            "The ranking also counts the images that a model gets wrong with no attack. Of all images, "
+            f"{leader} keeps about {ahead.mean():.1%} and {runner_up} about {behind.mean():.1%}."
+        )
+    if all(map(is_unaware, met[leader])):
+        headline += (
+            f" The figure of {leader} may be far too high, because no attack in this ranking allows for a random model."
+        )
         sentences.append(_ADD_AWARE_ATTACKS)
     return Finding(subject, headline, " ".join(sentences) + left_out + _outdated(worst))
 
@@ -197,7 +225,7 @@ def _robust_accuracy(result: CellResult) -> float:
 
 def _attack_text(result: CellResult) -> str:
     cell, budget = result.cell, query_budget(result.cell)
-    return f"{cell.attack} at {cell.radius}" + (f" with at most {budget:,} queries" if budget else "")
+    return f"{cell.attack} at {cell.radius}" + (f" with at most {counted(budget, 'query')} an image" if budget else "")
 
 
 def _points(fraction: float) -> str:
@@ -206,18 +234,22 @@ def _points(fraction: float) -> str:
 
 def _cost_text(losses: np.ndarray) -> str:
     if len(losses) < 2:
-        return "at a cost in clean accuracy that is not yet measured"
+        return "Its cost in clean accuracy has not been measured yet."
     cost, reach = losses.mean(), stats.t.ppf(0.975, len(losses) - 1) * losses.std(ddof=1) / np.sqrt(len(losses))
+    start = f"On the {len(losses):,} images that measure clean accuracy, the defence costs"
     if not losses.any():
-        return f"and loses none of the {len(losses):,} clean images"
+        return f"{start} nothing."
     if cost <= 0:
-        return f"at no measured cost in clean accuracy (a change of {abs(cost) * 100:+.1f} ± {_points(reach)})"
-    return f"and costs {cost * 100:.1f} ± {_points(reach)} of clean accuracy"
+        return (
+            f"{start} nothing that can be measured: the accuracy changes by {abs(cost) * 100:+.1f} ± {_points(reach)}."
+        )
+    return f"{start} {cost * 100:.1f} ± {_points(reach)}."
 
 
 def _test_text(p: float, nb_images: int) -> str:
-    verdict = "tells them apart" if p < 0.05 else "cannot tell them apart"
-    return f"A paired test on {nb_images:,} images {verdict} ({'p < 0.001' if p < 0.001 else f'p = {p:.2g}'})."
+    verdict = "differ by more than chance" if p < 0.05 else "are too close to tell apart"
+    shown = "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
+    return f"The two {verdict} (paired test on {counted(nb_images, 'image')}, {shown})."
 
 
 def _of_audit(result: CellResult) -> Finding:
@@ -226,14 +258,20 @@ def _of_audit(result: CellResult) -> Finding:
     sound = {name: figure for name, figure in left.items() if not figure.is_void}
     weakest = min(sound, key=lambda name: sound[name].value, default=None)
     clean = next(iter(result.value.threat_models.values())).worst_case.clean_accuracy
+    headline = _ALL_VOID
+    if weakest:
+        headline = (
+            f"The audit's lowest robust accuracy is {left[weakest].value:.1%}, against an attacker who "
+            f"{_AUDITED[weakest]}."
+        )
+    sentences = [
+        f"The audit ran on {counted(result.nb_images, 'attacked image')} at {cell.radius}, and counts each attacker's "
+        "best attack on each image.",
+        *(f"Against an attacker who {_AUDITED[name]}, robust accuracy is {value}." for name, value in left.items()),
+        f"With no attack, the model gets {clean:.1%} of the same images right.",
+    ]
     return Finding(
-        f"Audit of {cell.model}, defence {cell.setting}",
-        f"An informed attacker with {_AUDITED[weakest]} leaves {left[weakest].value:.1%}."
-        if weakest
-        else "The figures are void.",
-        f"Robust accuracy at {cell.radius}, taking the best attack for each image, is "
-        + "; ".join(f"{value} with {_AUDITED[name]}" for name, value in left.items())
-        + f". Clean accuracy on the same images is {clean:.1%}.{_outdated([result])}",
+        f"Audit of {with_setting(cell.model, cell.shown_setting)}", headline, " ".join(sentences) + _outdated([result])
     )
 
 
@@ -242,15 +280,18 @@ def _of_transfer(run: Run, result: CellResult) -> Finding:
     matrix = np.where(np.eye(len(transfer.names), dtype=bool), np.nan, transfer.matrix)
     if np.isnan(matrix).all():
         return Finding(
-            subject, "There is nothing to compare.", "The transfer is void, or no two models get the same image right."
+            subject, "There is nothing to compare.", "The figures are void, or no two models get the same image right."
         )
     most, least = (
         [transfer.names[i] for i in np.unravel_index(pick(matrix), matrix.shape)]
         for pick in (np.nanargmax, np.nanargmin)
     )
-    detail = f"They succeed on {transfer.cell(*least)[0]} there, and at most on {transfer.cell(*most)[0]}, from "
-    detail += f"{most[0]} to {most[1]}.{_recommended_pair(run, transfer)}{_outdated([result])}"
-    return Finding(subject, f"Examples carry least from {least[0]} to {least[1]}.", detail)
+    detail = (
+        f"Examples that were made on {least[0]} fool {least[1]} on {transfer.cell(*least)[0]} of the images that both "
+        f"get right. Examples transfer most from {most[0]} to {most[1]}, on {transfer.cell(*most)[0]} of the images "
+        f"that those two get right.{_recommended_pair(run, transfer)}{_outdated([result])}"
+    )
+    return Finding(subject, f"Adversarial examples transfer least from {least[0]} to {least[1]}.", detail)
 
 
 def _recommended_pair(run: Run, transfer: Transfer) -> str:
@@ -264,8 +305,10 @@ def _recommended_pair(run: Run, transfer: Transfer) -> str:
     with warnings.catch_warnings(record=True, action="always") as caught:
         pair = transfer.recommend_ensemble(2, floor, accuracy)
     return (
-        f" Of the pairs within {_points(limit)} of the most accurate, {' + '.join(pair.members)} shares the fewest "
-        f"examples: {pair.transfer:.1%}, at {pair.clean_accuracy:.1%} clean accuracy under random selection."
+        f" The best pair for an ensemble is {' + '.join(pair.members)}: examples transfer between them on "
+        f"{pair.transfer:.1%} of the images that both get right, averaged over the two directions. If a member is "
+        f"drawn at random for each answer, the pair has {pair.clean_accuracy:.1%} clean accuracy. Only pairs within "
+        f"{_points(limit)} of the most accurate pair were considered."
     ) + "".join(f" {warning.message}" for warning in caught)
 
 
@@ -274,12 +317,13 @@ def _of_ensemble_attacks(result: CellResult) -> Finding:
         named_members(n, result.cell): o.all_members for n, o in result.value.items() if n != NO_ATTACK and not o.void
     }
     if len(fooled) < 2:
-        return Finding(f"Attacks on the ensemble {result.cell.model}", "The figures are void.", "See the warnings.")
+        return Finding(f"Attacks on the ensemble {result.cell.model}", _ALL_VOID, "The warnings say why.")
     first, second = sorted(fooled, key=lambda name: -fooled[name].mean())[:2]
     p = paired_p_value(fooled[first], fooled[second])
     return Finding(
         f"Attacks on the ensemble {result.cell.model}",
-        f"{first} is the strongest." if p < 0.05 else f"{first} leads, but not clearly.",
-        f"It fools all members at once on {share(fooled[first])} of the images, at {result.cell.radius}. Next is "
-        f"{second}, with {fooled[second].mean():.1%}. {_test_text(p, result.nb_images)}{_outdated([result])}",
+        f"{first} is the strongest attack." if p < 0.05 else _narrow_lead(first, second),
+        f"At {result.cell.radius}, {first} fools all members at once on {share(fooled[first])} of the attacked images. "
+        f"Next is {second}, which does so on {fooled[second].mean():.1%}. {_test_text(p, result.nb_images)}"
+        f"{_outdated([result])}",
     )

@@ -11,12 +11,14 @@ import numpy as np
 from PIL import Image
 
 from art_vit.files import replacing
+from art_vit.plurals import counted
 
 
 def write_page(path: Path, template: str, **content: Any) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("art_vit.reports"), autoescape=True, undefined=jinja2.StrictUndefined
     )
+    templates.globals["counted"] = counted
     with replacing(path) as file:
         file.write(templates.get_template(template).render(content).encode(errors="backslashreplace"))
 

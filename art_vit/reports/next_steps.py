@@ -33,29 +33,44 @@ def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) ->
     clean, weakest = next((bar.share for bar in panel.bars if bar.figure == CLEAN), None), panel.weakest
     is_fragile = not checks and clean is not None and weakest is not None and weakest.share.high < clean.value * 0.75
     if CLEAN in failed:
-        steps.append(NextStep("Clean accuracy comes first. Check the labels and the preprocessing, or train longer."))
+        steps.append(
+            NextStep(
+                "Raise the accuracy with no attack first. Check the labels and the preprocessing, or train longer."
+            )
+        )
     if failed - {CLEAN} or is_fragile:
         steps.append(_hardening(panel, commands))
     elif void := next((bar.void[0] for bar in panel.bars if bar.void), None):
-        steps.append(NextStep(f"Mend the void figure first. {void}"))
+        steps.append(NextStep(f"A figure is void, which means that it cannot be trusted. Mend that first. {void}"))
     if was_cut_short and not failed:
-        steps.append(NextStep("Go on from where it stopped, perhaps with a higher limit.", commands.repeated()))
+        steps.append(
+            NextStep(
+                "The run stopped before it was finished. Run it again to continue, and raise any limit that stopped "
+                "it.",
+                commands.repeated(),
+            )
+        )
     elif not failed and (unsettled := [check for check in checks if check.images_needed]):
         check = max(unsettled, key=lambda check: check.images_needed or 0)
         # Half of all samples would fall short at the bare number.
         count = math.ceil((check.images_needed or 0) * 1.5 / 10) * 10
         option = commands.clean_images if check.requirement.figure == CLEAN else "images"
-        advice = f"Use more images. About {count:,} leave some room for chance."
+        advice = f"Use more images. About {count:,} should settle the requirement, with some to spare for chance."
         steps.append(NextStep(advice, commands.repeated(**{option: count})))
     if steps:
         return steps[:2]
     if checks and all(check.status == "met" for check in checks):
-        return [NextStep("Run this whenever the model changes, such as in CI.", commands.repeated())]
+        return [NextStep("Repeat this check whenever the model changes, for example in CI.", commands.repeated())]
     if checks or weakest is None:
         return [NextStep("Measure the figures that are missing, or change the requirements.")]
     # A requirement is a share of all images, of which those that were right at first say too little.
     floor = f"{weakest.figure}>={'PERCENT' if panel.only_correct else math.floor(weakest.share.low * 20) * 5}%"
-    return [NextStep("Set a requirement, so that a weaker model is noticed.", commands.repeated(require=floor))]
+    return [
+        NextStep(
+            "Set a requirement, so that the check fails if a later model is less robust.",
+            commands.repeated(require=floor),
+        )
+    ]
 
 
 def _hardening(panel: Panel, commands: Commands) -> NextStep:
@@ -64,5 +79,7 @@ def _hardening(panel: Panel, commands: Commands) -> NextStep:
     words += ["--norm", "2"] * (panel.norm == 2) + ["--epochs", "3", "--out", "hardened"]
     what = "the model" if commands.trainable else "the PyTorch model behind it"
     return NextStep(
-        f"Harden {what} at this radius, and assess it again. That costs some clean accuracy.", shlex.join(words)
+        f"Harden {what} by training it on attacked images at this radius, and then assess it again. Hardening costs "
+        "some accuracy on clean images.",
+        shlex.join(words),
     )

@@ -108,7 +108,10 @@ def plot_trade_off(
     for name, settings in curves.items() if isinstance(curves, Mapping) else [(None, curves)]:
         for setting in settings:
             if setting.result is None or measure not in setting.result.shares:
-                raise ValueError(f"A setting has no {measure!r}. Pass what `trade_off` returns, and a key of `shares`.")
+                raise ValueError(
+                    f"A setting has no result for {measure!r}. Pass the settings that `trade_off` returns, and a key "
+                    "of `Evaluation.shares` as `measure`."
+                )
             label = UNDEFENDED if setting.strength is None else name or getattr(setting.kind, "__name__", "defence")
             series.setdefault(label, []).append((setting.clean_accuracy, setting.result.shares[measure]))
     if not series:

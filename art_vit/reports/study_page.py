@@ -160,7 +160,7 @@ def _method(run: Run) -> dict[str, str]:
     return {
         **method,
         "Seed": str(study["seed"]),
-        "Attacks' precision": distinct("precision"),
+        "Precision of the attacks": distinct("precision"),
         "Hardware": distinct("hardware"),
         "Computing time": f"{sum(facts['seconds'] for facts in shards) / 60:.1f} minutes",
         "Versions": ", ".join(f"{name} {version}" for name, version in manifest["starts"][-1]["versions"].items()),

@@ -42,7 +42,10 @@ def success_by_queries(run: Run) -> Figures:
             queries = result.facts[0]["checkpoints"]
             curves.append(Curve(_label(result), styles[result.cell.defence], queries, inside.mean(0)))
         if curves:
-            yield title, plot_curves(curves, "Queries for each image", "Success, as the attacker saw it", x_kind="log")
+            yield (
+                title,
+                plot_curves(curves, "Queries for each image", "Attack success, as the attacker saw it", x_kind="log"),
+            )
 
 
 def success_by_radius(run: Run) -> Figures:
@@ -57,18 +60,21 @@ def success_by_radius(run: Run) -> Figures:
                 success, radii = [share(1 - r.value.held) for r in points], [r.value.eps for r in points]
                 style = styles[result.cell.defence]
                 curves.append(Curve(_label(result), style, radii, [s.value for s in success], success))
-            yield title, plot_curves(curves, axis, "Success on fresh draws")
+            yield title, plot_curves(curves, axis, "Attack success on fresh draws")
         elif best and "distances" in best[0].columns and not best[0].facts[0]["has_radius"]:
             radii = list(np.linspace(0, 4 * best[0].value.eps, 200))
             for result in best:
                 inside = result.columns["distances"][:, -1:] <= np.array(radii)
                 curves.append(Curve(_label(result), styles[result.cell.defence], radii, inside.mean(0)))
-            yield title, plot_curves(curves, axis, "Success, as the attacker saw it")
+            yield title, plot_curves(curves, axis, "Attack success, as the attacker saw it")
 
 
 def transfer_maps(run: Run) -> Figures:
     for result in run.select("transfer"):
-        yield f"Transfer at {result.cell.radius}. White-box cells are in brackets.", plot_transfer(result.value)
+        yield (
+            (f"Transfer at {result.cell.radius}. Brackets mark examples tried on the model they were made on."),
+            plot_transfer(result.value),
+        )
 
 
 def _sound(run: Run) -> list[CellResult]:

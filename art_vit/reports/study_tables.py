@@ -12,6 +12,7 @@ from art_vit.evaluation import Evaluation, Share
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS
 from art_vit.evaluation.intervals import OUTDATED
 from art_vit.evaluation.results import MEANINGS
+from art_vit.plurals import counted
 from art_vit.reports.tables import Robust, Table, Value
 from art_vit.studies import Run
 from art_vit.studies.protocols import PROTOCOLS
@@ -22,6 +23,7 @@ from art_vit.studies.results import CellResult
 
 T = TypeVar("T")
 THREATS = {"queries": "query attacks", "gradients": "gradient attacks", "surrogate": "attacks from another model"}
+_INTERVALS = "The brackets hold 95% intervals."
 _CLEAN_COLUMNS = ["Model", "Defence", "Clean accuracy"]
 _FIGURES = {
     "clean_accuracy": "Clean accuracy",
@@ -42,6 +44,12 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
 
 def attack_title(cell: Cell) -> str:
     return f"{cell.attack}, {cell.radius}"
+
+
+def with_setting(model: str, setting: str) -> str:
+    if setting == NO_DEFENCE:
+        return f"{model} with no defence"
+    return f"{model} {setting}" if setting.startswith("as saved") else f"{model} with {setting}"
 
 
 def clean_results(run: Run) -> dict[tuple[str, str], CellResult]:
@@ -83,9 +91,10 @@ def summary_tables(run: Run) -> list[Table]:
     """One for each group of `comparisons`, and one for the clean accuracy of whatever is in none."""
     clean, tables = {key: result.value for key, result in clean_results(run).items()}, []
     note = (
-        "Under each attack stands the robust accuracy: the share of attacked images on which the attack fails, as a "
-        "mean over fresh draws, and beside it the clean accuracy of those same images. The column of clean accuracy "
-        "is of images that were chosen without regard to the answers. In brackets, 95% intervals."
+        "Each attack's column gives the robust accuracy, which is the share of the attacked images on which the attack "
+        "fails. For a random model it is a mean over fresh draws, which are passes that the attacker has not seen. The "
+        'figure marked "clean" is the accuracy on the same images with no attack. The column "Clean accuracy" is '
+        f"measured on images that were chosen without regard to the answers. {_INTERVALS}"
     )
     unshown = dict(clean)
     for number, group in enumerate(comparisons(run), 1):
@@ -97,14 +106,14 @@ def summary_tables(run: Run) -> list[Table]:
         title = f"Clean and robust accuracy under {THREATS[group[0].cell.threat]}"
         tables.append(Table(f"summary-{number}", title, f"{note}{_budgets(group)}", [*_CLEAN_COLUMNS, *titles], rows))
     rest = [[key[0], clean_results(run)[key].cell.shown_setting, value] for key, value in unshown.items()]
-    return [*tables, Table("clean", "Clean accuracy", "In brackets, 95% intervals.", _CLEAN_COLUMNS, rest)]
+    return [*tables, Table("clean", "Clean accuracy", _INTERVALS, _CLEAN_COLUMNS, rest)]
 
 
 def _budgets(results: list[CellResult]) -> str:
     limits = {r.cell.attack: query_budget(r.cell) for r in results}
     attacks = grouped([attack for attack in limits if limits[attack]], limits.get)
     text = "; ".join(f"{limit:,} for {', '.join(names)}" for limit, names in attacks.items())
-    return f" Queries for each image, at most: {text}." if text else ""
+    return f" The most queries that an attack may spend on one image are {text}." if text else ""
 
 
 def detail_table(run: Run) -> Table:
@@ -127,10 +136,16 @@ def detail_table(run: Run) -> Table:
         "Mean queries",
         "Projected",
     ]
-    table = Table("details", "Every attack, by every measure", "", columns, rows).without_empty_columns()
-    table.note = " ".join(f"{title}: {MEANINGS[key]}." for key, title in _FIGURES.items() if title in table.columns)
+    table = Table(
+        "details", "Every attack, with each way of counting robust accuracy", "", columns, rows
+    ).without_empty_columns()
+    table.note = " ".join(f'"{title}" is {MEANINGS[key]}.' for key, title in _FIGURES.items() if title in table.columns)
+    table.note += ' Here "images" are the attacked images. A draw is one pass of an image through the model.'
     if "Projected" in table.columns:
-        table.note += " Projected: the examples that lay outside the radius or the range, and were pulled back inside."
+        table.note += (
+            ' "Projected" counts the examples that lay outside the radius or the pixel range, and were pulled back '
+            "inside before they were judged."
+        )
     return table
 
 
@@ -140,12 +155,17 @@ def transfer_table(result: CellResult, number: int) -> Table:
         [source, *(marked(transfer.cell(source, target)[0], result) for target in transfer.names)]
         for source in transfer.names
     ]
-    copies = f", but for {', '.join(transfer.copied)} it is a second, separately trained copy" * bool(transfer.copied)
+    copies = (
+        f" The exception is {', '.join(transfer.copied)}, where the diagonal tries the examples on a second, "
+        "separately trained copy."
+    ) * bool(transfer.copied)
     note = (
-        f"The success of the best of {', '.join(transfer.attacks)}, crafted on the row's model and tried on the "
-        f"column's, among the images that both get right. The diagonal is the white-box attack{copies}."
+        f"Examples are made with {' and '.join(transfer.attacks)} on the row's model, and tried on the column's. Each "
+        "figure is the share of images on which they fool the column's model, among the images that both models get "
+        f"right.{' The most successful attack counts.' * (len(transfer.attacks) > 1)} On the diagonal, the examples "
+        f"are tried on the model that they were made on.{copies}"
     )
-    return Table(f"transfer-{number}", f"Transfer, {result.cell.radius}", note, ["Crafted on", *transfer.names], rows)
+    return Table(f"transfer-{number}", f"Transfer at {result.cell.radius}", note, ["Crafted on", *transfer.names], rows)
 
 
 def ensemble_table(result: CellResult, number: int) -> Table:
@@ -156,10 +176,14 @@ def ensemble_table(result: CellResult, number: int) -> Table:
     ]
     columns = ["Attack", *member_names(cell), "All members", "Random member", "Majority", "Consensus"]
     note = (
-        f"Attack success, so higher is worse for the ensemble. Each attack has {cell.work['nb_gradients']} gradients "
-        f"for each member. SAGA's weights are {', '.join(f'{w:.3g}' for w in weights) if weights else 'equal'}."
+        "Each figure is the share of the attacked images on which the attack succeeds, so higher is worse for the "
+        'ensemble. The first columns count each member alone, and "All members" counts the images on which all are '
+        "fooled at once. The last three count the ensemble when it answers with a member drawn at random, by a "
+        "majority vote, or only if all members agree. Each attack may take "
+        f"{counted(cell.work['nb_gradients'], 'gradient')} of each member. The weights that SAGA gives the members are "
+        f"{', '.join(f'{w:.3g}' for w in weights) if weights else 'equal'}."
     )
-    return Table(f"ensemble-attacks-{number}", f"Attacks on {cell.model}, {cell.radius}", note, columns, rows)
+    return Table(f"ensemble-attacks-{number}", f"Attacks on {cell.model} at {cell.radius}", note, columns, rows)
 
 
 def audit_table(result: CellResult, number: int) -> Table:
@@ -168,14 +192,21 @@ def audit_table(result: CellResult, number: int) -> Table:
         worst = threat.worst_case
         found: dict[str, Share] = {attack: robust(each, result) for attack, each in threat.attacks.items()}
         found["Worst case per image"] = robust(worst, result)
-        found[f"The same, sent {worst.draws} times"] = robust(worst, result, worst.under_persistence(worst.draws))
+        found[f"The same, sent {counted(worst.draws, 'time')}"] = robust(
+            worst, result, worst.under_persistence(worst.draws)
+        )
         rows += [[name.replace("_", " "), attack, value] for attack, value in found.items()]
     threats = [
-        f"{n.replace('_', ' ').capitalize()}: the attacker {ALL_THREAT_MODELS[n]}." for n in result.value.threat_models
+        f'Under "{n.replace("_", " ")}", the attacker {ALL_THREAT_MODELS[n]}.' for n in result.value.threat_models
     ]
-    note = f"{' '.join(threats)} Each query attack has {result.value.max_queries:,} queries."
-    note += " The worst case is chosen on some draws and scored on others, so by chance one attack can lie below it."
-    title = f"Audit of {cell.model}, defence {cell.shown_setting}, {cell.radius}"
+    note = f"{' '.join(threats)} Each query attack may spend {counted(result.value.max_queries, 'query')} on an image."
+    note += (
+        ' "Worst case per image" takes the most successful attack for each image. That attack is chosen on some draws '
+        "and scored on others, so by chance a single attack can show a lower figure. The row after it is for an "
+        "attacker who sends each example several times, and needs only one wrong answer. All figures are shares of the "
+        'attacked images, and "clean" is the accuracy on those images with no attack.'
+    )
+    title = f"Audit of {with_setting(cell.model, cell.shown_setting)} at {cell.radius}"
     return Table(f"audit-{number}", title, note, ["Threat model", "Attack", "Robust accuracy"], rows)
 
 
@@ -183,4 +214,4 @@ def listed_figures(result: CellResult, number: int) -> Table:
     """For a protocol that has no table of its own here."""
     figures = PROTOCOLS[result.cell.kind].figures(result.value)
     rows: list[list[Value]] = [[name, marked(share, result)] for name, share in figures.items()]
-    return Table(f"other-{number}", str(result.cell), "In brackets, 95% intervals.", ["Figure", "Share"], rows)
+    return Table(f"other-{number}", str(result.cell), _INTERVALS, ["Figure", "Share"], rows)

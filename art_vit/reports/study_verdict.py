@@ -23,10 +23,13 @@ from art_vit.studies.protocols.attack import is_unaware, needs_only_labels, quer
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 
-_NO_ATTACK = "The study has no such attack here."
-_UNAWARE = 'The model is random, and none of these attacks allows for that. Add "audit" to the attacks.'
-_OUTDATED = "The attack or the judge has been corrected since. Run the study again."
-_UNFINISHED = "Some of its cells are unfinished or have failed. Run the study again."
+_NO_ATTACK = "The study runs no attack of this kind on this model and setting."
+_UNAWARE = (
+    'The model is random, and none of these attacks allows for that, so the figure may be far too high. Add "audit" to '
+    "the attacks of the study."
+)
+_OUTDATED = "The code that computed this figure has been corrected since. Run the study again."
+_UNFINISHED = "Some of the attacks on this model are unfinished or have failed. Run the study again."
 _USELESS = "The model is no better than chance, so its robustness means nothing."
 
 
@@ -52,7 +55,14 @@ def study_verdict(run: Run, warnings: list[str], commands: Commands | None = Non
     panels.sort(key=lambda pair: _order(pair[0], run.manifest["study"].get("eps")))
     steps = _next_steps(run, *panels[0], commands or Commands()) if panels else []
     if requirements and not panels:
-        checks = [Check(each, None, "The study has no untargeted attack and no audit.") for each in requirements]
+        checks = [
+            Check(
+                each,
+                None,
+                "The study has no untargeted attack and no audit. Add one, so that the requirement can be checked.",
+            )
+            for each in requirements
+        ]
         empty = Panel("The study", run.manifest["study"]["eps"], np.inf, [], {}, checks)
         return Verdict(run.manifest["study"]["title"], [empty], [], warnings)
     return Verdict(run.manifest["study"]["title"], [panel for panel, _ in panels], steps, warnings)

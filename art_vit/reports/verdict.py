@@ -70,8 +70,8 @@ class Panel:
     @property
     def change(self) -> str:
         if self.norm == math.inf and self.eps <= 1:
-            return f"change every pixel by up to {self.eps * GREY_LEVELS:.3g} of its {GREY_LEVELS} levels"
-        return f"change each image by up to {self.radius}"
+            return f"change every pixel by up to {self.eps * GREY_LEVELS:.3g} of its {GREY_LEVELS} brightness levels"
+        return f"change each image by a distance of up to {self.radius}"
 
     @property
     def weakest(self) -> Bar | None:
@@ -88,7 +88,10 @@ class Panel:
         if (weakest := self.weakest) is None:
             return f"{start} No figure under attack can be trusted."
         who = weakest.attacker.called[0].lower() + weakest.attacker.called[1:]
-        return f"{start} An attacker who {who}, and may {self.change}, leaves {weakest.share.value * 100:.0f}."
+        return (
+            f"{start} Under attack, {weakest.share.value * 100:.0f} of the 100 still do. That is against an attacker "
+            f"who {who}, and who may {self.change}."
+        )
 
     def marks(self, bar: Bar) -> list[float]:
         """The requirements that were checked on this very figure. A study checks clean accuracy on other images."""

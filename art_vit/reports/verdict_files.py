@@ -97,9 +97,12 @@ def as_markdown(verdict: Verdict) -> str:
     parts.append("\n".join(f"- {markdown_text(str(check))}" for check in verdict.checks))
     for panel in verdict.panels[:MOST_PANELS_SHOWN]:
         rows: list[list[Value]] = [[bar.attacker.called, bar.figure, bar.share] for bar in panel.bars]
-        untested = ", ".join(ATTACKERS[name].called.lower() for name in panel.untested)
-        note = f"Shares of {panel.nb_images:,} {panel.base}, with 95% intervals."
-        note += f" Not tested: an attacker who {untested}." * bool(untested)
+        untested = ", or who ".join(ATTACKERS[name].called.lower() for name in panel.untested)
+        note = (
+            f"Each figure is a share of the same {panel.base}, {panel.nb_images:,} in all. The brackets hold 95% "
+            "intervals."
+        )
+        note += f" The figures do not cover an attacker who {untested}." * bool(untested)
         table = Table("", f"{panel.subject} at {panel.radius}", note, ["Attacker", "Figure", "Right answers"], rows)
         parts += [markdown_text(panel.sentence), table.as_markdown().rstrip()]
     parts.append("\n".join(f"- Warning: {markdown_text(text)}" for text in verdict.warnings))

@@ -65,7 +65,7 @@ def named_attack(name: str) -> NamedAttack:
 def plugged_in(kind: Any, name: str) -> NamedAttack:
     """Any ART attack. Where it declares nothing, its arguments tell its norm and whether it has a budget."""
     if not (inspect.isclass(kind) and issubclass(kind, EvasionAttack)):
-        raise ValueError(f"{name} is no attack. Subclass `art.attacks.EvasionAttack`.")
+        raise ValueError(f"{name} is not an attack class. Subclass `art.attacks.EvasionAttack`.")
     declaration, arguments = declaration_of(kind), inspect.signature(kind).parameters
     if stated_declaration(kind) is None:
         declaration = replace(declaration, has_budget="max_queries" in arguments)
@@ -90,7 +90,7 @@ def make_attack(
     except TypeError as error:
         unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if unknown is None:
-            raise ValueError(f"{name} cannot be used like this: {error}") from error
+            raise ValueError(f"{name} cannot be used with these settings: {error}") from error
         known = [*getattr(attack.make, "attack_params", ["max_iter", "eps_step"]), "eps", "models", "preset"]
         raise ValueError(f"{name} has no option {unknown[1]!r}.{suggestion(unknown[1], known)}") from error
 
@@ -122,7 +122,10 @@ def _fitted(
     if "norm" in options:
         order = norm_order(options.pop("norm"))
         if declaration.has_radius and order not in declaration.norms:
-            raise ValueError(f"{kind.__name__} does not work in the {norm_text(order)} norm.")
+            raise ValueError(
+                f"{kind.__name__} does not work in the {norm_text(order)} norm. `art-vit list attacks` shows each "
+                "attack's norms."
+            )
         # To a class that takes none, it only says in which norm to judge.
         offered["norm"] = order if order == math.inf else int(order)
     return {key: value for key, value in offered.items() if key in keywords}, options

@@ -14,7 +14,10 @@ def check_size(study: Study) -> None:
     """Refuse a study that is too large, before any model is loaded."""
     total = sum(protocol.count(study) for protocol in PROTOCOLS.values())
     if total > MAX_CELLS:
-        raise ValueError(f"The study has {total:,} cells, and the limit is {MAX_CELLS:,}. Split it into several.")
+        raise ValueError(
+            f"The study has {total:,} cells, and the limit is {MAX_CELLS:,}. A cell is one measurement, such as one "
+            "attack on one model with one defence. Split the study into several."
+        )
 
 
 def plan_cells(planner: Planner) -> list[Cell[Any]]:
@@ -24,5 +27,8 @@ def plan_cells(planner: Planner) -> list[Cell[Any]]:
         cell.saved = planner.saved_setting(cell.model) if cell.defence == NO_DEFENCE else ""
         first = unique.setdefault((cell.kind, cell.model, cell.setting, cell.attack, cell.radius), cell)
         if digest(first.work) != digest(cell.work):
-            raise ValueError(f"Two different cells are both called '{cell}'. Give one a `label`, or remove it.")
+            raise ValueError(
+                f"Two different measurements of the study are both called '{cell}'. Give one of the attacks or "
+                "defences a `label`, or remove it."
+            )
     return list(unique.values())

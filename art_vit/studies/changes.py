@@ -20,8 +20,8 @@ from art_vit.studies.validation import Materials
 _NB_REPLAYED = 64
 _NB_NAMED = 3
 _IMAGES_MENDED = (
-    "The images changed after one of them could not be read. They were chosen anew, and every figure is of the images "
-    "as they are now."
+    "An image could not be read in an earlier start, and the data has changed since. The images were therefore chosen "
+    "anew, and every figure is of the data as it is now."
 )
 
 
@@ -74,8 +74,8 @@ class Changes:
             is_same = before in (None, self.fingerprints[name])
             if not is_observed and not is_same and self._may_have_been_misread(name):
                 self.notes.append(
-                    f"{name} is not the model that an earlier art-vit loaded for this folder, which misread some image "
-                    "processors. Its results were computed again."
+                    f"{name} is not the model that an earlier art-vit loaded for this folder, because that version "
+                    "misread some image processors. Its results were computed again."
                 )
                 return
         if not is_same:

@@ -53,7 +53,10 @@ def open_endpoint(
     names = list(class_names or data.class_names or [])
     if not names and not is_described and "nb_classes" not in options:
         if data.labels is None:
-            raise DataError("The images have no labels, so they cannot tell the endpoint's classes. Name the classes.")
+            raise DataError(
+                "The images have no labels, so the endpoint's classes cannot be read from them. Name the classes with "
+                "--classes or `class_names`."
+            )
         names = [str(index) for index in range(max(2, int(data.labels.max()) + 1))]
         options["label_map"] = {f"LABEL_{name}": name for name in names} | options.get("label_map", {})
     return RemoteClassifier(url, input_shape, [*names, *[_ANY_OTHER] * (len(names) == 1)] or None, **options)
@@ -80,7 +83,7 @@ def _usual_shape(data: Dataset) -> tuple[int, int, int]:
     height, width = map(int, sides)
     if max(height, width) > _LARGEST_SIDE:
         raise DataError(
-            f"The images have about {height} × {width} pixels, and the limit for sending them as they are is "
-            f"{_LARGEST_SIDE} a side. Give the size that the model works at, as --size or `input_shape`."
+            f"The images have about {height} × {width} pixels, and the limit for sending them without resizing is "
+            f"{_LARGEST_SIDE} pixels a side. Give the size that the model works at, as --size or `input_shape`."
         )
     return int(shapes[:, 0].max()), height, width

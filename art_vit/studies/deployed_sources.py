@@ -19,7 +19,9 @@ def load_deployed(section: Weights, data: Data, others: Mapping[str, StudyModel]
     """`others` are the models that are loaded already, whose classes this one must share."""
     source, options = str(section.source), dict(section.args)
     if section.weights or section.defence_classes or not section.saved_defences:
-        raise ValueError("A URL or an ONNX file is taken as it is, with no `weights` and no choice of saved defences.")
+        raise ValueError(
+            "A URL or an ONNX file is taken as it is. Leave out `weights`, `saved_defences` and `defence_classes`."
+        )
     if section.mean or section.std:
         options["preprocessing"] = section.mean or 0.0, section.std or 1.0
     estimator: Any

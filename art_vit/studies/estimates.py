@@ -8,6 +8,7 @@ import numpy as np
 
 from art_vit.data.streams import ImageStream
 from art_vit.estimators.views import Answers
+from art_vit.plurals import counted
 from art_vit.studies.environment import hardware
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.protocols.base import Pricing, Rates
@@ -41,14 +42,19 @@ def dry_run(study: StudyLike, *, device: str | None = None) -> str:
     searches = _search_seconds(materials, clock, counts["clean"])
     lines += [
         "",
-        f"{len(materials.draft)} cells, at most {totals[0]:,.0f} queries and {totals[1]:,.0f} gradients: about "
-        f"{duration(totals[2] + searches)} on {hardware(materials.targets.plain(materials.first).device)}.",
-        "That is for one worker that starts from nothing and spends every budget. Attacks that succeed stop early.",
+        f"The study has {counted(len(materials.draft), 'cell')}, with at most {totals[0]:,.0f} queries and "
+        f"{totals[1]:,.0f} gradients. That takes about {duration(totals[2] + searches)} on "
+        f"{hardware(materials.targets.plain(materials.first).device)}.",
+        "The estimate is for one worker, with no stored results, and with every attack spending its whole budget. "
+        "Attacks that succeed stop early.",
     ]
     if searches:
-        lines.append(f"Of that, {duration(searches)} go to finding strengths or weights. Defaults stand in above.")
+        lines.append(
+            f"It includes {duration(searches)} to search for strengths or weights. The table shows their defaults, "
+            "since they are not known yet."
+        )
     if unknown:
-        lines.append(f"It leaves out the {unknown} cells marked ?, whose attacks have no fixed budget.")
+        lines.append(f"It leaves out {counted(unknown, 'cell')} marked ?, whose attacks have no fixed budget.")
     return "\n".join(lines)
 
 

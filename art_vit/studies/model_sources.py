@@ -142,11 +142,17 @@ def _from_factory(section: Weights) -> Pretrained:
     if not isinstance(made, nn.Module):
         raise ValueError(f"The factory must return a torch module, not {type(made).__name__}.")
     if isinstance(made, DefendedModel) and made.defences:
-        raise ValueError("The factory returns a part of a defended classifier. Name its folder from `save_pretrained`.")
+        raise ValueError(
+            "The factory returns the module inside a defended classifier, which may lack some of the defences. Save "
+            "the classifier with `save_pretrained`, and give that folder as the `source`."
+        )
     if _fills_a_factory(section):
         return load_pretrained(str(section.weights), model=made)
     if section.input_shape is None:
-        raise ValueError("A factory's module needs `input_shape`, and `mean` and `std` unless it takes 0…1.")
+        raise ValueError(
+            "A model from a `factory` needs `input_shape`. It also needs `mean` and `std`, unless it takes pixels in "
+            "0…1."
+        )
     channels = section.input_shape[0]
     try:
         like = next(made.parameters(), torch.zeros(0))
@@ -168,7 +174,8 @@ def _load_weights(module: nn.Module, path: Path) -> None:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, safetensors.SafetensorError) as error:
         raise ValueError(
-            f"{path} is damaged, or holds more than tensors and is not unpickled. Save `model.state_dict()`."
+            f"{path} is damaged, or holds more than tensors. Other objects are never unpickled, because that could run "
+            "code. Save `model.state_dict()`."
         ) from error
     if not isinstance(state, Mapping):
         raise ValueError(f"{path} holds no state dict. Save `model.state_dict()`.")
@@ -201,7 +208,10 @@ def _check_same_classes(models: dict[str, StudyModel]) -> None:
     named = [(name, model.class_names) for name, model in models.items() if model.class_names]
     for name, names in named[1:]:
         if names != named[0][1] and sorted(names) == sorted(named[0][1]):
-            raise ValueError(f"{name} and {named[0][0]} have the same classes in another order. Study them apart.")
+            raise ValueError(
+                f"{name} and {named[0][0]} have the same classes in another order, so they cannot share the study's "
+                "labels. Put them in separate studies."
+            )
 
 
 def _own_sources(factory: Any, module: nn.Module) -> list[Path]:

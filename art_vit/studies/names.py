@@ -63,7 +63,9 @@ def make_defence(name: str | DefenceKind, strength: Any, image_size: int, **opti
     kind = defence_kind(name) if isinstance(name, str) else name
     called, argument = name if isinstance(name, str) else kind.__name__, strength_argument(kind)
     if argument in options and strength is not None:
-        raise ValueError(f"`{argument}` is the strength of {called}, which is given twice. Leave one out.")
+        raise ValueError(
+            f"The strength of {called} is given twice: as its strength, and as the option `{argument}`. Leave one out."
+        )
     if strength is None:
         strength = options.pop(argument or "", _sized_defaults(kind, image_size).get(argument or ""))
     try:
@@ -71,7 +73,9 @@ def make_defence(name: str | DefenceKind, strength: Any, image_size: int, **opti
     except TypeError as error:
         raise ValueError(f"{called} cannot be made with these options ({', '.join(options)}): {error}") from error
     if not isinstance(made, Defence):
-        raise ValueError(f"{called} is no defence. Subclass InputDefence, ModelDefence, or a processor of ART.")
+        raise ValueError(
+            f"{called} is not a defence. Subclass InputDefence, ModelDefence, or one of ART's pre- or postprocessors."
+        )
     return made
 
 

@@ -67,8 +67,8 @@ class Planner:
         for name in self.study.models:
             if stored := ", ".join(dict.fromkeys(map(str, saved_defences(name, self.models)))):
                 yield (
-                    f'{name} was saved with {stored}. That is on in every figure of {name} that is marked "as saved" '
-                    "or names no defence. A defence that the study names replaces it, and is not added to it."
+                    f'{name} was saved with {stored}. That defence is on in every figure of {name} that is marked "as '
+                    'saved" or names no defence. A defence that the study names replaces it, and is not added to it.'
                 )
 
     def all_settings(self, model: str) -> Iterator[DefendedTarget]:
@@ -105,7 +105,10 @@ class Planner:
         usable = [name for name in self.study.models if self.models[name].has_gradients]
         if others := [name for name in usable if not {name, *self.models[name].members} & set(own)]:
             return others
-        raise ValueError(f"An attack on {' + '.join(own)} needs another model. Add one, or name it in `surrogates`.")
+        raise ValueError(
+            f"This attack on {' + '.join(own)} needs another model to make its examples on. Add one to the study, or "
+            "name it in `surrogates`."
+        )
 
     def class_index(self, target_class: int | str) -> int:
         model = next((each for each in self.models.values() if each.class_names), next(iter(self.models.values())))
@@ -141,7 +144,10 @@ class Planner:
         if section.max_drop is None:
             spreads = [each.spread(NB_USUAL_STRENGTHS, self._side(model)) for each in ranges]
             if any(other != spreads[0] for other in spreads):
-                raise ValueError(f"The parts of {section.name} have different ranges. List the `strengths`.")
+                raise ValueError(
+                    f"The defences that are combined in {section.name} have different ranges of strength. List the "
+                    "`strengths` yourself."
+                )
             return spreads[0]
         if model in self.study.ensembles or self.models[model].members:
             raise ValueError(f"`max_drop` works on single models, and {model} is an ensemble. Give `strengths`.")
@@ -173,7 +179,7 @@ def class_named(wanted: int | str, class_names: list[str] | None, nb_classes: in
     spellings = [[name.casefold(), *name.casefold().split(", ")] for name in class_names or []]
     found = [index for index, each in enumerate(spellings) if str(wanted).casefold() in each]
     if len(found) != 1:
-        problem = f"fits the classes {found}" if found else "is no class of the model"
+        problem = f"fits the classes {found}" if found else "is not a class of the model"
         raise ValueError(f"The target {wanted!r} {problem}. Give its index, from 0 to {nb_classes - 1}.")
     return found[0]
 

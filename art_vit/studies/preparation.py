@@ -13,6 +13,7 @@ from art_vit.estimators.views import Answers
 from art_vit.evaluation import strongest_setting
 from art_vit.evaluation.faults import knows_one_class
 from art_vit.evaluation.intervals import is_near_chance
+from art_vit.plurals import counted
 from art_vit.randomness import derive_seed, seeded
 from art_vit.studies.names import sized_options
 from art_vit.studies.planning import HeldOutSearch
@@ -50,7 +51,8 @@ class Preparation:
         # A constant model would leave images of one class alone, for all the other models too.
         self._judges = [name for name in asked if not self._knows_one_class(name)]
         self.notes = [
-            f"{name} gets one class right and no other, so it had no say in which images were attacked."
+            f"{name} gets one class right and no other, so it had no say in which images were attacked. Check its "
+            "weights, the labels and the normalisation."
             for name in asked
             if name not in self._judges
         ]
@@ -96,7 +98,7 @@ class Preparation:
 
     def on_held_out(self, name: str, target: Target, count: int, settings: Any, search: HeldOutSearch) -> Any:
         def compute() -> Any:
-            log.info(f"Searching for {name} on {count} held-out images")
+            log.info(f"Searching for {name} on {counted(count, 'held-out image')}")
             images = self._select(count, self._judges, without=self.image_sets["attacked"]["indices"])
             estimator = self._materials.targets.estimator(target)
             x, y = ImageStream(self._materials.data, estimator)[np.array(images["indices"])], np.array(images["labels"])
@@ -147,7 +149,10 @@ class Preparation:
             return kept
 
         if judges:
-            log.info(f"Choosing {count} images that {'the model gets' if len(judges) == 1 else 'all models get'} right")
+            log.info(
+                f"Choosing {counted(count, 'image')} that {'the model gets' if len(judges) == 1 else 'all models get'} "
+                "right"
+            )
         indices = select_balanced(self._strata, count, self._seed("images"), accept if judges or without else None)
         if not len(indices):
             scores = "".join(f" {name} gets {number} of {seen} right." for name, number in right.items())
@@ -161,7 +166,10 @@ class Preparation:
             return labels[indices]
         answers = self._answers(self._materials.first, indices)
         if (answers == REJECTED).any():
-            raise ValueError(f"The images have no labels, and {self._materials.first} rejects some. Give labels.")
+            raise ValueError(
+                f"The images have no labels, so the answers of {self._materials.first} would serve as labels, but it "
+                "rejects some of the images. Give labels."
+            )
         return answers
 
     def _answers(self, model: str, indices: np.ndarray) -> np.ndarray:
@@ -190,4 +198,4 @@ class Preparation:
                 Answers(plain).labels(ImageStream(data, plain)[index[None]], 1)
             except Exception:
                 return f"the image {data.names[index]}"
-        return f"a batch of {min(len(indices), self._study.batch_size)} images"
+        return f"a batch of {counted(min(len(indices), self._study.batch_size), 'image')}"

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from art_vit.checks import import_extra
+from art_vit.plurals import counted
 from art_vit.studies import plug_ins
 from art_vit.studies.deployed import is_url
 from art_vit.studies.protocols import PROTOCOLS
@@ -96,7 +97,8 @@ def compute_on_ray(
         count = workers or gpus or machines
         if count > (gpus or cpus):
             raise ValueError(
-                f"{count} workers were asked for, but Ray has {gpus or cpus} {'GPUs' if gpus else 'CPUs'}."
+                f"You asked for {counted(count, 'worker')}, but Ray has "
+                f"{counted(gpus or cpus, 'GPU' if gpus else 'CPU')}. Ask for fewer, or give Ray more."
             )
         threads = max(1, min(torch.get_num_threads(), cpus // count))
         settings = materials.study.model_dump(include={"seed", "batch_size", "save", "precision"})

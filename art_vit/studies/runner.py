@@ -17,6 +17,7 @@ from art_vit.checks import check_count, import_extra
 from art_vit.data import DataError, DataWarning
 from art_vit.data.streams import ImageStream
 from art_vit.estimators import RemoteClassifier
+from art_vit.plurals import counted
 from art_vit.progress import progress
 from art_vit.studies.cells import plan_cells
 from art_vit.studies.changes import Changes
@@ -57,10 +58,13 @@ def run_study(
     if workers is not None:
         check_count("workers", workers)
         if not on_ray:
-            raise ValueError("`workers` counts Ray's workers. Add --ray or --ray-address.")
+            raise ValueError("`workers` counts Ray's workers, but Ray is not in use. Add --ray or --ray-address.")
     folder.check_usable()
     if ray_address is not None and (device or "").startswith("cuda:"):
-        raise ValueError(f"A cluster hands out its own GPUs, so it cannot be held to {device}. Use --ray, or `cuda`.")
+        raise ValueError(
+            f"A Ray cluster hands out its own GPUs, so the device cannot be {device}. Give the device as `cuda`, or "
+            "use --ray to run on this machine."
+        )
     with _data_warnings() as data_notes:
         materials = validated(study, device)
     with folder.locked():
@@ -148,7 +152,10 @@ def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str
     pending = [task for task in tasks if not folder.shard_path(task).is_file()]
     for cell in distinct:
         folder.clear_failure(cell)
-    log.info(f"{len(cells)} cells in {len(tasks)} shards, of which {len(tasks) - len(pending)} are done already")
+    log.info(
+        f"The study has {counted(len(cells), 'cell')} (measurements) in {counted(len(tasks), 'shard')} (groups of "
+        f"images). Shards done already: {len(tasks) - len(pending)}."
+    )
     return sorted(pending, key=_turn)
 
 

@@ -49,8 +49,8 @@ def _model_source(source: str, info: ValidationInfo) -> str:
     if is_url(source):
         if shown(source) != source:
             raise ValueError(
-                "A run folder stores its study, so a URL in it may have no credentials and no query string. Put the "
-                'URL in an environment variable, and give the source as "env:NAME".'
+                "A URL in a study may have no credentials and no query string, because the run folder stores the "
+                'study. Put the URL in an environment variable, and give the source as "env:NAME".'
             )
         return source
     local = _beside_study(source, info)
@@ -201,11 +201,20 @@ class DefenceSection(Section):
         if "strength" in self.options:
             raise ValueError("Unknown key 'strength'. Did you mean 'strengths'?")
         if (self.strengths or self.max_drop is not None) and not open_parts:
-            raise ValueError(f"{self.name!r} leaves no strength for `strengths` or `max_drop` to set.")
+            raise ValueError(
+                f"{self.name!r} states its strength already, which leaves no strength for `strengths` or `max_drop` to "
+                "set. Remove the strength from the name, or remove that key."
+            )
         if self.max_drop is not None and (self.strengths or len(parts) > 1):
-            raise ValueError("`max_drop` finds the strength of one defence. Leave out `strengths` and combinations.")
+            raise ValueError(
+                "`max_drop` finds the strength of one defence, so it cannot go with `strengths` or with several "
+                "defences joined by +. Remove one or the other."
+            )
         if self.strength_range and self.max_drop is None and self.strengths != ["paper"]:
-            raise ValueError('`strength_range` is the range that `max_drop` or `strengths = "paper"` takes. Add one.')
+            raise ValueError(
+                '`strength_range` is used only with `max_drop` or with `strengths = "paper"`. Add one of those, or '
+                "remove it."
+            )
         for _, strength in parts:
             if strength is not None:
                 parse_number(strength)
@@ -249,7 +258,10 @@ class Settings(Section):
         if self.require and "select" not in self.data.model_fields_set:
             self.data.select = "any"
         if self.require and self.data.select != "any":
-            raise ValueError('A requirement is a share of all images, right or wrong at first. Set select = "any".')
+            raise ValueError(
+                "A requirement is a share of all images, including those that the model gets wrong with no attack. Set "
+                'select = "any" in the [data] table.'
+            )
         return self
 
     @model_validator(mode="after")

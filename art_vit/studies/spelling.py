@@ -17,7 +17,10 @@ def parse_number(text: Any) -> int | float:
     if isinstance(text, int | float) and not isinstance(text, bool):
         return text
     if len(str(text)) > _LONGEST_NUMBER or _HUGE_EXPONENT.search(str(text)):
-        raise ValueError(f"{text!r:.60} passes the limits of {_LONGEST_NUMBER} characters and an exponent of 99.")
+        raise ValueError(
+            f"{text!r:.60} is too long or too large. The limits for a number are {_LONGEST_NUMBER} characters and an "
+            "exponent of 99."
+        )
     top, _, bottom = str(text).strip().replace("%", "/100").partition("/")
     try:
         value = Fraction(top.strip()) / Fraction(bottom.strip() or 1)

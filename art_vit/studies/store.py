@@ -71,7 +71,9 @@ class RunFolder:
         except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"{path} is damaged or is not art-vit's. Delete it and run the study again.") from None
         if version != FORMAT_VERSION:
-            raise ValueError(f"{self.path} has format {version}, and this art-vit reads {FORMAT_VERSION}. Upgrade it.")
+            raise ValueError(
+                f"{self.path} has format {version}, and this art-vit reads format {FORMAT_VERSION}. Upgrade art-vit."
+            )
         return manifest
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:

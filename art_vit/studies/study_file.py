@@ -69,7 +69,7 @@ def _check_limits(value: Any, place: str, keys: tuple[str, ...] = (), depth: int
     if depth > MAX_DEPTH:
         raise ValueError(_too_deep(place))
     if isinstance(value, int) and abs(value) > MAX_WHOLE_NUMBER:
-        raise ValueError(f"{place} is not valid:\n  {' > '.join(keys)}: No number may pass {MAX_WHOLE_NUMBER:,}.")
+        raise ValueError(f"{place} is not valid:\n  {' > '.join(keys)}: No number may exceed {MAX_WHOLE_NUMBER:,}.")
     if isinstance(value, Mapping):
         for key, item in value.items():
             _check_limits(item, place, (*keys, str(key)), depth + 1)

@@ -11,6 +11,7 @@ from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.stored_defences import restored_defence
 from art_vit.models import ModelLoadError, Pretrained
 from art_vit.models.stored import StoredDefence
+from art_vit.plurals import counted
 from art_vit.studies import plug_ins
 
 
@@ -61,9 +62,9 @@ def _in_unit_range(model: StudyModel) -> StudyModel:
     bounds = np.concatenate([np.array(each, float).ravel() for each in stored.clip_values or [np.nan]])
     if stored.defences or not stored.channels_first or bounds.size != 2 or not np.isfinite(bounds).all():
         raise ValueError(
-            f"A study's images are (C, H, W) in 0…1, but it was saved with clip_values={stored.clip_values}, "
-            f"channels_first={stored.channels_first} and {len(stored.defences)} defences. Save it for such images, or "
-            "use `load_classifier` and `evaluate`."
+            f"A study's images are (C, H, W) in 0…1, but this model was saved with clip_values={stored.clip_values}, "
+            f"channels_first={stored.channels_first} and {counted(len(stored.defences), 'defence')}. Save it for such "
+            "images, or use `load_classifier` and `evaluate`."
         )
     low, span = bounds.min(), np.ptp(bounds)
     mean, std = (np.array(model.mean) - low) / span, np.array(model.std) / span

@@ -90,7 +90,10 @@ class Targets:
             return [make_defence(self.defence_kind(p), p["strength"], side, **p["options"]) for p in defences]
 
         if defences and self._fetch(model).deployed is not None:
-            raise ValueError(f"No defence can be added to {model}. In a study file, `models` limits one to the others.")
+            raise ValueError(
+                f"No defence can be added to {model}, because it is an endpoint or an ONNX file. In a study file, list "
+                "the other models in the defence's `models`."
+            )
         return _with_only(self.plain(model), made) if defences else self.plain(model)
 
 

@@ -80,13 +80,17 @@ class Checkpoint:
         try:
             state = torch.load(path, map_location="cpu", weights_only=True)
         except (RuntimeError, EOFError, OSError, IndexError, KeyError, pickle.UnpicklingError) as error:
-            raise ValueError(f"{path} is damaged, or no checkpoint. Move it away to start again.") from error
+            raise ValueError(f"{path} is damaged, or is not a checkpoint. Move it away to start again.") from error
         if not isinstance(state, dict) or state.get("format") != CHECKPOINT_FORMAT:
-            raise ValueError(f"{path} is no fine-tuning checkpoint in format {CHECKPOINT_FORMAT}. Choose another file.")
+            raise ValueError(
+                f"{path} is not a fine-tuning checkpoint in format {CHECKPOINT_FORMAT}. Choose another file."
+            )
         names = {**self._settings, **state["settings"]}
         changed = [name for name in names if state["settings"].get(name) != self._settings.get(name)]
         if changed:
-            raise ValueError(f"{path} was made with other {', '.join(changed)}. Restore them, or choose another file.")
+            raise ValueError(
+                f"{path} was made with other values of {', '.join(changed)}. Restore them, or choose another file."
+            )
         if _shapes(state["model"]) != _shapes(trainer.classifier.model.state_dict()):
             raise ValueError(f"{path} was made with another model. Choose another file.")
         trainer.optimizer.load_state_dict(state["optimizer"])

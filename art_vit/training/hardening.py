@@ -14,6 +14,7 @@ from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.training import Trainer
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import Evaluation, EvaluationWarning
+from art_vit.plurals import counted
 from art_vit.randomness import seeded
 from art_vit.training.checkpoints import copied_weights, with_weights
 from art_vit.training.losses import Losses
@@ -47,7 +48,7 @@ def before_and_after(before: Evaluation, after: Evaluation) -> str:
     lines = [f"{'':8}{'Clean accuracy':22}Robust accuracy"]
     for name, result in ("Before", before), ("After", after):
         lines.append(f"{name:8}{result.shares['clean_accuracy']!s:22}{result.shares['robust_accuracy']}")
-    lines += [f"Before, the figure is void. {reason}" for reason in before.void]
+    lines += [f"The robust accuracy before training is void. {reason}" for reason in before.void]
     return "\n".join([*lines, *(f"Warning: {text}" for text in after.warnings)])
 
 
@@ -119,13 +120,19 @@ class Hardener:
         if verbose:
             labelled = ", labelled by the starting model" if self._labels is None else ""
             print(f"Kept the weights of step {watch.kept_step} of {self._total}.")
-            print(f"On {len(held_out)} held-out images{labelled}, under {self._examination.described(classifier)}:")
+            print(
+                f"On {counted(len(held_out), 'held-out image')}{labelled}, under "
+                f"{self._examination.described(classifier)}:"
+            )
             print(before_and_after(before, after))
             if not (before.void or after.void) and standard_errors_below(before.held, after.held) <= 1:
                 print(
                     "Robust accuracy did not clearly rise. Try more images, epochs or attack steps, or a smaller eps."
                 )
-            print("These images chose the weights, and the attack is short. Audit on others before you quote a figure.")
+            print(
+                "These images were used to choose the weights, and the attack is short, so the figures may be too "
+                "high. Run `art-vit assess` on other images before you quote one."
+            )
         return Hardening(losses, before, after, held_out, watch)
 
     # Made at first use, since a checkpoint may replace the starting weights until then.

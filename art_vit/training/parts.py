@@ -13,6 +13,7 @@ from art_vit.estimators.runner import weight_dtype
 from art_vit.estimators.trial import any_images
 from art_vit.models.backbone import known_models
 from art_vit.models.twin import Mode, held_in_mode
+from art_vit.plurals import counted
 from art_vit.randomness import seeded
 
 
@@ -96,7 +97,7 @@ def _from_last_blocks(classifier: VisionClassifier, count: int) -> list[nn.Modul
     order = _in_running_order(classifier)
     starts = [position for position, layer in enumerate(order) if layer in blocks]
     if count > len(starts):
-        raise ValueError(f"`last_blocks` is {count}, but the model has {len(starts)} blocks.")
+        raise ValueError(f"`last_blocks` is {count}, but the model has {counted(len(starts), 'block')}.")
     return order[starts[-count] :]
 
 

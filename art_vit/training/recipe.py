@@ -11,6 +11,7 @@ from art_vit.attacks.base import pixel_span
 from art_vit.attacks.geometry import norm_order
 from art_vit.checks import check_choice, check_count, check_number
 from art_vit.estimators.classifier import VisionClassifier
+from art_vit.plurals import counted
 
 # A random start tells TRADES and FARE nothing of the direction, so their attacks need more steps.
 _ATTACK_STEPS = {"fast": 1, "trades": 3, "fare": 3}
@@ -75,7 +76,10 @@ def chosen_recipe(
     held_out = min(_MOST_HELD_OUT, math.ceil(nb_images / 10)) if held_out is None else held_out
     check_count("held_out", held_out)
     if held_out >= nb_images:
-        raise ValueError(f"Holding out {held_out} of {nb_images} images leaves none to train on.")
+        raise ValueError(
+            f"Holding out {held_out} of {counted(nb_images, 'image')} leaves none to train on. Lower `held_out`, or "
+            "give more images."
+        )
     return Recipe(float(eps), order, method, int(attack_steps), trades_weight, int(held_out))
 
 

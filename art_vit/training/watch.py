@@ -48,7 +48,7 @@ class Examination:
     def described(self, classifier: VisionClassifier) -> str:
         runs = min(THOROUGH.runs, classifier.nb_classes - 1)
         rivals = f"each of the {runs} nearest wrong classes" if runs > 1 else "the wrong class"
-        averaged = "" if classifier.is_deterministic else f", on means of {THOROUGH.draws} gradients"
+        averaged = "" if classifier.is_deterministic else f", each step averaging {THOROUGH.draws} gradients"
         defended = ", with the defences on" if classifier.defences else ""
         return f"{_STEPS} steps of PGD towards {rivals}, {radius_text(self.eps, self.norm)}{averaged}{defended}"
 

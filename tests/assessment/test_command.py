@@ -62,7 +62,7 @@ def test_the_exit_status_and_the_files_tell_failed_from_too_few_images(onnx_comm
     )
     for name in "summary.md", "index.html":
         text = (tmp_path / "out" / name).read_text(encoding="utf-8")
-        assert "Not met: 1 of 3 requirements failed." in text and "art-vit finetune" in text and "leaves 50." in text
+        assert "Not met: 1 of 3 requirements failed." in text and "art-vit finetune" in text and "attack, 50 of" in text
 
 
 def test_the_suggested_command_runs_and_meets_its_requirement(onnx_command, tmp_path):

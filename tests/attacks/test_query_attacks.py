@@ -182,7 +182,7 @@ def test_presets_run(kind):
         ("Square", {"max_queries": 0}, "`max_queries`"),
         ("Square", {"p_init": 2}, "p_init"),
         ("Square", {"norm": 1}, "no L1"),
-        ("NES", {"repeats": 301}, "buys no answer"),
+        ("NES", {"repeats": 301}, "one answer costs more"),
         ("SimBA", {"attack": "fourier"}, "`px` or `dct`"),
         ("HopSkipJump", {"init_eval": 10**6}, "larger than the initial"),
         ("Boundary", {"step_adapt": 2}, "adaptation factor"),

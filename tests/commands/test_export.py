@@ -82,7 +82,7 @@ def test_a_folder_for_other_pixels(low, high, data, tmp_path):
     ("line", "cause"),
     [
         ("export plain --out model.pt", "ends in .onnx"),
-        ("export plain --out model.pt2 --images 3", "belong to --data"),
+        ("export plain --out model.pt2 --images 3", "only apply to --data"),
         ("export plain --out model.pt2 --defence SND --defence-class a.py:B", "would do nothing"),
         ("export plain --out model.pt2 --defence art:JpegCompression", "JpegCompression runs in NumPy"),
         ("finetune --model plain --data data.npz --out out --save-defences", "no defence to save"),

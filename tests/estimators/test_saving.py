@@ -285,5 +285,5 @@ def test_other_files_stay_and_the_umask_holds(saved, tmp_path):
     assert load(saved).defences == [] and (saved / "notes.txt").read_text() == "mine"
     assert {stat.S_IMODE((saved / name).stat().st_mode) for name in ("config.json", "model.safetensors")} == {0o640}
     (tmp_path / "config.json").write_text('{"port": 80}')
-    with pytest.raises(FileExistsError, match="not a model's"):
+    with pytest.raises(FileExistsError, match="does not belong to a model"):
         wrap(tiny_vit()).save_pretrained(tmp_path)

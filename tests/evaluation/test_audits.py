@@ -126,7 +126,7 @@ def test_labels_break_a_random_black_box_that_rays_does_not():
     result = audit(labels_only, x, y, eps=0.1, max_queries=200, threat_models=["labels"], **SMALL)
     threat = result["labels"]
     assert threat.worst_case.robust_accuracy < 0.05 and threat.attacks["RayS"].robust_accuracy > 0.2
-    assert re.search(r"LabelRegression .* probes leave the radius", str(result)) and "Paired with RayS" in str(result)
+    assert re.search(r"LabelRegression .* probes leave the radius", str(result)) and "test against RayS" in str(result)
     with pytest.raises(TypeError, match=r'threat_models=\["labels", "queries"\]'):
         audit(labels_only, x, y, eps=0.1)
 
@@ -155,7 +155,7 @@ def test_a_figure_is_void_where_an_attacker_who_knows_less_does_better():
     threats["queries"].attacks["b"].void = ["It failed a check."]
     result = Audit.of(threats, 100, 2)
     assert [bool(each.worst_case.void) for each in result.threat_models.values()] == [False, False, True]
-    assert "under 'queries' fails on 15.0%, less than the 75.0% under 'white_box'" in result.warnings[0]
+    assert re.search(r"'queries' fails on 15.0%.*'white_box' knows more, and yet fails on 75.0%", result.warnings[0])
     assert result["queries"].strongest == "a"
 
 
@@ -174,7 +174,7 @@ def test_a_surrogate_of_another_size():
         ({"threat_models": ["label"]}, "Did you mean 'labels'"),
         ({"threat_models": "labels"}, "must be a list"),
         ({"norm": 1}, "no L1 version"),
-        ({"targets": [1]}, "one label an image"),
+        ({"targets": [1]}, "one label for each image"),
     ],
 )
 def test_bad_settings_are_refused_before_any_query(settings, message):

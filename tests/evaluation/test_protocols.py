@@ -94,7 +94,7 @@ def test_the_recommendation_shares_least_among_the_accurate():
     with pytest.raises(ValueError, match=r"best reaches 90\.0%"):
         transfer.recommend_ensemble(min_clean_accuracy=0.95)
     transfer.correct[:] = 1
-    with pytest.raises(ValueError, match="Pass `clean_accuracy`"):
+    with pytest.raises(ValueError, match="as `clean_accuracy`"):
         transfer.recommend_ensemble(min_clean_accuracy=0.8)
     assert transfer.recommend_ensemble(2, 0.8, {"a": 0.9, "b": 0.9, "c": 0.9, "d": 0.5}).members == ("a", "c")
 

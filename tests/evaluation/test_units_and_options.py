@@ -36,7 +36,7 @@ def wide(clip_values=(0, 255)):
 def test_a_radius_under_one_grey_level_is_warned_of(measure, recwarn):
     measure(8.0)
     assert not [each for each in recwarn if "grey level" in str(each.message)]
-    with pytest.warns(EvaluationWarning, match="less than one grey level.* is 8"):
+    with pytest.warns(EvaluationWarning, match="less than one grey level.* pass 8"):
         measure(8 / 255)
 
 

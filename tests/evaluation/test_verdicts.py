@@ -39,7 +39,7 @@ class Returns(EvasionAttack):
 
 def test_an_example_outside_the_radius_or_the_range_is_projected_and_counted():
     x, x_adv = flat(0.45, 0.45, 0.45, 0.3, 0.55, 0.05), flat(0.55, 0.56, np.nan, 0.4, 0.45, -0.01)
-    with pytest.warns(EvaluationWarning, match="3 of 6 examples break"):
+    with pytest.warns(EvaluationWarning, match="3 of 6 examples lay outside"):
         result = evaluate(threshold(), Returns(threshold(), x_adv, 0.1), x, [0] * 6)
     assert result.records["valid"].tolist() == [True, False, False, True, True, False]
     assert result.held.tolist() == [0, 0, 1, 1, 0, 1] and result.nb_projected == 3 and "NaN" in result.void[0]
@@ -98,7 +98,7 @@ def test_targets_are_kept_apart_from_labels():
     assert (
         result.shares["target_hit_rate"].value == np.mean(model.predict(result.x_adv).argmax(1) == (y + 1) % 10) > 0.5
     )
-    with pytest.raises(ValueError, match="needs `targets`"):
+    with pytest.raises(ValueError, match="Pass `targets`"):
         evaluate(model, attack, x, y)
 
 
@@ -147,7 +147,7 @@ def test_paired_tests_and_persistence():
 
 def test_an_attack_that_stops_at_a_rejection_is_warned_of():
     strict, x, y = Ensemble([threshold(0.4), threshold(0.6)], "consensus"), flat(0.3), np.zeros(1, int)
-    with pytest.warns(EvaluationWarning, match="content with a rejection"):
+    with pytest.warns(EvaluationWarning, match="a rejection counts as a failed attack"):
         evaluate(strict, FastGradientMethod(strict, eps=0.2), x, y)
     assert not evaluate(strict, BalancedSAGA(strict, 0.2, verbose=False), x, y).warnings
 

@@ -56,7 +56,7 @@ def test_each_pair(family, subtests):
         with subtests.test(name):
             if not supported(family, name):
                 for strength in (0, 0.3):
-                    with pytest.raises(UnsupportedModelError, match=r"cannot take it: \w+"):
+                    with pytest.raises(UnsupportedModelError, match=r"cannot take this defence: \w+"):
                         wrap(model, SHAPE, defences=[make(strength)])
                 continue
             np.testing.assert_allclose(wrap(model, SHAPE, defences=[make(0)]).predict(x), plain, rtol=1e-4, atol=1e-4)

@@ -58,8 +58,8 @@ def test_garbage_is_refused_and_not_retried(serve):
         (b"", "label must be"),
         (b"two\nlines", "label must be"),
         *((empty, "no classification") for empty in ([], {}, None, 0.5, True, {"error": 500})),
-        ([{"label": "cat", "score": "high"}], "no number"),
-        ([{"class": "cat", "score": 1}], "no number"),
+        ([{"label": "cat", "score": "high"}], "not a number"),
+        ([{"class": "cat", "score": 1}], "not a number"),
         ([0.5, 0.5], "2 scores with no labels, for 3 classes"),
         (b" " * 9 * 2**20, "more than 8,388,608 bytes"),
     ]

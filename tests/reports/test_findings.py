@@ -42,27 +42,27 @@ def run_of(settings, done=None):
 def test_the_winner_is_judged_by_its_worst_attack_and_tested_against_another_defence():
     settings = {"none": (90, 5, 9), "SND 0.1": (88, 60, 70), "SND 0.05": (89, 58, 59), "PNI 0.1": (90, 99, 40)}
     (found,) = findings(run_of(settings))
-    assert found.headline == "SND 0.1 wins."
+    assert found.headline == "SND 0.1 is the most robust defence."
     for part in (
         "60.0%",
         "Square at L∞ 0.03 with at most 1,000 queries",
         "costs 2.0 ±",
-        "Next is PNI 0.1, with 40.0%",
-        "tells them apart",
-        "no defence, 5.0%",
+        "Next is PNI 0.1, which keeps 40.0% of the attacked images against NES at L∞ 0.03",
+        "differ by more than chance",
+        "the undefended model keeps 5.0%",
     ):
         assert part in found.detail
 
 
 def test_a_narrow_lead_is_not_called_a_win():
     (found,) = findings(run_of({"none": (90, 5), "SND 0.1": (90, 62), "PNI 0.1": (90, 60)}))
-    assert found.headline == "SND 0.1 leads, but not clearly."
-    assert "cannot tell them apart (p = 0.5)" in found.detail
+    assert found.headline == "SND 0.1 does best, but its lead over PNI 0.1 may be chance."
+    assert "too close to tell apart (paired test on 100 images, p = 0.5)" in found.detail
 
 
 def test_a_defence_that_costs_too_much_or_only_ties_does_not_win():
     (found,) = findings(run_of({"none": (90, 5), "SND 0.5": (60, 55), "PNI 0.1": (90, 5)}))
-    assert found.headline == "No defence does better than none."
+    assert found.headline == "No defence does better than the undefended model."
     assert "over 5.0 points of clean accuracy: SND." in found.detail
 
 
@@ -70,7 +70,7 @@ def test_a_partial_run_compares_the_same_images_under_the_same_attacks():
     settings = {"none": (90, 0, 0), "SND 0.1": (90, 20, 20), "PNI 0.1": (90, 50, 50), "RFD 0.1": (90, 100)}
     (found,) = findings(run_of(settings, done={"SND 0.1": 30}))
     # Over all its own images PNI holds 50%, and SND 67%. On the 30 that both have done, PNI holds all.
-    assert found.headline == "PNI 0.1 wins."
+    assert found.headline == "PNI 0.1 is the most robust defence."
     assert "provisional" in found.detail
     assert "RFD" not in found.detail
 
@@ -78,7 +78,7 @@ def test_a_partial_run_compares_the_same_images_under_the_same_attacks():
 def test_undefended_models_are_ranked_under_the_attacks_that_all_have_met():
     (found,) = findings(run_of({"a: none": (90, 30, 0), "b: none": (90, 10), "c: none": (90, 5, 50)}))
     assert found.headline == "a is the most robust."
-    assert "Next is b, with 10.0%" in found.detail
+    assert "Next is b, which keeps 10.0%" in found.detail
     assert findings(run_of({"a: none": (90, 30, 0), "b: none": (90, 0, 9)}))[0].headline.startswith("No model keeps")
 
 

@@ -164,5 +164,5 @@ def test_the_report_recommends_a_pair_of_accurate_models(pair, materials, tmp_pa
     pair["models"]["twin"] = materials / "vit"
     pair |= {"transfer": {"attacks": ["FGSM"]}, "ensembles": {}, "data": {**pair["data"], "images": 24}}
     strict, lenient = (findings(run_study(pair | {"max_clean_cost": cost}, tmp_path))[0].detail for cost in (0.01, 0.9))
-    assert "vit + twin shares the fewest" in strict
-    assert "other" in lenient.partition("most accurate")[2]
+    assert "best pair for an ensemble is vit + twin" in strict
+    assert "other" in lenient.partition("best pair")[2]

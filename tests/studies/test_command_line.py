@@ -31,14 +31,14 @@ def test_a_quick_run_ends_in_a_report_that_can_be_rebuilt(quick, tmp_path):
 def test_the_exit_status_and_the_report_tell_of_a_failed_cell(quick, tmp_path, monkeypatch):
     monkeypatch.setattr(FastGradientMethod, "generate", lambda *args: 1 / 0)
     assert invoke(*quick).exit_code == 3
-    assert "Failed with ZeroDivisionError" in (tmp_path / "run/report/index.html").read_text()
+    assert "failed with ZeroDivisionError" in (tmp_path / "run/report/index.html").read_text()
 
 
 def test_ctrl_c_says_how_to_go_on(quick, monkeypatch):
     monkeypatch.setattr(FastGradientMethod, "generate", mock.Mock(side_effect=KeyboardInterrupt))
     result = invoke(*quick)
     assert result.exit_code == 130
-    assert "the same command does the rest" in result.output
+    assert "same command again to do the rest" in result.output
 
 
 def test_a_study_file_takes_no_further_attacks(tmp_path):

@@ -38,7 +38,7 @@ def test_a_folder_a_state_dict_and_a_factory_give_one_result(quick, materials, t
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(tiny_vit, "not unpickled"), (lambda: tiny_vit(depth=1).state_dict(), "does not fit the model")],
+    [(tiny_vit, "never unpickled"), (lambda: tiny_vit(depth=1).state_dict(), "does not fit the model")],
 )
 def test_a_pickled_module_and_missing_weights_are_refused(quick, tmp_path, content, message):
     torch.save(content(), tmp_path / "weights.pt")

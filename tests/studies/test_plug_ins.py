@@ -78,7 +78,7 @@ def test_the_manual_shows_the_example_files_and_they_run(materials, tmp_path):
     assert all((ROOT / "examples" / name).read_text() in manual for name in ("mine.py", "plug-ins.toml"))
     small = {"models": materials / "vit", "source": materials / "images.npz", "images": 4, "max_queries": 6}
     study = load_study(ROOT / "examples/plug-ins.toml", **small | {"models": str(materials / "vit")})
-    assert "16 cells, at most 192 queries" in dry_run(study)
+    assert "16 cells, with at most 192 queries" in dry_run(study)
     run = run_study(study, tmp_path)
     assert run.is_complete, run.failures
     settings = ["none", "PRPerm 0.05", "art:JpegCompression 50", "mine.py:Dim 0.2"]
@@ -172,10 +172,10 @@ def test_the_strength_functions_take_a_users_defence_and_arts():
     ("key", "name", "message"),
     [
         ("attacks", "{own}:Brihgten", "Did you mean 'Brighten'"),
-        ("attacks", "{own}:Posterise", "is no attack"),
+        ("attacks", "{own}:Posterise", "is not an attack"),
         ("attacks", "absent.py:Attack", "There is no file"),
         ("attacks", "absent:Attack", "No module named 'absent'"),
-        ("defences", "collections:OrderedDict", "is no defence|cannot be made|signature"),
+        ("defences", "collections:OrderedDict", "is not a defence|cannot be made|signature"),
         ("defences", "{own}:Negate:3", "takes no strength"),
         ("defences", "art:LabelSmoothing", "only in training"),
         ("defences", "art:JpegCompresion", "Did you mean 'JpegCompression'"),

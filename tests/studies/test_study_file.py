@@ -102,8 +102,8 @@ def test_a_dry_run_counts_cells_queries_and_gradients(study):
     study["attacks"] = [{"name": "PGD", "max_iter": 5, "nb_gradients": 2}, "Square", "art:DeepFool"]
     text = dry_run(study)
     # Two settings of 8 images: 12 queries each, and 5 gradients on the plain model but 10 on the random one.
-    assert "8 cells, at most 192 queries and 120 gradients" in text
-    assert "the 2 cells marked ?" in text
+    assert "8 cells, with at most 192 queries and 120 gradients" in text
+    assert "2 cells marked ?" in text
 
 
 def test_the_manuals_study_file_is_valid(materials, tmp_path):

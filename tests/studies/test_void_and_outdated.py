@@ -70,7 +70,7 @@ def test_a_constant_model_is_not_the_most_robust_and_does_not_choose_the_images(
 def test_unaware_attacks_are_named_in_the_headline_and_audit_adds_the_aware_ones(digit_study):
     settings = {"defences": "SND:0.1", "max_queries": 200, "eps": 0.15, "max_clean_cost": 0.5}
     (unaware,) = findings(digit_study("plain", attacks="Square", **settings))
-    assert "no attack here allows for a random model" in unaware.headline and '"audit"' in unaware.detail
+    assert "no attack in this ranking allows for" in unaware.headline and '"audit"' in unaware.detail
     run = digit_study("plain", attacks={"name": "audit", "nb_gradients": 2}, **settings)
     found = {finding.subject.removeprefix("plain under "): finding for finding in findings(run)}
     assert list(found) == ["query attacks", "attacks that see only labels", "gradient attacks"]

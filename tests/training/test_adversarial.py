@@ -121,7 +121,7 @@ def test_the_held_out_attack_tries_the_runners_up_and_sees_through_noise():
     for defences in None, SmallNoise(0.02):
         result = examination.of(model.with_defences(defences))
         assert result.clean_accuracy > 0.9 and result.robust_accuracy == 0
-    assert "means of 10 gradients" in examination.described(model.with_defences(SmallNoise()))
+    assert "averaging 10 gradients" in examination.described(model.with_defences(SmallNoise()))
 
 
 @pytest.mark.parametrize(("method", "norm", "eps"), [("fast", "inf", 8), ("trades", 2, 60), ("fare", "inf", 8)])
@@ -174,7 +174,7 @@ def test_a_model_that_hides_its_gradient_is_not_called_robust(capsys, one_check)
     model = wrap(nn.Sequential(Rounded(), copy.deepcopy(trained("mlp").model.plain)), (1, 8, 8), 10)
     finetune(model, X[:64], Y[:64], eps=0.3, held_out=16)
     printed = capsys.readouterr().out
-    assert printed.count("void: ") == 2 and "Before, the figure is void" in printed and "clearly rise" not in printed
+    assert printed.count("void: ") == 2 and "before training is void" in printed and "clearly rise" not in printed
     with pytest.warns(EvaluationWarning, match=r"void\. The gradient is exactly zero"):
         finetune(model, X[:64], Y[:64], eps=0.3, held_out=16, verbose=False)
 

@@ -2,6 +2,8 @@
 
 import warnings
 
+from art_vit.plurals import counted
+
 
 class VanishingGradientWarning(UserWarning):
     """An attack met gradients of exactly zero, so its failures are no evidence of robustness."""
@@ -19,9 +21,10 @@ class GradientWatch:
     def warn(self, attack_name: str, nb_images: int) -> None:
         if self._most_stuck:
             warnings.warn(
-                f"{attack_name} met a gradient of exactly zero on at least {self._most_stuck} of {nb_images} images, "
-                "so its failures say nothing about robustness. If the logits are large, use `BalancedSAGA`, whose loss "
-                "does not saturate. If the model rounds its input, attack it through `BPDA`, or use `Square`.",
+                f"{attack_name} met a gradient of exactly zero on at least {self._most_stuck} of "
+                f"{counted(nb_images, 'image')}, so its failures say nothing about robustness. If the logits are "
+                "large, use `BalancedSAGA`, whose loss does not saturate. If the model rounds its input, attack it "
+                "through `BPDA`, or use `Square`.",
                 VanishingGradientWarning,
                 stacklevel=4,
             )

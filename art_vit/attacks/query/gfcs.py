@@ -195,7 +195,10 @@ class GFCS(ScoreAttack):
         if self.eps_step is not None:
             check_number("eps_step", self.eps_step, above=True)
         if self.noisy and (self.eps_step is not None or self.reread):
-            raise ValueError("`eps_step` and `reread` belong to the paper's search, which `noisy=True` leaves out.")
+            raise ValueError(
+                "`eps_step` and `reread` belong to the paper's search, which is not used with `noisy=True`. Leave them "
+                "out."
+            )
         shape = self.estimator.input_shape
         check_surrogates(self.estimator, self._models(), shape[0 if self._is_channels_first() else -1])
 

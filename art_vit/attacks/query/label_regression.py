@@ -14,6 +14,7 @@ from art_vit.attacks.geometry import per_image
 from art_vit.attacks.query.regression import LARGEST_SIZE, Regression, RegressionAttack
 from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
 from art_vit.estimators.oracle import Oracle
+from art_vit.plurals import counted
 
 # The share of wrong answers to aim for, first and last. A label says most near one half. Above it, the attack works
 # on the draws that are hardest to fool, such as the stronger member of a random ensemble.
@@ -61,7 +62,8 @@ class LabelRegression(RegressionAttack):
         if self._nb_unexplored:
             warnings.warn(
                 f"LabelRegression found no adversarial point at any distance for {self._nb_unexplored} of "
-                f"{len(self.succeeded)} images, which says little about their robustness. Pass `x_adv_init`.",
+                f"{counted(len(self.succeeded), 'image')}, which says little about their robustness. Pass "
+                "misclassified images to start from, as `x_adv_init`.",
                 stacklevel=4,
             )
 

@@ -38,6 +38,7 @@ from art_vit.estimators.oracle import Budget, Oracle
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import checking_scores_later
 from art_vit.estimators.views import Answers
+from art_vit.plurals import counted
 from art_vit.progress import progress
 
 _BATCHES_IN_A_GROUP = 4
@@ -255,7 +256,10 @@ class QueryAttack(EvasionAttack):
         if self.max_iter is not None:
             check_count("max_iter", self.max_iter, 0)
         if self.repeats > self.max_queries:
-            raise ValueError(f"`repeats` is {self.repeats}, so `max_queries` of {self.max_queries} buys no answer.")
+            raise ValueError(
+                f"`repeats` is {self.repeats}, so one answer costs more than the `max_queries` of {self.max_queries}. "
+                "Lower `repeats`, or raise `max_queries`."
+            )
         for name in ("targeted", "verbose"):
             check_choice(name, getattr(self, name), (False, True))
         check_choice("channels_first", self.channels_first, (None, False, True))
@@ -347,7 +351,8 @@ class BoundaryWalk(QueryAttack):
         if not self.succeeded.all():
             warnings.warn(
                 f"{type(self).__name__} found no adversarial point at any distance for {(~self.succeeded).sum()} of "
-                f"{len(self.succeeded)} images, which says little about their robustness. Pass `x_adv_init`.",
+                f"{counted(len(self.succeeded), 'image')}, which says little about their robustness. Pass "
+                "misclassified images to start from, as `x_adv_init`.",
                 stacklevel=4,
             )
 

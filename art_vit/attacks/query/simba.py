@@ -120,6 +120,6 @@ class SimBA(ScoreAttack, evasion.SimBA):
         check_choice("both_ways", self.both_ways, (False, True))
         super()._check_params()
         if self.attack == "dct" and self.order != "random":
-            raise ValueError('`order` is that of pixels, so it needs attack="px".')
+            raise ValueError('`order` sets the order of the pixels, so it needs attack="px".')
         if self.attack == "px" and (self.freq_dim, self.stride) != (4, 1):
             raise ValueError('`freq_dim` and `stride` order the cosine waves, so they need attack="dct".')

@@ -24,6 +24,7 @@ from art_vit.estimators.ensemble import at_size, resized
 from art_vit.estimators.inputs import REJECTED, checked_images, real_classes, to_tensor
 from art_vit.estimators.training import Images, Trainer
 from art_vit.estimators.views import Answers
+from art_vit.plurals import counted
 from art_vit.progress import progress
 from art_vit.randomness import seeded
 
@@ -161,7 +162,7 @@ class SubstituteAttack(EvasionAttack):
                         x = fgsm.generate(x, labels)
                         data.add(x, self._ask(x))
                 for _ in progress(
-                    range(self.nb_epochs), f"Substitute on {len(data.labels)} images", verbose=self.verbose
+                    range(self.nb_epochs), f"Substitute on {counted(len(data.labels), 'image')}", verbose=self.verbose
                 ):
                     for x, labels in data.batches(np.random.permutation(len(data.labels)), self.batch_size):
                         images = resized(

@@ -72,7 +72,10 @@ class OnnxClassifier(QueryOnlyClassifier):
         self._input = ImageInput.read(only_input(inputs), input_shape, layout, preprocessing)
         self._output = chosen_output(tensor_specs(model.graph.output), output)
         if self._output.dtype.kind != "f" and self._output.dtype.itemsize > 2:
-            raise ModelLoadError(f"The output {self._output.name!r} of {path} holds labels. Export the scores.")
+            raise ModelLoadError(
+                f"The output {self._output.name!r} of {path} holds labels. Export the model so that it returns its "
+                "scores."
+            )
         self._is_sigmoid = last_operator(model, self._output.name) == "Sigmoid"
         self.quantised = self._input.spec.dtype == np.uint8
         self.random_operators = sorted({node.op_type for node in random_nodes(model)})

@@ -50,7 +50,10 @@ class Description(BaseModel):
             low = high = np.array(np.nan)
         if not (np.isfinite(high - low) & (high > low)).all():
             if given is None:
-                raise ModelLoadError("The file states no range of pixels. Give the `preprocessing` that leads to it.")
+                raise ModelLoadError(
+                    "The file states no range of pixels. Give the mean and std that the model expects, as "
+                    "`preprocessing`."
+                )
             return given
         if given is not None:
             raise ValueError("This file was exported with its normalisation inside. Leave out `preprocessing`.")

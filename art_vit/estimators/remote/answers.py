@@ -68,7 +68,7 @@ def _scores(values: Sequence[object]) -> np.ndarray:
     most = float(np.finfo(np.float32).max)
     for value in values:
         if not isinstance(value, Real) or isinstance(value, bool):
-            raise BadAnswerError(f"A score is missing, or is no number. {_FORMS}")
+            raise BadAnswerError(f"A score is missing, or is not a number. {_FORMS}")
         if not -most <= value <= most:  # type: ignore[operator]
             raise BadAnswerError("The scores hold NaN or infinity.")
     return np.array(values, np.float64)

@@ -100,7 +100,9 @@ class Columns:
 
     def _column(self, label: str, fitting: set[int]) -> int:
         if len(fitting) > 1:
-            raise BadAnswerError(f"The label {label!r} fits the classes {sorted(fitting)}. Choose in `label_map`.")
+            raise BadAnswerError(
+                f"The label {label!r} fits the classes {sorted(fitting)}. Say in `label_map` which one it means."
+            )
         if fitting:
             column = min(fitting)
             holder = self._label_of.setdefault(column, label)
@@ -111,5 +113,5 @@ class Columns:
                     f"The labels {holder!r} and {label!r} both fit class {column}. Say in `label_map` what each means."
                 )
         if self.other is None:
-            raise BadAnswerError(f"The label {label!r} is no index of {self._count} classes. Give `class_names`.")
+            raise BadAnswerError(f"The label {label!r} is not an index of {self._count} classes. Give `class_names`.")
         return self.other

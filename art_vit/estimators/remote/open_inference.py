@@ -22,6 +22,7 @@ from art_vit.estimators.signature import (
     chosen_output,
     only_input,
 )
+from art_vit.plurals import counted
 
 MODEL_PATH = re.compile(r"/v2/models/[^/]+(/versions/[^/]+)?(/infer)?/?$")
 _USUAL_BATCH = 16
@@ -126,7 +127,7 @@ class OpenInference:
         values = np.array(found[0].data if found else [], object)
         if not values.size or values.size % count or (count > 1 and found[0].shape[:1] != [count]):
             raise BadAnswerError(
-                f"The answer has no output {self._output.name!r} with a row for each of {count} images."
+                f"The answer has no output {self._output.name!r} with a row for each of {counted(count, 'image')}."
             )
         rows = values.reshape(count, -1)
         return [read_answer(row[0] if self.gives_labels else row) for row in rows]

@@ -12,6 +12,7 @@ from art_vit.estimators.remote.answers import Answer, read_answer, read_body
 from art_vit.estimators.remote.caller import Caller
 from art_vit.estimators.remote.connection import Connection
 from art_vit.estimators.remote.errors import BadAnswerError, TransientError
+from art_vit.plurals import counted
 
 
 class Endpoint(Protocol):
@@ -58,7 +59,9 @@ class Function:
             return [read_answer(result)]
         result = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(result, list | tuple) or len(result) != len(pixels):
-            raise BadAnswerError(f"The function must return a list or an array of {len(pixels)} answers, one an image.")
+            raise BadAnswerError(
+                f"The function must return a list or an array of {counted(len(pixels), 'answer')}, one for each image."
+            )
         return [read_answer(value) for value in result]
 
     def _call(self, pixels: np.ndarray) -> object:

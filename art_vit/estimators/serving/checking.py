@@ -14,6 +14,7 @@ from scipy.spatial.distance import cdist
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.trial import any_images
+from art_vit.plurals import counted
 
 _NB_IMAGES = 6
 _NB_DRAWS = 16
@@ -50,14 +51,24 @@ class ExportCheck:
 
     def __str__(self) -> str:
         if self.is_random:
-            lines = ["It draws afresh for each image, each call and each process, and its scores vary as the model's."]
+            lines = [
+                "The file draws afresh for each image, each call and each process, and its scores vary as the model's "
+                "do."
+            ]
         elif self.largest_difference is None:
-            lines = ["Its scores vary as the model's, but too seldom on these images to tell how fresh the draws are."]
+            lines = [
+                "The file's scores vary as the model's do, but too seldom on these images to check that it makes new "
+                "random draws each time."
+            ]
         else:
-            lines = [f"On {self.nb_images} images, its scores are within {self.largest_difference:.1e} of the model's."]
+            lines = [
+                f"On {counted(self.nb_images, 'image')}, the file's scores are within {self.largest_difference:.1e} of "
+                "the model's."
+            ]
         if self.accuracy is not None:
             lines += [
-                f"Clean accuracy on {self.nb_images} images: file {self.file_accuracy:.1%}, model {self.accuracy:.1%}."
+                f"Clean accuracy on {counted(self.nb_images, 'image')} is {self.file_accuracy:.1%} for the file and "
+                f"{self.accuracy:.1%} for the model."
             ]
         return "\n".join(lines)
 

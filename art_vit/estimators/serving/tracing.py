@@ -23,7 +23,7 @@ from art_vit.estimators.serving.stages import Network, Processing, Stage
 _CPU = torch.device("cpu")
 _NB_TRIALS = 4
 _MOST_ONNX_BYTES = 2**31 - 2**24  # a protocol buffer's limit, less room for the graph
-_CURE = "Serve `to_module()`, which can hold it"
+_CURE = "Serve the module from `to_module()` in PyTorch instead"
 Convert = Callable[[nn.Module, Tensor], Any]
 
 

@@ -53,8 +53,8 @@ _PRESET_BUDGET = 10_000
 _TRAINING_STEP = 1.5
 _SOFTMAX_WARNING = "The model returns probabilities, which weakens ART's gradient attacks. Remove its final softmax."
 _TRAINED_ON_TEST = (
-    "A substitute was trained on the study's own images, the attacked ones among them, so its attacker knows more than "
-    "the paper's. Give the substitute other `data`."
+    "The attacker's substitute model was trained on the study's own images, including the attacked ones, so this "
+    "attacker knows more than the one in the paper. Give the substitute other `data`."
 )
 
 
@@ -88,14 +88,20 @@ class AttackSection(Section):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if (self.name == "Substitute") != (self.substitute is not None):
-            raise ValueError('The Substitute attack, and no other, needs `substitute = { model = "..." }`.')
+            raise ValueError(
+                'The Substitute attack needs `substitute = { model = "..." }`, and no other attack takes that key.'
+            )
         for key in {"seed", "verbose", "batch_size"} & set(self.options):
             raise ValueError(f"The study sets `{key}` for all attacks. Remove it here.")
         if self.target is not None and self.options.get("targeted") is False:
-            raise ValueError("A `target` makes the attack targeted. Remove one of the two keys.")
+            raise ValueError(
+                "A `target` makes the attack targeted, which contradicts `targeted = false`. Remove one of the two "
+                "keys."
+            )
         if self.name == AWARE and (self.options or self.preset or self.label or self.bpda or self.surrogates):
             raise ValueError(
-                '"audit" stands for several attacks. It takes `eps`, `target`, `nb_gradients` and `models`.'
+                '"audit" stands for several attacks, so it takes only `eps`, `target`, `nb_gradients` and `models`. '
+                "Remove the other keys."
             )
         return self
 
@@ -145,7 +151,10 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         if section.bpda != SECOND_COPY:
             check_choice("bpda", section.bpda or study.targets[0], study.models)
         elif lacking := [name for name in section.models or study.targets if name not in copied]:
-            raise ValueError(f"BPDA needs a `second_copy` of {', '.join(lacking)}. Add one, or limit its `models`.")
+            raise ValueError(
+                f"BPDA needs a `second_copy` of {', '.join(lacking)}. Add one to that model, or list the other models "
+                "in this attack's `models`."
+            )
 
     def own_models(self, study: Settings) -> list[Weights]:
         return [section.substitute.model for section in self.sections(study) if section.substitute]
@@ -174,16 +183,24 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         if float(work["norm"]) == math.inf:
             base.check_radius(work["eps"])
         if not _named(work, targets).declaration.takes_gradients and {"nb_gradients", "bpda"} & set(work):
-            raise ValueError("`nb_gradients` and `bpda` are for attacks that use gradients.")
+            raise ValueError(
+                "`nb_gradients` and `bpda` are for attacks that use gradients, and this one does not. Remove them."
+            )
         if study.save == "png" and targets.estimator(work["target"]).input_shape[0] not in (1, 3):
             raise ValueError('A PNG needs one or three channels. Use save = "exact".')
         if "gradients" in _named(work, targets).declaration.needs and has_own_predict(
             targets.estimator(work["target"])
         ):
-            raise ValueError("The model can only be queried. In a study file, `models` limits an attack to the others.")
+            raise ValueError(
+                "The model can only be queried, but this attack needs gradients. Choose a query attack, or in a study "
+                "file list the other models in this attack's `models`."
+            )
         attack = built_attack(work, targets, study.batch_size)
         if work["options"].get("targeted") and not getattr(attack, "targeted", False):
-            raise ValueError("The attack takes no target.")
+            raise ValueError(
+                "The attack takes no target, because it has no targeted version. Remove `target` and `targeted`, or "
+                "choose another attack."
+            )
 
     def model_names(self, work: AttackWork) -> list[str]:
         helpers = [work.get("bpda"), work["substitute"]["model"] if "substitute" in work else None]
@@ -354,7 +371,9 @@ def _cells(section: AttackSection, setting: DefendedTarget, planner: Planner) ->
     if "surrogate" in declaration.needs:
         work["surrogates"] = section.surrogates or planner.other_models(setting.target)
     elif section.surrogates:
-        raise ValueError(f"{name} uses no `surrogates`. BSR, MEF and GFCS do.")
+        raise ValueError(
+            f"{name} uses no `surrogates`. Remove that key, or choose an attack that does: BSR, MEF or GFCS."
+        )
     shown = {**section.model_dump(include={"preset"}, exclude_defaults=True), **section.options}
     shown |= section.model_dump(include={"nb_gradients", "bpda", "target"}, exclude_defaults=True)
     shown |= {"surrogates": "+".join(section.surrogates)} if section.surrogates else {}

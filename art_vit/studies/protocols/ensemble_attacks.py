@@ -35,7 +35,10 @@ class EnsembleAttacksSection(Section):
     @model_validator(mode="after")
     def _has_one_source_of_weights(self) -> Self:
         if self.held_out and self.weights:
-            raise ValueError("Give SAGA's `weights`, or `held_out` images to search for them, but not both.")
+            raise ValueError(
+                "Give either SAGA's `weights`, or a number of `held_out` images on which to search for them, but not "
+                "both."
+            )
         return self
 
 
