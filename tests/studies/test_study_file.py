@@ -55,7 +55,7 @@ def test_a_file_as_editors_save_it_reads_like_a_clean_one(tmp_path, content):
         (TEXT.replace("attacks =", "#"), "attacks nothing"),
         ("#" * 1_000_001, "larger than"),
         (TEXT.replace("8/255", "1e999999999"), "eps: .*an exponent of 99"),
-        (f"max_queries = {10**30}\n{TEXT}", "max_queries: No number may pass"),
+        (f"max_queries = {10**30}\n{TEXT}", "max_queries: No number may exceed"),
         (f"max_queries = {10**12}\n{TEXT}", "max_queries: .*1000000000"),
         (f"seed = {'9' * 5000}\n{TEXT}", "study.toml has a number of thousands of digits"),
         (f"eps_l2 = {'[' * 5000}{']' * 5000}\n{TEXT}", "The limit is 20 levels"),
