@@ -38,7 +38,7 @@ def test_too_few_images_is_told_from_failed_with_the_number_that_would_tell():
         "too_few_images",
         "met",
     )
-    assert f"about {needed} images would show that it is met" in str(check)
+    assert f"about {needed} images would show that the requirement is met" in str(check)
     assert Check(check.requirement, verdict_share(np.arange(100) < 50)).images_needed is None
 
 

@@ -30,5 +30,5 @@ def test_a_trade_off_curve_has_the_measured_points():
     points = [point for line in figure.axes[0].lines for point in line.get_xydata().tolist()]
     assert points == [[setting.clean_accuracy.value, setting.result.robust_accuracy] for setting in curve]
     assert [text.get_text() for text in figure.legends[0].get_texts()] == ["no defence", "_mine"]
-    with pytest.raises(ValueError, match="no 'robust'"):
+    with pytest.raises(ValueError, match="no result for 'robust'"):
         plot_trade_off(curve, measure="robust")

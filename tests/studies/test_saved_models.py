@@ -154,5 +154,5 @@ def test_ray_sees_only_the_gpu_that_was_asked_for(monkeypatch, quick, tmp_path, 
     with ray_pool.ray_session(None, 1, device):
         assert found == [seen]
     assert os.environ.get("CUDA_VISIBLE_DEVICES") == visible
-    with pytest.raises(ValueError, match="cannot be held to cuda:1"):
+    with pytest.raises(ValueError, match="cannot be cuda:1"):
         run_study(quick, tmp_path / "run", device="cuda:1", ray_address="auto")
