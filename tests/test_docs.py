@@ -48,6 +48,9 @@ def test_the_tutorial_shows_what_it_says(tmp_path, monkeypatch):
     exec("\n".join(examples("docs/tutorial.md")), names)
     plain, noisy, hardened = (names[name]["white_box"].robust_accuracy for name in ("plain", "noisy", "hardened"))
     assert plain < 0.4 < names["plain"].clean_accuracy and abs(noisy - plain) < 0.1 < hardened - plain
+    assert all(
+        names[name]["labels"].share.value > names["plain"]["labels"].share.value for name in ("noisy", "hardened")
+    )
     assert names["hardened"].met and (tmp_path / "verdict/index.html").is_file()
     command = re.search(r"^art-vit (.*digits.npz.*)", (ROOT / "docs/tutorial.md").read_text(encoding="utf-8"), re.M)
     assert CliRunner().invoke(app, shlex.split(command[1])).exit_code == 0
