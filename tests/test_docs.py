@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from art_vit.cli import app
 from art_vit.defences import AttentionPerturbation, PatchDrop, PatchPermutation
-from art_vit.models import Pretrained
+from art_vit.models import Pretrained, families
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -84,6 +84,8 @@ def test_the_study_example(tmp_path, monkeypatch):
     exec(examples("docs/studies.md")[0], names)
     assert len(names["run"].select("attack")) == 2 and not names["run"].failures
     assert (tmp_path / "runs/first/report/index.html").is_file()
+    exec(examples("docs/run-folder.md")[0], names)
+    assert sorted(names["columns"]["name"]) == [f"{index}.png" for index in range(4)]
 
 
 class MyViT(nn.Module):
@@ -101,11 +103,20 @@ class MyViT(nn.Module):
         return self.head(self.layers(self.dropout(x + self.positions))[:, 0])
 
 
-def test_the_family_example():
-    exec(examples("docs/models.md")[0], {})
+def test_the_family_example(monkeypatch):
+    monkeypatch.setattr(families, "_FAMILIES", dict(families._FAMILIES))
+    exec(examples("docs/models.md")[1], {})
     for defence in PatchPermutation, PatchDrop, AttentionPerturbation:
         first, second = wrap(enliven(MyViT()), defences=[defence(0.4)], seed=0).predict(images(1)[[0, 0]])
         assert np.abs(first - second).max() > 1e-5
+
+
+@pytest.mark.pretrained
+def test_the_models_example():
+    names, x = {}, images(1, (3, 224, 224))[[0, 0]]
+    exec(examples("docs/models.md")[0], names)
+    plain, defended = (np.ptp(names[name].predict(x), axis=0).max() for name in ("model", "defended"))
+    assert plain < 0.01 < defended
 
 
 @pytest.mark.pretrained

@@ -106,13 +106,15 @@ def test_a_dry_run_counts_cells_queries_and_gradients(study):
     assert "2 cells marked ?" in text
 
 
-def test_the_manuals_study_file_is_valid(materials, tmp_path):
+@pytest.mark.parametrize(("number", "planned"), [(1, "21 cells"), (2, "35 cells")])
+def test_the_manuals_study_files_are_valid(number, planned, materials, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/studies.md").read_text(encoding="utf-8")
-    text = manual.split("```toml")[1].split("```")[0]
+    text = manual.split("```toml")[number].split("```")[0]
     for old, new in {
         "photos": "images.npz",
         "google/vit-base-patch16-224": "vit",
         "timm/resnet50.a1_in1k": "vit",
+        "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k": "vit",
     }.items():
         text = text.replace(old, (materials / new).as_posix())
-    assert "35 cells" in dry_run(load_study(saved(tmp_path, text), images=2))
+    assert planned in dry_run(load_study(saved(tmp_path, text), images=2))
