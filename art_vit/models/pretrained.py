@@ -33,6 +33,10 @@ class Pretrained:
     config: dict[str, Any] | None = None
     estimator: EstimatorSettings | None = None
 
+    def __str__(self) -> str:
+        """For messages, where the repr would list every layer and class name."""
+        return type(self.module).__name__
+
     def replace_head(self, nb_classes: int, class_names: list[str] | None = None) -> None:
         """Put a new, untrained head on the module."""
         if self.config is not None:
