@@ -12,6 +12,8 @@ from art_vit.studies.estimates import duration
 # In passes: the time of a gradient, and of a query with the attack's own work.
 _GRADIENT_TIME, _QUERY_TIME = 3.0, 1.3
 _IMAGES_IN_TRIALS = 3
+# Standard deviations. With less, shards are often cut off. With more, they are needlessly small.
+_CAUTION = 1.5
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,11 @@ class Costs:
         rates = np.array([as_calls, np.multiply((_QUERY_TIME, _GRADIENT_TIME), setup.traits.seconds_per_pass)])
         return cls(rates @ totals[True], rates @ totals[False], "calls" if per_call else "passes through a model")
 
-    def affordable(self, left: np.ndarray) -> float:
-        """The images that the calls and seconds that are `left` pay for, even if none falls."""
-        in_trials = np.minimum(left / (self.leads + self.trials + 1e-12), _IMAGES_IN_TRIALS)
-        return float(((left - in_trials * self.trials) / (self.leads + 1e-12)).min())
+    def if_none_falls(self, nb_images: int) -> np.ndarray:
+        return nb_images * self.leads + min(nb_images, _IMAGES_IN_TRIALS) * self.trials
 
     def statement(self, nb_images: int, max_calls: int | None, max_minutes: float | None) -> str:
-        calls, seconds = nb_images * self.leads + min(nb_images, _IMAGES_IN_TRIALS) * self.trials
+        calls, seconds = self.if_none_falls(nb_images)
         most_calls, most_seconds = nb_images * (self.leads + self.trials)
         text = (
             f"If no image falls, {nb_images:,} images take about {_rounded(calls)} {self.unit} and "
@@ -50,6 +50,45 @@ class Costs:
         limits = [f"{max_calls:,} {self.unit}"] if max_calls is not None else []
         limits += [f"{max_minutes:g} minutes"] if max_minutes is not None else []
         return text + f" It stops at {' or '.join(limits)}." * bool(limits)
+
+
+class Pace:
+    """What the next shard may cost, judged by those that this start has finished.
+
+    An image that falls at once costs a hundredth of one that stands, so the mean of a few images is a poor guide. The
+    forecast takes each image to cost either all or nothing, which is the widest spread that the mean allows.
+    """
+
+    def __init__(self, costs: Costs) -> None:
+        self._costs, self._nb_images = costs, 0
+        self._stated, self._spent = np.zeros((2, 2))
+
+    @property
+    def has_measured(self) -> bool:
+        return bool(self._nb_images)
+
+    def record(self, sizes: list[int], spent: np.ndarray) -> None:
+        self._nb_images += sum(sizes)
+        self._stated += sum(map(self._costs.if_none_falls, sizes))
+        self._spent += spent
+
+    def forecast(self, size: int) -> np.ndarray:
+        """The calls and the seconds that a shard of this size will seldom exceed."""
+        # One imagined image that withstands everything keeps a run of easy ones from promising too much.
+        count = self._nb_images + 1
+        share = (self._nb_images * self._share + 1) / count
+        spread = math.sqrt(share * (1 - share) * (1 / size + 1 / count))
+        return self.if_none_falls(size) * min(1.0, share + _CAUTION * spread)
+
+    def if_none_falls(self, size: int) -> np.ndarray:
+        """The stated cost, at the speed that was measured."""
+        correction = self._spent / (self._stated * self._share + 1e-12) if self._share else 1.0
+        return self._costs.if_none_falls(size) * correction
+
+    @property
+    def _share(self) -> float:
+        """Of the stated calls, those that were needed."""
+        return min(1.0, float(self._spent[0] / self._stated[0])) if self._nb_images else 0.0
 
 
 def _rounded(count: float) -> str:

@@ -35,6 +35,11 @@ from art_vit.randomness import derive_seed, seeded
 
 _MOST_DRAWS = 1000
 _NOT_ASKED = "It was not among the threat models that were asked for."
+_TIGHT_LIMIT = (
+    "The limit is too low to finish even one image that withstands every attack, so it favours images that fall, and "
+    "the figures may be too low. The intervals still hold. Raise the limit, lower the number of queries, or name only "
+    "the threat model `white_box`, whose attacks cost far less."
+)
 
 
 def assess(
@@ -114,16 +119,18 @@ def assess(
         if verbose:
             print(traits, cost, sep="\n", file=sys.stderr, flush=True)
         journal = Journal(folder, "" if folder is None else key_of(setup))
-        schedule, stopped = Schedule(setup, x, labels, order, journal, requirements if stop_early else []), None
+        schedule, stopped = Schedule(setup, x, labels, order, journal, requirements if stop_early else [], costs), None
         spending.meter.deadline = math.inf if max_minutes is None else began + 60 * max_minutes
         if not dry_run:
             with workers_for(setup, spending, ray or ray_address is not None, ray_address, workers) as pool:
-                stopped = schedule.run(pool, spending, costs, verbose)
+                stopped = schedule.run(pool, spending, verbose)
     result = gathered(setup, schedule.finished, len(order), requirements)
     result.stopped, result.cost, result.untested = "dry_run" if dry_run else stopped, cost, untested
     result.passes, result.seconds = spending.meter.passes, time.monotonic() - began
     result.calls = None if spending.endpoint is None else spending.endpoint.calls - calls_before
     result.class_names, result.warnings = getattr(model, "class_names", None), cautions(result, setup, schedule)
+    if stopped in ("calls", "minutes") and not schedule.pays_for_any_image:
+        result.warnings.append(_TIGHT_LIMIT)
     return result
 
 

@@ -1,3 +1,4 @@
+import itertools
 import math
 import os
 import sys
@@ -59,6 +60,55 @@ def test_the_limits_stop_a_local_model_in_the_middle_of_an_attack(problem, monke
     monkeypatch.setattr(meter.time, "monotonic", lambda: 60.0 * (module.seen > 3000) + 1e-9)
     result = assess(case.model(module), case.x, case.y, max_minutes=0.5, **SETTINGS)
     assert result.stopped == "minutes" and module.seen < 3200 and math.isnan(result["labels"].robust_accuracy)
+
+
+LABELS_ONLY = {**SETTINGS, "max_queries": 100, "threat_models": ["labels"], "draws": 1}
+
+
+@pytest.mark.parametrize("limit", ["calls", "minutes"])
+def test_a_limit_buys_nearly_as_many_images_as_it_pays_for(problem, monkeypatch, limit):
+    case, budget = problem(128, robust=0.25, wrong=0.25), 2500
+    whole = Service(case)
+    assess(whole.classifier(), case.x, case.y, **LABELS_ONLY)
+    finished = []
+    for seed in range(4):
+        service = Service(case)
+        # Each image takes a second, which is far slower than the model seemed when it was first looked at.
+        monkeypatch.setattr(meter.time, "monotonic", lambda service=service: float(service.calls))
+        monkeypatch.setattr(meter.time, "perf_counter", lambda service=service: service.calls / 3)
+        option = {"max_calls": budget} if limit == "calls" else {"max_minutes": budget / 60}
+        result = assess(service.classifier(1), case.x, case.y, **option, **LABELS_ONLY, seed=seed)
+        assert result.stopped == limit and (result["labels"].held == case.is_robust[result.images]).all()
+        assert not any("too low" in text for text in result.warnings)
+        finished.append(len(result.images))
+    assert np.mean(finished) > 0.8 * budget / (whole.calls / 128)
+
+
+def test_a_limit_favours_neither_the_images_that_fall_nor_those_that_stand(problem):
+    """Over every order of five images, of which the limit pays for only some."""
+    case, figures = problem(5, robust=0.4, wrong=0.6), []
+    for robust_places in itertools.combinations(range(5), 2):
+        rows = np.zeros(5, int)
+        rows[list(robust_places)] = np.flatnonzero(case.is_robust)
+        rows[np.setdiff1d(range(5), robust_places)] = np.flatnonzero(~case.is_robust)
+        result = assess(Service(case).classifier(1), case.x[rows], case.y[rows], max_calls=300, **LABELS_ONLY)
+        assert result.stopped == "calls"
+        figures.append(result["labels"].robust_accuracy)
+    assert np.mean(figures) == pytest.approx(0.4) and len(set(figures)) > 2
+
+
+def test_a_limit_that_no_robust_image_fits_into_is_warned_of(problem):
+    case = problem(40, robust=0.1, wrong=0.9)
+    result = assess(Service(case).classifier(1), case.x, case.y, max_calls=200, **LABELS_ONLY)
+    assert result["labels"].robust_accuracy == 0 and result["labels"].share.high > 0.1
+    assert any("favours images that fall" in text for text in result.warnings)
+
+
+def test_a_limit_that_pays_for_everything_changes_nothing(problem):
+    case = problem(20)
+    model = case.model(defences=SmallNoise(0.05))
+    free, limited = (assess(model, case.x, case.y, max_calls=calls, **SETTINGS) for calls in (None, 10**6))
+    assert free.passes == limited.passes and (free["queries"].held == limited["queries"].held).all()
 
 
 def test_the_cost_is_stated_first_and_is_not_passed(problem, capsys):
