@@ -1,34 +1,24 @@
 """`art-vit demo`."""
 
-from dataclasses import dataclass
+import shlex
+import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from art_vit.attacks import SAGA, BalancedSAGA, Square
-from art_vit.commands.demo_scenes import Scene, digit_scene, photograph_scene
+from art_vit.assessment import Assessment, assess
+from art_vit.commands.demo_ensemble import attack_the_ensemble
+from art_vit.commands.demo_scenes import VIT, Scene, digit_scene, photograph_scene
 from art_vit.defences import PatchPermutation
-from art_vit.estimators import Ensemble
-from art_vit.estimators.views import Answers
-from art_vit.evaluation import ensemble_outcome, evaluate
-from art_vit.reports.html import attention_uri, image_uri, perturbation_uri, write_page
+from art_vit.reports.assessment_page import verdict_of
+from art_vit.reports.html import write_page
+from art_vit.reports.next_steps import Commands
+from art_vit.reports.verdict import ATTACKERS, NextStep, Verdict
 
-_DRAWS = 5
-_IMAGES_SHOWN = 8
-
-
-@dataclass
-class _Table:
-    title: str
-    headings: list[str]
-    rows: list[list[str]]
-    note: str
-
-    def __str__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(self.headings, *self.rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (self.headings, *self.rows)]
-        return "\n".join([self.title, *lines, self.note])
+_SHARE_MOVED = 0.05
+_THREAT_MODELS = ("queries", "public_weights", "white_box")
+# A query attacker on the demo's budget would let any defence pass.
+_REQUIREMENT = "public_weights>=50%"
+_USUAL_QUERIES = 2000
 
 
 def run_demo(
@@ -47,75 +37,85 @@ def run_demo(
     scene = (
         digit_scene(images or 64, precision, device)
         if offline
-        else photograph_scene(data, images or 4, precision, device)
+        else photograph_scene(data, images or 20, precision, device)
     )
-    ensemble_table, examples = _attack_the_ensemble(scene)
-    tables = [ensemble_table, _defend_the_vit(scene, queries or (200 if offline else 50))]
-    setting = (
-        f"{scene.description} Gradients were taken in {scene.vit.precision} on {scene.vit.device}, "
-        "and verdicts in float32."
+    if images is not None and len(scene.x) < images:
+        scene.warnings.append(f"There are only {len(scene.x)} images, of the {images} that were asked for.")
+    if queries is not None:
+        scene.effort = scene.effort._replace(max_queries=queries)
+    results = _assessments(scene)
+    verdict, ensemble = _verdict(scene, results, data), attack_the_ensemble(scene)
+    caution = _caution(scene.effort.max_queries)
+    write_page(
+        out,
+        "demo.html",
+        verdict=verdict,
+        attackers=ATTACKERS,
+        description=scene.description,
+        caution=caution,
+        ensemble=ensemble,
+        method=_method(scene, results),
     )
-    shown = [_example(scene, index, examples) for index in range(min(len(scene.x), _IMAGES_SHOWN))]
-    write_page(out, "demo.html", setting=setting, tables=tables, examples=shown)
-    print("", setting, *tables, f"The page with the images is {out}", sep="\n\n")
+    # The warnings of both assessments are printed once, at the end.
+    figures = [f"{name}. {replace(result, warnings=[])}" for name, result in results.items()]
+    warnings = "\n".join(f"Warning: {text}" for text in [caution, *verdict.warnings])
+    print("", scene.description, *figures, ensemble, warnings, f"{verdict.headline} The verdict is {out}", sep="\n\n")
 
 
-def _attack_the_ensemble(scene: Scene) -> tuple[_Table, dict[str, np.ndarray]]:
-    ensemble = Ensemble([scene.vit, scene.cnn], seed=0)
-    rows, examples = [], {}
-    for attack in (SAGA(ensemble, scene.eps, weights=[0.9, 0.1]), BalancedSAGA(ensemble, scene.eps)):
-        name = type(attack).__name__
-        examples[name] = attack.generate(scene.x, scene.y)
-        shares = ensemble_outcome(ensemble, examples[name], scene.y).shares
-        rows.append([name, *(str(shares[key]) for key in ("member 0", "member 1", "all", "random"))])
-    table = _Table(
-        f"White-box attacks on the ensemble: 10 steps, L∞ radius {scene.eps:.3g}",
-        ["Attack", "Fools the ViT", "Fools the ResNet", "Fools both", "Fools random selection"],
-        rows,
-        f"Shares of all {len(scene.x)} images, with 95% intervals. SAGA weighs the ViT 0.9 and the ResNet 0.1.",
-    )
-    return table, examples
+def _assessments(scene: Scene) -> dict[str, Assessment]:
+    defences = {"No defence": None, f"With PRPerm {_SHARE_MOVED:.0%}": PatchPermutation(_SHARE_MOVED)}
+    results = {}
+    for name, defence in defences.items():
+        print(f"Assessing {scene.vit_name}. {name}.", file=sys.stderr, flush=True)
+        results[name] = assess(
+            scene.vit.with_defences(defence, seed=0),
+            scene.x,
+            scene.y,
+            eps=scene.eps,
+            require=_REQUIREMENT,
+            threat_models=_THREAT_MODELS,
+            stop_early=False,
+            seed=0,
+            verbose=False,
+            **scene.effort._asdict(),
+        )
+    return results
 
 
-def _defend_the_vit(scene: Scene, queries: int) -> _Table:
-    rows = []
-    figures = ("clean_accuracy", "robust_accuracy_attacker_view", "robust_accuracy", "robust_accuracy_all_draws")
-    for name, defence in {"None": None, "PRPerm 5%": PatchPermutation(0.05)}.items():
-        model = scene.vit.with_defences(defence, seed=0)
-        attack = Square(model, eps=scene.query_eps, max_queries=queries, seed=0)
-        shares = evaluate(model, attack, scene.x, scene.y, draws=_DRAWS, seed=0).shares
-        rows.append([name, *(str(shares[figure]) for figure in figures)])
-    return _Table(
-        f"Square on the ViT: {queries} queries, L∞ radius {scene.query_eps:.3g}",
-        [
-            "Defence",
-            "Clean accuracy",
-            "Attack fails, in its own view",
-            "On a fresh draw",
-            f"On all {_DRAWS} draws",
-        ],
-        rows,
-        f"Shares of all {len(scene.x)} images, with 95% intervals. This shows the method: so few images and queries "
-        "say little about the defence.",
-    )
-
-
-def _example(scene: Scene, index: int, examples: dict[str, np.ndarray]) -> dict[str, Any]:
-    clean, label = scene.x[index], scene.y[index]
-    class_names = [name.split(",")[0] for name in scene.vit.class_names or []]
-
-    def picture(title: str, uri: str, answered: np.ndarray | None = None) -> dict[str, Any]:
-        models = {} if answered is None else {"ViT": (scene.vit, answered), "ResNet": (scene.cnn, answered)}
-        found = {name: Answers(model).labels(image[None], 1)[0] for name, (model, image) in models.items()}
-        return {"title": title, "uri": uri, "answers": [(n, class_names[a], a != label) for n, a in found.items()]}
-
-    balanced = examples["BalancedSAGA"][index]
-    before, after = scene.vit.attention_rollout(np.stack([clean, balanced]))
-    pictures = [
-        picture("Clean", image_uri(clean), clean),
-        picture("Attention, clean", attention_uri(clean, before)),
-        *(picture(name, image_uri(x_adv[index]), x_adv[index]) for name, x_adv in examples.items()),
-        picture("BalancedSAGA's perturbation", perturbation_uri(clean, balanced)),
-        picture("Attention, after it", attention_uri(balanced, after)),
+def _verdict(scene: Scene, results: dict[str, Assessment], photographs: str | None) -> Verdict:
+    verdicts = {name: verdict_of(result, name, Commands()) for name, result in results.items()}
+    panels = [
+        replace(
+            panel,
+            checks=[replace(check, subject=name) for check in panel.checks],
+            untested=panel.untested | {"labels": "That takes thousands of queries, too many for a demo."},
+        )
+        for name, verdict in verdicts.items()
+        for panel in verdict.panels
     ]
-    return {"name": scene.names[index], "label": class_names[label], "pictures": pictures}
+    full = ["art-vit", "assess", VIT, "--data", photographs or "my-photos", "--defence", f"PRPerm:{_SHARE_MOVED}"]
+    steps = [NextStep("Assess ViT-tiny, or your own model, with more images and at the full budget.", shlex.join(full))]
+    warnings = list(scene.warnings)
+    for text in dict.fromkeys(text for result in results.values() for text in result.warnings):
+        names = [name for name, result in results.items() if text in result.warnings]
+        warnings.append(text if len(names) == len(results) else f"{names[0]}. {text}")
+    return Verdict(f"How robust is {scene.vit_name}, with and without a defence?", panels, steps, warnings)
+
+
+def _caution(max_queries: int) -> str:
+    who = f"The attacker who only sees the scores gets {max_queries:,} queries for each image and attack"
+    if max_queries < _USUAL_QUERIES:
+        who += f", not the usual {_USUAL_QUERIES:,}. That is a weak attacker, who makes any model look too strong"
+    return f"{who}. Judge the defence by the attackers who have the weights."
+
+
+def _method(scene: Scene, results: dict[str, Assessment]) -> dict[str, str]:
+    effort = scene.effort
+    return {
+        "The defence": f"PRPerm makes {_SHARE_MOVED:.0%} of the image's patches swap places, afresh for each query.",
+        "The attacks": f"They are those that art-vit assess chooses. A gradient attack takes {effort.max_iter} steps, "
+        f"and through the defence each step averages {effort.nb_gradients} gradients.",
+        "Judging": f"The defended model classifies each image's strongest example afresh, {effort.draws} times.",
+        "Spent on assessing": f"{sum(result.passes for result in results.values()):,} passes through a model",
+        "Precision": f"Gradients were taken in {scene.vit.precision} on {scene.vit.device}, and verdicts in float32.",
+    }

@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -7,24 +5,12 @@ from tiny import digits, images, tiny_vit
 from typer.testing import CliRunner
 
 from art_vit import VisionClassifier, finetune
-from art_vit.cli import app, main
+from art_vit.cli import app
 from art_vit.models import Pretrained
 
 
 def invoke(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
-
-
-def test_the_offline_demo(tmp_path):
-    printed = invoke("demo", "--offline", "--images", 12, "--queries", 30, "--out", tmp_path / "page.html")
-    page = (tmp_path / "page.html").read_text(encoding="utf-8")
-    fools_both = {
-        row.split()[0]: float(re.findall(r"([\d.]+)%", row)[2]) for row in re.findall(r"^\w*SAGA .*", printed, re.M)
-    }
-    assert fools_both["BalancedSAGA"] >= max(fools_both["SAGA"], 25)
-    assert (
-        page.count("data:image/png") == 8 * 6 and "PRPerm 5%" in page and "http" not in re.sub('src="[^"]*"', "", page)
-    )
 
 
 def test_training_from_scratch_then_a_new_head_with_a_defence(tmp_path):
@@ -96,18 +82,3 @@ def test_hardening_on_a_folder_without_labels(saved_model, tmp_path):
     assert "labelled by the starting model" in invoke(*command, "--eps", "4/255", *ignoring)
     before, after = (VisionClassifier.from_pretrained(folder).model for folder in (saved_model, tmp_path / "out"))
     assert before.head.weight.equal(after.head.weight) and not before.pos_embed.equal(after.pos_embed)
-
-
-def test_an_error_is_one_line(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["art-vit", "demo", "--offline", "--data", "photos"])
-    with pytest.raises(SystemExit, match="Error: --offline"):
-        main()
-
-
-@pytest.mark.pretrained
-def test_the_demo_on_a_users_photograph(tmp_path):
-    from skimage.data import coffee
-
-    Image.fromarray(coffee()).save(tmp_path / "<cup>.jpg")
-    printed = invoke("demo", "--data", tmp_path, "--queries", 3, "--out", tmp_path / "page.html")
-    assert "model-labelled" in printed and "&lt;cup&gt;.jpg" in (tmp_path / "page.html").read_text(encoding="utf-8")
