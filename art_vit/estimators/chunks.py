@@ -1,10 +1,14 @@
 """On a CPU, a large model runs faster on a few images at a time.
 
 Their activations stay in the cache, and are small enough for the allocator to reuse, where it would hand a whole
-batch's back to the system after every layer. The size follows from the model and never from a clock, so runs repeat.
+batch's back to the system after every layer. The size follows from the model and the CPU, not a clock, so runs repeat.
 """
 
+import ctypes
+import functools
 import math
+import os
+import platform
 from typing import Any
 
 import torch
@@ -12,11 +16,15 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 
+from art_vit.estimators.precision import cpu_has_bfloat16
 from art_vit.models.twin import Mode, held_in_mode
 from art_vit.randomness import seeded
 
-# For each thread, in the widest layer.
-_CHUNK_BYTES = 2_500_000
+# For each thread, in the widest layer. Small chunks were fastest on CPUs with bfloat16, but a fifth slower on an older
+# one, where each call costs more than the cache saves.
+_CHUNK_BYTES = {"with bfloat16": 2_500_000, "older": 10_000_000}
+# glibc can be told to reuse blocks up to the first size. It then keeps up to the second of freed memory.
+_LARGEST_REUSED, _MOST_KEPT = 32 << 20, 1 << 30
 _LEAST_WEIGHTS, _LEAST_IMAGE_VALUES = 1_000_000, 3 * 96 * 96
 _LIBRARIES = ("torch.nn.", "timm.", "torchvision.", "transformers.", "art_vit.models.")
 
@@ -59,7 +67,10 @@ class Chunks:
             return len(x)
         if x.shape[1:] not in self._widest:
             self._widest[x.shape[1:]] = self._widest_output(x[:1])
-        return max(1, _CHUNK_BYTES // (self._widest[x.shape[1:]] * dtype.itemsize)) * torch.get_num_threads()
+        _reuse_freed_memory()
+        threads, image_bytes = torch.get_num_threads(), self._widest[x.shape[1:]] * dtype.itemsize
+        wanted = _CHUNK_BYTES["with bfloat16" if cpu_has_bfloat16() else "older"]
+        return max(1, min(wanted, _LARGEST_REUSED // threads) // image_bytes) * threads
 
     @torch.no_grad()
     def _widest_output(self, image: Tensor) -> int:
@@ -69,6 +80,16 @@ class Chunks:
         with seeded(0, "chunk size"), held_in_mode(self._modules, Mode()), _WidestOutput(weights) as watch:
             run(image.to(weights[0], copy=True))
         return watch.nb_values
+
+
+@functools.cache
+def _reuse_freed_memory() -> None:
+    """Getting the same pages back from the system in every layer took a fifth of a pass. A user's own setting stays."""
+    is_tuned = any(name.startswith(("MALLOC_TRIM_", "MALLOC_MMAP_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        if mallopt(mmap_threshold, _LARGEST_REUSED):
+            mallopt(trim_threshold, _MOST_KEPT)
 
 
 def _keeps_images_apart(module: nn.Module) -> bool:

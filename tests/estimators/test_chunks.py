@@ -7,11 +7,12 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from art.attacks.evasion import ProjectedGradientDescent
 from tiny import enliven
 from torch import nn
 
 from art_vit import VisionClassifier, defences
-from art_vit.attacks import NES, LabelRegression, Square
+from art_vit.attacks import NES, LabelRegression, Square, white_box
 from art_vit.estimators import chunks
 
 SHAPE = (3, 96, 96)
@@ -28,7 +29,7 @@ DEFENCES = [
 @pytest.fixture
 def model(monkeypatch):
     """Its widest layer holds 10 tokens of 1,536 floats, which is less than the image, so a chunk has 3 images."""
-    monkeypatch.setattr(chunks, "_CHUNK_BYTES", 3 * X[0].nbytes)
+    monkeypatch.setattr(chunks, "_CHUNK_BYTES", dict.fromkeys(chunks._CHUNK_BYTES, 3 * X[0].nbytes))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     torch.manual_seed(0)
     sizes = {"img_size": 96, "patch_size": 32, "embed_dim": 128, "mlp_ratio": 12, "depth": 2, "num_heads": 2}
@@ -54,6 +55,17 @@ def test_chunks_give_the_plain_models_logits_and_gradients(model):
     np.testing.assert_allclose(classifier.loss_gradient(X, Y), gradient, atol=1e-4 * float(gradient.abs().max()))
     assert [count for count, _ in calls] == [3, 3, 1] * 2
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
+
+
+@pytest.mark.parametrize(("starts", "labels"), [(0, Y), (1, Y), (1, None), (3, Y)])
+def test_pgd_equals_arts_and_predicts_only_where_the_answer_is_used(model, starts, labels):
+    classifier, calls = wrap(model, precision="float32"), calls_of(model)
+    settings = {"eps": 0.002, "eps_step": 0.001, "max_iter": 2, "num_random_init": starts, "verbose": False}
+    np.random.seed(0)
+    found = white_box("PGD", classifier, **settings).generate(X, labels)
+    assert (sum(count for count, _ in calls) == 2 * len(X)) == (starts <= 1 and labels is not None)
+    np.random.seed(0)
+    np.testing.assert_allclose(found, ProjectedGradientDescent(classifier, **settings).generate(X, labels), atol=1e-6)
 
 
 def test_a_pickle_runs_in_the_same_chunks(model):

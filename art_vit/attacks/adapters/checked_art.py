@@ -1,6 +1,7 @@
 """ART's white-box attacks as `white_box` returns them: upstream's loops, with checks around them."""
 
 import copy
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -16,6 +17,7 @@ from art_vit.attacks.base import checked_mask, pixel_span, refuse_unknown
 from art_vit.attacks.declaration import Cost
 from art_vit.attacks.geometry import norm_order
 from art_vit.checks import check_number
+from art_vit.estimators import VisionClassifier
 from art_vit.estimators.base import NonFiniteGradientError
 from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.precision import full_precision
@@ -47,6 +49,13 @@ class _Watched:
             agrees = self._estimator.predict(points).argmax(1) == goals.argmax(1)
             self._watch.note(int((agrees != self._targeted).sum()))
         return gradient
+
+
+class _WatchedWithoutPredictions(_Watched):
+    """Given labels and one start, ART's PGD predicts only for a line in its log, which costs as much as a step."""
+
+    def predict(self, x: np.ndarray, **kwargs: Any) -> np.ndarray:
+        return np.zeros((len(x), self._estimator.nb_classes), np.float32)
 
 
 class _WatchedInUnitRange(_Watched):
@@ -132,6 +141,10 @@ class _Projected(CheckedAttack):
         if isinstance(loop, evasion.ProjectedGradientDescentPyTorch):
             # Upstream would send the radius to the device as float64, which Apple's GPUs lack.
             loop._projection = lambda values, eps, norm: self._attack._projection(values, np.float32(eps), norm)
+            is_logged = logging.getLogger(evasion.ProjectedGradientDescentPyTorch.__module__).isEnabledFor(logging.INFO)
+            is_large = isinstance(self.estimator, VisionClassifier) and self.estimator.model.is_large(x.shape[1:])
+            if is_large and y is not None and loop.num_random_init <= 1 and not is_logged:
+                loop._estimator = _WatchedWithoutPredictions(self.estimator, watch, self.targeted)
         return loop.generate(x=x, y=y, **kwargs)
 
 
