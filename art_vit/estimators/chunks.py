@@ -30,7 +30,7 @@ _LIBRARIES = ("torch.nn.", "timm.", "torchvision.", "transformers.", "art_vit.mo
 
 
 class _WidestOutput(TorchFunctionMode):
-    def __init__(self, weights: list[Tensor]) -> None:
+    def __init__(self, weights: list[nn.Parameter]) -> None:
         super().__init__()
         self._weights = {weight.untyped_storage().data_ptr() for weight in weights}
         self.nb_values = 1
