@@ -42,6 +42,8 @@ def progress(items: Iterable[Any] | None = None, title: str = "", *, verbose: bo
     plain = {"bar_format": layout, "position": 0, "mininterval": _SECONDS_BETWEEN_LINES, "maxinterval": 3600}
     # tqdm's scaling would write a count as "0.00".
     plain["unit_scale"] = False
+    # After many quick items, tqdm would wait for as many slow ones before its next line.
+    plain["miniters"] = 0
     return _Lines(items, title, disable=not verbose, **options | plain)
 
 

@@ -43,10 +43,11 @@ class Costs:
         calls, seconds = self.if_none_falls(nb_images)
         most_calls, most_seconds = nb_images * (self.leads + self.trials)
         text = (
-            f"If no image falls, {nb_images:,} images take about {_rounded(calls)} {self.unit} and "
-            f"{duration(seconds)} on one worker. Each image that falls costs less. If every attack has to meet every "
-            f"image, it is {_rounded(most_calls)} and {duration(most_seconds)}."
+            f"If every attack fails, {nb_images:,} images take about {_rounded(calls)} {self.unit} and "
+            f"{duration(seconds)} on one worker. An image costs less once an attack has fooled the model on it."
         )
+        if _rounded(most_calls) != _rounded(calls):
+            text += f" At the very most, it takes {_rounded(most_calls)} {self.unit} and {duration(most_seconds)}."
         limits = [f"{max_calls:,} {self.unit}"] if max_calls is not None else []
         limits += [f"{max_minutes:g} minutes"] if max_minutes is not None else []
         return text + f" It stops at {' or '.join(limits)}." * bool(limits)

@@ -22,8 +22,8 @@ CONSTANT = (
 )
 STOPS = {
     "settled": "It stopped early, because it was already clear whether each requirement is met.",
-    "calls": "It stopped at its limit of calls.",
-    "minutes": "It stopped at its limit of minutes.",
+    "calls": "It stopped when it had used the calls that it was allowed.",
+    "minutes": "It stopped when its time was up.",
     "dry_run": "This was a dry run.",
 }
 # Of all images. A few that fall to queries alone may be a gradient attack's bad luck, even on a healthy model.
@@ -114,6 +114,8 @@ class Assessment:
         ]
         for name, figure in self.threat_models.items():
             lines.append(f"  {name:15} {figure.share!s:26} the attacker {ALL_THREAT_MODELS[name]}")
+        if not len(self.images):
+            lines = [f"No image was finished, so there is no figure. {STOPS.get(self.stopped or '', '')}".strip()]
         return "\n".join([*lines, *map(str, self.checks), *(f"Warning: {text}" for text in self.warnings)])
 
 

@@ -41,7 +41,7 @@ def run_assess(
     settings |= {"eps": parse_number(settings["eps"]), "require": parse_requirements(settings["require"])}
     out, kept = (
         settings["out"],
-        (f"Finished work is kept in {settings['out']}. Run the same command again to do the rest."),
+        (f"Finished work is kept in {settings['out']}. The next run with this folder does the rest."),
     )
     others = [options.local(name) for name in surrogates]
     try:

@@ -135,3 +135,5 @@ def _attack_test_images(
         before = examination.of(classifier)
     print(f"On {len(chosen)} of these test images, under {examination.described(classifier)}:")
     print(before_and_after(before, examination.of(classifier)))
+    if classifier.defences:
+        print("Both rows have the defences on, and are means over several draws, where the accuracy above is one draw.")

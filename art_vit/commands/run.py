@@ -61,8 +61,8 @@ def run_and_report(study: Study, out: Path, *, only_estimate: bool, given: Mappi
     verdict = report_on(run, None, Commands(again("run", given)))
     if run.failures:
         print(
-            f"{len(run.failures)} of {counted(len(run.results), 'cell')} failed, and the warnings say why. Run the "
-            "same command to try again.",
+            f"{len(run.failures)} of {counted(len(run.results), 'cell')} failed, and the warnings say why. Once "
+            "that is mended, run the same command to try again.",
             file=sys.stderr,
         )
     return NOT_MET if verdict.met is False else SOME_CELLS_FAILED * bool(run.failures)

@@ -117,13 +117,14 @@ def _method(result: Assessment) -> dict[str, str]:
     plan, spent = result.plan, f"{counted(result.passes, 'pass')} through a model"
     if result.calls is not None:
         spent = counted(result.calls, "call")
+    takes_gradients = result.threat_models.keys() - {"labels", "queries"} or result.traits.has_gradients
+    steps = f", or {counted(plan.max_iter, 'gradient step')}" if takes_gradients else ""
     method = {
         "The model": str(result.traits),
         "Images": f"{len(result.images):,} of the {result.nb_planned:,} planned. {STOPS.get(result.stopped or '', '')}",
-        "Budget": f"On each image, an attack may spend {counted(plan.max_queries, 'query')}, or "
-        f"{counted(plan.max_iter, 'gradient step')}.",
+        "Budget": f"On each image, an attack may spend {counted(plan.max_queries, 'query')}{steps}.",
     }
-    for threat, figure in result.threat_models.items():
+    for threat, figure in result.threat_models.items() if len(result.images) else ():
         fooled = [f"{attack} on {counted(count, 'image')}" for attack, count in _winners(result, threat).items()]
         text = f"These attacks fooled the model: {'; '.join(fooled)}." if fooled else "No attack fooled the model."
         if spared := int(figure.spared.sum()):

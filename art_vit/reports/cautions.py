@@ -65,14 +65,17 @@ def _of_run(run: Run) -> Iterator[str]:
     if any(result.cell.threat == "queries" for result in unaudited):
         yield (
             "These figures hold only against the attacks that were run. An attacker who adapts to a defence may fool "
-            "the model far more often, so audit a defence before you rely on it."
+            "the model far more often. Before you rely on a defence, give it the full audit, with the study's `audits`."
         )
 
 
 def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
     cell = result.cell
     if result.failure:
-        yield f"A measurement failed with {result.failure[:500].rstrip('.')}."
+        yield (
+            f"A measurement failed with {result.failure[:500].rstrip('.')}. The traceback is in a file failure.txt, "
+            "under the run's `cells` folder."
+        )
     if not result.facts:
         return
     yield from (text for facts in result.facts for text in facts["warnings"])

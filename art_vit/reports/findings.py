@@ -127,7 +127,7 @@ def _verdict(ranked: list[Contender], several_attacks: bool) -> tuple[str, list[
     name = first.name[0].upper() + first.name[1:] if first is plain else first.name
     kept = _kept(name, first.held, first.result, several_attacks)
     if len(ranked) == 1:
-        return f"{name} has a robust accuracy of {first.held.mean():.1%}.", [kept]
+        return f"{name} keeps {first.held.mean():.1%} of the attacked images.", [kept]
     second, p = ranked[1], paired_p_value(first.held, ranked[1].held)
     runner_up = _also_kept(second.held, second.result)
     if first is plain:

@@ -1,9 +1,11 @@
 """What to do about a verdict, as commands."""
 
+import itertools
 import math
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from art_vit.evaluation.requirements import CLEAN
 from art_vit.reports.verdict import NextStep, Panel
@@ -42,7 +44,10 @@ def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) ->
         steps.append(_hardening(panel, commands))
     elif void := next((bar.void[0] for bar in panel.bars if bar.void), None):
         steps.append(NextStep(f"A figure is void, which means that it cannot be trusted. Mend that first. {void}"))
-    if was_cut_short and not failed:
+    if was_cut_short and not panel.nb_images:
+        advice = "Raise the limit that stopped the run, or allow fewer queries for each image. Then run it again."
+        steps.append(NextStep(advice, commands.repeated()))
+    elif was_cut_short and not failed:
         steps.append(
             NextStep(
                 "The run stopped before it was finished. Run it again to continue, and raise any limit that stopped "
@@ -76,10 +81,16 @@ def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) ->
 def _hardening(panel: Panel, commands: Commands) -> NextStep:
     eps = panel.radius.partition(" ")[2]
     words = ["art-vit", "finetune", "--model", commands.trainable or "MODEL", "--data", "TRAINING_IMAGES", "--eps", eps]
-    words += ["--norm", "2"] * (panel.norm == 2) + ["--epochs", "3", "--out", "hardened"]
+    words += ["--norm", "2"] * (panel.norm == 2) + ["--epochs", "3", "--out", _unused_folder(commands.trainable)]
     what = "the model" if commands.trainable else "the PyTorch model behind it"
     return NextStep(
         f"Harden {what} by training it on attacked images at this radius, and then assess it again. Hardening costs "
         "some accuracy on clean images.",
         shlex.join(words),
     )
+
+
+def _unused_folder(model: str | None) -> str:
+    """`finetune` refuses a folder that is in use, and the model may itself be called "hardened"."""
+    names = itertools.chain(["hardened"], (f"hardened-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name != Path(model or "").name and not Path(name).exists())

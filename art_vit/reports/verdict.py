@@ -125,14 +125,16 @@ class Verdict:
     def headline(self) -> str:
         statuses = [check.status for check in self.checks]
         if not statuses:
-            return "No requirement was set."
+            is_empty = self.panels and not any(panel.nb_images for panel in self.panels)
+            return "The run stopped before it had a result." if is_empty else "No requirement was set."
         if self.met:
             return (
                 "Met: the requirement holds." if len(statuses) == 1 else f"Met: all {len(statuses)} requirements hold."
             )
         if failed := statuses.count("failed"):
             which = "the requirement" if len(statuses) == 1 else f"{failed} of {len(statuses)} requirements"
-            return f"Not met: {which} failed."
+            unsettled = len(statuses) - failed - statuses.count("met")
+            return f"Not met: {which} failed{f', and {unsettled} more could not be settled' * bool(unsettled)}."
         if "void" in statuses:
             return "Not met: a figure cannot be trusted."
         return (

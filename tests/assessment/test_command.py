@@ -62,7 +62,22 @@ def test_the_exit_status_and_the_files_tell_failed_from_too_few_images(onnx_comm
     )
     for name in "summary.md", "index.html":
         text = (tmp_path / "out" / name).read_text(encoding="utf-8")
-        assert "Not met: 1 of 3 requirements failed." in text and "art-vit finetune" in text and "attack, 50 of" in text
+        assert "Not met: 1 of 3 requirements failed, and 1 more could not be settled." in text
+        assert "art-vit finetune" in text and "attack, 50 of" in text
+
+
+def test_the_suggested_folder_for_hardening_is_not_in_use(onnx_command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hardened").mkdir()
+    invoke(*onnx_command, "--require", "labels>=90%")
+    assert "--out hardened-2" in (tmp_path / "out/summary.md").read_text(encoding="utf-8")
+
+
+def test_a_run_that_finished_no_image_does_not_read_as_a_robust_model(onnx_command, tmp_path):
+    result = invoke(*onnx_command, "--max-minutes", 1e-6)
+    page = (tmp_path / "out/index.html").read_text(encoding="utf-8")
+    assert result.exit_code == 3 and "stopped before it had a result" in result.output
+    assert "No image was finished" in page and "fewer queries" in page and "No attack fooled" not in page
 
 
 def test_the_suggested_command_runs_and_meets_its_requirement(onnx_command, tmp_path):

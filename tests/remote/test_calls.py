@@ -109,7 +109,7 @@ def test_a_silent_server_times_out(serve):
     released.set()
 
 
-@pytest.mark.parametrize(("status", "calls", "message"), [(401, 1, "Check the token"), (503, 3, "after try 3")])
+@pytest.mark.parametrize(("status", "calls", "message"), [(401, 1, "--token-env"), (503, 3, "after try 3")])
 def test_a_refusal_is_reported_with_the_servers_words(serve, status, calls, message):
     server = serve(lambda request: Reply(b"not today", status))
     with pytest.raises(RemoteError, match=f"status {status}: 'not today'.*{message}"):

@@ -33,7 +33,7 @@ def test_the_command_adds_to_the_files_requirements_and_exits_with_4(materials, 
     held = [each.value.held for each in load_run(tmp_path / "run").select("attack")]
     assert found["base"] == "all" and found["figures"]["white_box"]["value"] == np.minimum(*held).mean()
     page = (tmp_path / "run/report/index.html").read_text(encoding="utf-8")
-    assert page.index("Not met") < page.index("How many of 100") < page.index("Findings")
+    assert page.index("Not met") < page.index("how many still get") < page.index("Findings")
 
 
 def test_attacks_that_ignore_a_models_noise_meet_no_requirement(study, tmp_path):

@@ -62,8 +62,8 @@ class LabelRegression(RegressionAttack):
         if self._nb_unexplored:
             warnings.warn(
                 f"LabelRegression found no adversarial point at any distance for {self._nb_unexplored} of "
-                f"{counted(len(self.succeeded), 'image')}, which says little about their robustness. Pass "
-                "misclassified images to start from, as `x_adv_init`.",
+                f"{counted(len(self.succeeded), 'image')}, which says little about their robustness. Attack more "
+                "images of several classes together, or in Python pass misclassified starts as `x_adv_init`.",
                 stacklevel=4,
             )
 

@@ -351,8 +351,8 @@ class BoundaryWalk(QueryAttack):
         if not self.succeeded.all():
             warnings.warn(
                 f"{type(self).__name__} found no adversarial point at any distance for {(~self.succeeded).sum()} of "
-                f"{counted(len(self.succeeded), 'image')}, which says little about their robustness. Pass "
-                "misclassified images to start from, as `x_adv_init`.",
+                f"{counted(len(self.succeeded), 'image')}, which says little about their robustness. Attack more "
+                "images of several classes together, or in Python pass misclassified starts as `x_adv_init`.",
                 stacklevel=4,
             )
 

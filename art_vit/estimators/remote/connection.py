@@ -22,9 +22,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MOST_ANSWER_BYTES = 8 * 2**20
 _MOST_REDIRECTS = 3
+_NEEDS_A_TOKEN = " Put a valid token in an environment variable, and name that with --token-env, or `token_env`."
 _ADVICE = {
-    401: " Check the token, which `token_env` names.",
-    403: " Check the token, which `token_env` names.",
+    401: _NEEDS_A_TOKEN,
+    403: _NEEDS_A_TOKEN,
     404: " Check the URL.",
     413: " Lower `max_batch`, or the size of the images.",
 }
