@@ -101,7 +101,7 @@ def test_a_bare_url_takes_its_size_and_classes_from_the_data_and_no_secret_is_wr
         assert b"hush" not in written and "hush" not in result.output
         assert {request.pixels.shape for request in server.requests} == {(1, 4, 4)}
         server.answer = lambda request: Reply(b"no", 403)
-        with pytest.raises(OSError, match=r"403.*same command"):
+        with pytest.raises(OSError, match=r"403.*does the rest"):
             invoke(*command)
     assert not (tmp_path / "out/verdict.json").exists()
 
