@@ -59,7 +59,7 @@ def test_resumes_to_the_same_weights_which_load_into_the_plain_model(precision, 
 def test_a_foreign_checkpoint_is_refused_and_kept(tmp_path):
     classifier, path = wrap(digit_model("cnn"), (1, 8, 8), 10), tmp_path / "state.pt"
     finetune(classifier, X[:65], Y[:65], checkpoint=path, verbose=False)
-    with pytest.raises(ValueError, match="other defences, data"):
+    with pytest.raises(ValueError, match="other values of defences, data"):
         finetune(classifier.with_defences(SmallNoise()), X[:65], np.roll(Y[:65], 1), checkpoint=path)
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(ValueError, match="damaged"):
