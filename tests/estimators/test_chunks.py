@@ -135,3 +135,14 @@ def test_queries_run_in_bfloat16_only_under_far_larger_noise(model, kind, defenc
     assert rounded > 0.8 * attack.queries.sum() if rounds else rounded <= 3
     assert sum(count for count, _ in calls) == attack.queries.sum()
     assert attack.queries.max() <= 100
+
+
+def test_under_noise_the_first_seven_confirmations_run_in_float32_and_the_rest_in_bfloat16(model):
+    with torch.no_grad():
+        model.head.bias[0] += 5 * model(torch.tensor(X[:1])).abs().max()
+    classifier = wrap(model, defences=defences.SmallNoise(0.5), precision="bfloat16")
+    attack = LabelRegression(classifier, eps=1e-3, max_queries=100, seed=0, verbose=False)
+    calls = calls_of(model)
+    attack.generate(X[:1], np.array([1]))
+    dtypes = [dtype for count, dtype in calls for _ in range(count)]
+    assert dtypes[-63:] == [torch.float32] * 7 + [torch.bfloat16] * 56

@@ -10,6 +10,8 @@ from art_vit.estimators.precision import full_precision
 
 # Each stage is asked only if all answers before it were wrong, so a weak example costs few queries.
 _STAGES = (1, 2, 4, 8, 16, 32)
+# These alone show that rounding is not what fools the model. The later ones only sample the defence's noise.
+_STAGES_IN_FLOAT32 = 3
 
 
 def confirm(
@@ -22,7 +24,7 @@ def confirm(
     rows, first_was_wrong = torch.arange(len(ids), device=ids.device), torch.zeros_like(ids, dtype=torch.bool)
     for stage, count in enumerate(_STAGES):
         counts, misses = search.left()[ids[rows]].clamp_max(count), torch.zeros_like(rows)
-        with full_precision():
+        with full_precision(stage < _STAGES_IN_FLOAT32 or not search.noise_drowns_rounding):
             for part in probe_batches(counts, batch_size):
                 misses.index_add_(0, part, (~fools(ids[rows[part]], points[rows[part]])).long())
         if not stage:

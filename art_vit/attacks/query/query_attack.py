@@ -171,7 +171,9 @@ class QueryAttack(EvasionAttack):
                     grain=self._grain(),
                 )
                 own = {name: self._inward(value[group], answers.device) for name, value in options.items()}
-                with full_precision(exact and not (may_round and noise_drowns_rounding(oracle, problem.clean))):
+                if may_round and noise_drowns_rounding(oracle, problem.clean):
+                    problem = replace(problem, noise_drowns_rounding=True)
+                with full_precision(exact and not problem.noise_drowns_rounding):
                     search = self._run(oracle, problem, **own)
                 x_adv[group] = (search.best if self._is_channels_first() else search.best.movedim(1, 3)).numpy(
                     force=True

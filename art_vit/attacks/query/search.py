@@ -34,6 +34,7 @@ class SearchProblem:
     checkpoints: Tensor
     generator: torch.Generator
     grain: float = 0.0  # the grey level to which the model rounds its images, if it does
+    noise_drowns_rounding: bool = False  # whether a defence's noise lets the queries run in bfloat16
 
 
 Task = SearchProblem  # the released name
@@ -52,6 +53,7 @@ class Search:
         self.clean, self.device, self.rounding = problem.clean, problem.clean.device, problem.rounding
         self.span = float((problem.high - problem.low).max())
         self.eps, self.grain = problem.eps or 0.0, problem.grain
+        self.noise_drowns_rounding = problem.noise_drowns_rounding
         self.mask: Tensor | None = None
         self.best = problem.clean.clone()
         self.distance = problem.clean.new_full((len(problem.clean),), torch.inf)
