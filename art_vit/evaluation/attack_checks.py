@@ -12,10 +12,11 @@ from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import AsLogits, margins
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.constraint import GREY_LEVELS
-from art_vit.evaluation.faults import SOUND, Sample, fault_columns, void_reasons
+from art_vit.evaluation.faults import SOUND, UNCHECKED, Sample, fault_columns, void_reasons
 from art_vit.evaluation.gradient_checks import Survivors, gradient_faults
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.loss_check import loss_faults
+from art_vit.evaluation.stand_in_check import stand_in_excess
 from art_vit.randomness import seeded
 
 
@@ -37,6 +38,10 @@ def check_attack(
                 faults[rows] = gradient_faults(attack, survivors)
             elif "scores" in declaration.needs:
                 faults[rows[_scores_are_flat(attack, survivors)]] = "flat scores"
+        if declaration.takes_gradients:
+            has_no_fault = (faults == SOUND) | (faults == UNCHECKED)
+            excess = stand_in_excess(attack, judge, x_adv, held * has_no_fault, batch_size)
+            faults[excess > 0], weights[excess > 0] = "weak stand-in", excess[excess > 0]
         if declaration.takes_gradients and not void_reasons(columns):
             fault, excess = loss_faults(attack, judge, x_adv, held, sample, batch_size)
             faults[excess > 0], weights[excess > 0] = fault, excess[excess > 0]

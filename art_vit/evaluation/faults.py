@@ -43,6 +43,11 @@ _KINDS = {
         certain=True,
     ),
     "non-finite gradient": _Kind(f"The gradient is NaN or infinite on {{found}}. {_WITHOUT_GRADIENTS}", certain=True),
+    "weak stand-in": _Kind(
+        "The gradient that BPDA puts in place of the model's own is the weaker of the two. A short attack with the "
+        "model's own gradient fooled it on {found}. Run the attack without BPDA.",
+        usual_share=0.04,
+    ),
     "misleading gradient": _Kind(
         "The gradient does not match how the model's scores really change on {found}, so it misled the attack. "
         f"{_WITHOUT_GRADIENTS}"

@@ -3,7 +3,6 @@
 Such logits alone prove nothing, so the images in doubt are attacked again, with a loss that no scale upsets.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -12,15 +11,14 @@ from art.attacks import EvasionAttack
 from torch import Tensor
 
 from art_vit.attacks.adapters.stock import declaration_of
-from art_vit.attacks.geometry import steepest
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.inputs import to_tensor
 from art_vit.estimators.scores import AsLogits, are_probabilities
+from art_vit.evaluation.challenge import OfAllMembers, batches, lost_to_descent, stepped, steps_allowed
 from art_vit.evaluation.faults import NB_CHECKED, SOUND, Sample
 from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.gradient_checks import Margin, Survivors, members_of, tensor_path, without_averaging
 from art_vit.evaluation.judging import Judge
-from art_vit.randomness import seeded
 
 # In float32, a softmax rounds to 1 beyond this margin.
 _SATURATED_MARGIN = 15.0
@@ -31,7 +29,6 @@ _UNDERCONFIDENT = 0.2
 _SOMEWHAT_UNDERCONFIDENT = 0.85
 _SHARE_CHALLENGED = 0.125
 _NEARLY_ONE = 0.9
-_MOST_STEPS = 8
 
 
 @torch.no_grad()
@@ -42,12 +39,11 @@ def loss_faults(
     model, declaration, excess = tensor_path(attack.estimator), declaration_of(attack), np.zeros(len(held))
     if model is None or not len(sample.rows):
         return SOUND, excess
-    # No more steps than the attack took, so that effort alone cannot win.
-    nb_steps = min(_MOST_STEPS, round(declaration.cost(attack).gradients)) if declaration.cost else _MOST_STEPS
+    nb_steps = steps_allowed(attack)
     scores = _Scores(without_averaging(model), judge, sample.rows[:batch_size], declaration.sees_members)
 
     def measured(measure: Callable[[Margin, Survivors], Tensor], rows: np.ndarray) -> np.ndarray:
-        parts = (Survivors.of(judge, x_adv, part) for part in _batches(rows, batch_size))
+        parts = (Survivors.of(judge, x_adv, part) for part in batches(rows, batch_size))
         return torch.cat([measure(scores.margin(part.goal), part) for part in parts]).numpy(force=True)
 
     def nearest(rows: np.ndarray, count: int) -> np.ndarray:
@@ -73,13 +69,7 @@ def loss_faults(
     else:
         return SOUND, excess
     excess[rows] = held[rows]
-    for part in _batches(np.flatnonzero(excess), batch_size):
-        survivors = Survivors.of(judge, x_adv, part)
-        challenge = _descend(scores.margin(survivors.goal), survivors, nb_steps)
-        excess[part] *= _share_lost(judge.only(part), survivors.x_adv, challenge)
-    # On a random model some new examples do worse by luck, and as many do better.
-    gains = excess.clip(min=0)
-    return fault, gains * max(0.0, excess.sum()) / max(gains.sum(), 1e-9)
+    return fault, lost_to_descent(attack, judge, x_adv, excess, scores.margin, batch_size)
 
 
 class _Scores:
@@ -102,7 +92,7 @@ class _Scores:
 
     def margin(self, goal: Goal) -> Margin:
         own = [kind(member, goal) for kind, member in zip(self._kinds, self.members, strict=True)]
-        return own[0] if len(own) == 1 else _OfAllMembers(self._model, goal, own)
+        return own[0] if len(own) == 1 else OfAllMembers(self._model, goal, own)
 
 
 class _BeforeSquashing(Margin):
@@ -113,33 +103,13 @@ class _BeforeSquashing(Margin):
         return (scores if (scores >= 0).all() else (scores + 1) / 2).clamp(1e-30, 1 - 1e-7).logit()
 
 
-class _OfAllMembers(Margin):
-    """The members' margins, each in units of the spread of its logits. A member that is fooled counts no further."""
-
-    def __init__(self, ensemble: TensorClassifier, goal: Goal, members: list[Margin]) -> None:
-        super().__init__(ensemble, goal)
-        self.members = members
-
-    def __call__(self, x: Tensor, draw: int = 0) -> Tensor:
-        total = x.new_zeros(len(x))
-        for member in self.members:
-            logits = member.logits(x, draw)
-            spread = logits.detach().std(1).clamp_min(1e-30).to(x.device)
-            total = total + (member.of_logits(logits).to(x.device) / spread).clamp_min(-0.1)
-        return total
-
-
 def _are_squashed(outputs: Tensor) -> bool:
     return bool(_NEARLY_ONE < outputs.abs().max() <= 1) and not are_probabilities(outputs)
 
 
-def _batches(rows: np.ndarray, batch_size: int) -> list[np.ndarray]:
-    return np.array_split(rows, math.ceil(len(rows) / batch_size))
-
-
 def _lead(margin: Margin, survivors: Survivors) -> Tensor:
     points = to_tensor(survivors.x_adv, margin.model.device)
-    members = margin.members if isinstance(margin, _OfAllMembers) else [margin]
+    members = margin.members if isinstance(margin, OfAllMembers) else [margin]
     return torch.stack([member(points) for member in members]).amax(0)
 
 
@@ -147,13 +117,8 @@ def _predicted_lead(margin: Margin, survivors: Survivors) -> Tensor:
     """The least margin inside the constraint, if the model were linear."""
     points = to_tensor(survivors.x_adv, margin.model.device)
     gradient = margin.gradient(points)
-    change = _stepped(points, gradient, 2 * survivors.constraint.eps, survivors) - points
+    change = stepped(points, gradient, 2 * survivors.constraint.eps, survivors) - points
     return margin(points) + (gradient * change).flatten(1).sum(1)
-
-
-def _stepped(points: Tensor, gradient: Tensor, size: float, survivors: Survivors) -> Tensor:
-    moved = points - size * steepest(gradient.nan_to_num(0, 0, 0), survivors.constraint.norm)
-    return to_tensor(survivors.constraint.project(survivors.x, moved.numpy(force=True)), points.device)
 
 
 def _confidence(outputs: Tensor, accuracy: float) -> float:
@@ -167,25 +132,3 @@ def _confidence(outputs: Tensor, accuracy: float) -> float:
 def _saturate_often(outputs: Tensor) -> bool:
     first, second = outputs.topk(2).values.T
     return bool((first - second > _SATURATED_MARGIN).float().mean() >= 0.25)
-
-
-def _descend(margin: Margin, survivors: Survivors, nb_steps: int) -> np.ndarray:
-    """The points with the least margin, among the attack's own and those of a short descent."""
-    model, constraint = margin.model, survivors.constraint
-    points, best = to_tensor(survivors.x, model.device), to_tensor(survivors.x_adv, model.device).clone()
-    least = margin(best)
-    for step in range(nb_steps):
-        size = constraint.eps * (1 + math.cos(math.pi * step / nb_steps))
-        points = _stepped(points, margin.gradient(points, step), size, survivors)
-        found = margin(points)
-        best[found < least], least = points[found < least], torch.minimum(found, least)
-    return best.numpy(force=True)
-
-
-def _share_lost(judge: Judge, x_adv: np.ndarray, challenge: np.ndarray) -> np.ndarray:
-    """Of the draws on which the attack failed. Both are judged on the same draws, so that luck helps neither."""
-    held = []
-    for examples in (x_adv, challenge):
-        with seeded(0, "challenge"):
-            held.append(judge.verdict(examples).held.reshape(-1, len(x_adv)).sum(0))
-    return (held[0] - held[1]) / np.maximum(np.maximum(*held), 1)

@@ -210,6 +210,26 @@ def test_a_stand_in_gradient_that_leads_nowhere_is_found():
     assert "does not match" in attacked(model(lambda x: x.flip(2, 3), linear(10), defences=Mirror())).void[0]
 
 
+@pytest.mark.parametrize("kind", ["plain", "random", "averaged", "member"])
+def test_a_substitute_that_is_weaker_than_the_models_own_gradient_is_named(kind):
+    true = trained("vit")
+    true = true.with_defences(SmallNoise(0.02)) if kind in ("random", "averaged") else true
+    through = BPDA(true, trained("cnn"))
+    through = GradientAveraging(through, 2) if kind == "averaged" else through
+    if kind == "member":
+        true, through = Ensemble([true, true]), Ensemble([through, through])
+    result, own = (attacked(true, count=64, max_iter=8, on=each) for each in (through, true))
+    assert result.robust_accuracy > own.robust_accuracy + 0.1 and not own.void
+    assert "without BPDA" in result.void[0]
+
+
+@pytest.mark.parametrize("before", [nn.Identity(), rounded, lambda x: torch.tensor(x.numpy())])
+def test_a_good_substitute_raises_no_alarm(before):
+    true = model(before, linear(10))
+    result = attacked(true, on=BPDA(true, model(linear(10))))
+    assert not result.void and result.robust_accuracy == pytest.approx(exact_robust_accuracy(10, EPS, 0, 100), abs=0.04)
+
+
 def test_single_draws_of_a_noisy_gradient_are_void():
     result = attacked(trained("vit").with_defences(PatchPermutation(0.9)), eps=0.03, count=48, max_iter=3)
     assert "GradientAveraging" in " ".join(result.void)

@@ -271,7 +271,8 @@ class Attacks(Protocol[AttackSection, AttackWork]):
 
     def revision(self, work: AttackWork) -> int:
         own = 0 if "plug_in" in work else base.revision_of(named_attack(work["attack"]).declaration, work["options"])
-        return super().revision(work) + own
+        # At first, a stand-in was not checked against the model's own gradient.
+        return super().revision(work) + own + ("bpda" in work)
 
     def would_differ(self, stored: Stored[AttackWork]) -> bool:
         """The first judge dropped stray examples, and did not check the gradients of the images that held."""
