@@ -11,7 +11,7 @@ from art_vit.plurals import counted
 from art_vit.reports.study_tables import grouped
 from art_vit.studies import Run
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.protocols.attack import is_unaware
+from art_vit.studies.protocols.attack_work import is_unaware
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 

@@ -28,7 +28,7 @@ from art_vit.reports.study_tables import (
     with_setting,
 )
 from art_vit.studies import Run
-from art_vit.studies.protocols.attack import is_unaware, needs_only_labels, query_budget
+from art_vit.studies.protocols.attack_work import is_unaware, needs_only_labels, query_budget
 from art_vit.studies.protocols.ensemble_attacks import NO_ATTACK, named_members
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult

@@ -26,7 +26,7 @@ from art_vit.reports.verdict_files import write_verdict_files
 from art_vit.studies import Run, load_run
 from art_vit.studies.deployed import is_url
 from art_vit.studies.model_sources import copy_name
-from art_vit.studies.protocols.attack import attack_method
+from art_vit.studies.protocols.attack_work import attack_method
 
 MAX_FIGURES_OF_A_KIND = 48
 

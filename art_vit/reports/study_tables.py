@@ -16,7 +16,7 @@ from art_vit.plurals import counted
 from art_vit.reports.tables import Robust, Table, Value
 from art_vit.studies import Run
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.protocols.attack import query_budget
+from art_vit.studies.protocols.attack_work import query_budget
 from art_vit.studies.protocols.ensemble_attacks import member_names, named_members
 from art_vit.studies.records import NO_DEFENCE, Cell
 from art_vit.studies.results import CellResult

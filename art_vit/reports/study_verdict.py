@@ -19,7 +19,7 @@ from art_vit.reports.study_tables import clean_results, grouped
 from art_vit.reports.verdict import Bar, NextStep, Panel, Verdict
 from art_vit.studies import Run
 from art_vit.studies.deployed import is_onnx, is_url
-from art_vit.studies.protocols.attack import is_unaware, needs_only_labels, query_budget
+from art_vit.studies.protocols.attack_work import is_unaware, needs_only_labels, query_budget
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, NotRequired, Self, TypedDict
+from typing import Any
 
 import numpy as np
 import torch
 from art.attacks import EvasionAttack
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from art_vit.attacks import Declaration, QueryAttack, SubstituteAttack
 from art_vit.attacks.adapters.stock import declaration_of
@@ -26,28 +25,19 @@ from art_vit.evaluation.gradient_checks import averages_draws, has_stand_in
 from art_vit.evaluation.verdicts import attack_warnings, own_radius, review
 from art_vit.randomness import derive_seed, seeded
 from art_vit.studies import plug_ins
-from art_vit.studies.attack_names import attack_name, attack_reference, make_attack, named_attack, plugged_in
+from art_vit.studies.attack_names import attack_reference, make_attack, named_attack, plugged_in
 from art_vit.studies.examples import best_example
 from art_vit.studies.model_sources import copy_name, substitute_name
 from art_vit.studies.planning import DefendedTarget, Planner, count_settings, labelled, radius_label
 from art_vit.studies.protocols import base
+from art_vit.studies.protocols.attack_section import SECOND_COPY, AttackSection
+from art_vit.studies.protocols.attack_work import AttackWork, SubstituteWork
 from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
-from art_vit.studies.records import Cell, Outcome, PlugInStamp, Stored, Work, plain_target
-from art_vit.studies.sections import Count, DataSource, Names, Radius, Section, Settings, Weights, listed, study_folder
+from art_vit.studies.records import Cell, Outcome, Stored, plain_target
+from art_vit.studies.sections import Settings, Weights
 from art_vit.studies.spelling import maybe_number
 from art_vit.studies.targets import Targets
 
-SECOND_COPY = "second_copy"
-# What the name "audit" stands for: under each threat model, the attacks that allow for a random defence.
-AWARE = "audit"
-_AWARE_ATTACKS: dict[str, dict[str, int]] = {
-    "LabelRegression": {},
-    "RayS": {},
-    "ScoreRegression": {},
-    "Square": {},
-    "PGD": {"nb_gradients": 20},
-    "BalancedSAGA": {"nb_gradients": 20},
-}
 _PRESET_BUDGET = 10_000
 # In input gradients: a third pass, for the weights, joins the forward and the backward one.
 _TRAINING_STEP = 1.5
@@ -56,85 +46,6 @@ _TRAINED_ON_TEST = (
     "The attacker's substitute model was trained on the study's own images, including the attacked ones, so this "
     "attacker knows more than the one in the paper. Give the substitute other `data`."
 )
-
-
-def _name(text: str, info: ValidationInfo) -> str:
-    return AWARE if text.lower() == AWARE else plug_ins.beside(study_folder(info), attack_name(text))
-
-
-class SubstituteSection(Section):
-    model: Weights
-    data: DataSource | None = None
-    split: str = "train"
-
-
-class AttackSection(Section):
-    """Other keys go to the attack's class."""
-
-    model_config = ConfigDict(extra="allow")
-    _short = "name"
-    _is_optional: bool = False
-    name: Annotated[str, AfterValidator(_name)]
-    eps: Annotated[list[Radius], BeforeValidator(listed), Field(min_length=1)] | None = None
-    preset: str | None = None
-    nb_gradients: Count = 1
-    bpda: str | None = None
-    substitute: SubstituteSection | None = None
-    surrogates: Names | None = None
-    target: Annotated[int, Field(strict=True)] | str | None = None
-    label: str | None = None
-    models: Names | None = None
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if (self.name == "Substitute") != (self.substitute is not None):
-            raise ValueError(
-                'The Substitute attack needs `substitute = { model = "..." }`, and no other attack takes that key.'
-            )
-        for key in {"seed", "verbose", "batch_size"} & set(self.options):
-            raise ValueError(f"The study sets `{key}` for all attacks. Remove it here.")
-        if self.target is not None and self.options.get("targeted") is False:
-            raise ValueError(
-                "A `target` makes the attack targeted, which contradicts `targeted = false`. Remove one of the two "
-                "keys."
-            )
-        if self.name == AWARE and (self.options or self.preset or self.label or self.bpda or self.surrogates):
-            raise ValueError(
-                '"audit" stands for several attacks, so it takes only `eps`, `target`, `nb_gradients` and `models`. '
-                "Remove the other keys."
-            )
-        return self
-
-    def expanded(self) -> list[Self]:
-        if self.name != AWARE:
-            return [self]
-        given = {"nb_gradients": self.nb_gradients} if self.nb_gradients > 1 else {}
-        parts = [
-            self.model_copy(update={"name": name, "nb_gradients": 1, **own, **(given if own else {})})
-            for name, own in _AWARE_ATTACKS.items()
-        ]
-        for part in parts:
-            part._is_optional = named_attack(part.name).declaration.takes_gradients
-        return parts
-
-
-class SubstituteWork(TypedDict):
-    model: str
-    source: str
-    split: str
-
-
-class AttackWork(Work):
-    attack: str
-    options: dict[str, Any]
-    eps: float
-    norm: str
-    nb_gradients: NotRequired[int]
-    bpda: NotRequired[str]
-    substitute: NotRequired[SubstituteWork]
-    surrogates: NotRequired[list[str]]
-    target_class: NotRequired[int]
-    plug_in: NotRequired[PlugInStamp]
 
 
 class Attacks(Protocol[AttackSection, AttackWork]):
@@ -285,42 +196,6 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         work = stored.cell.work
         reads_scores = "scores" in _named(work, targets).declaration.needs
         return super().was_misjudged(stored, targets) or (reads_scores and _has_coarse_scores(work, targets))
-
-
-def query_budget(cell: Cell[AttackWork]) -> int | None:
-    return cell.work["options"].get("max_queries")
-
-
-def attack_method(stored: Stored[AttackWork]) -> dict[str, str]:
-    """How the cell was attacked, for a report's section on the method."""
-    cell, work, facts = stored.cell, stored.cell.work, stored.facts[0]
-    given = work["options"] | {key: value for key, value in work.items() if key in ("nb_gradients", "target_class")}
-    settings = ", ".join(f"{key} = {value}" for key, value in given.items()) or "default settings"
-    if "training_queries" in facts:
-        settings += f"; {facts['training_queries']:,} queries to train"
-    if "plug_in" in work:
-        settings += f"; code SHA-256 {work['plug_in']['code'][:12]}"
-    method = {f"Attack {cell.attack}": f"{work['attack']}, {settings}"}
-    if "bpda" in work:
-        method[f"Backward pass of {cell.attack} on {cell.model}"] = work["bpda"]
-    elif facts.get("uses_bpda"):
-        method[f"Backward pass through {cell.defence}"] = "BPDA, since the defence has no gradient of its own"
-    if "surrogates" in work:
-        method[f"Surrogates of {cell.attack} on {cell.model}"] = ", ".join(work["surrogates"])
-    return method
-
-
-def needs_only_labels(stored: Stored[AttackWork]) -> bool:
-    return stored.facts[0].get("needs") == ["labels"]
-
-
-def is_unaware(stored: Stored[AttackWork]) -> bool:
-    """Whether the model is random, and the attack makes no allowance for that."""
-    work, facts = stored.cell.work, stored.facts[0]
-    # The first release noted nothing, and had no aware attack but those that averaged gradients.
-    draws = [work.get("nb_gradients", 1), *(work["options"].get(key, 1) for key in ("nb_draws", "eot_iter"))]
-    averaged = max(draws) > 1 or work["options"].get("version") == "rand"
-    return any(each.get("is_random", False) for each in stored.facts) and not facts.get("is_aware", averaged)
 
 
 def built_attack(work: AttackWork, targets: Targets, batch_size: int) -> EvasionAttack:

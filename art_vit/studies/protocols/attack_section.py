@@ -1,0 +1,81 @@
+"""An entry of `attacks` in a study file."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+from art_vit.studies import plug_ins
+from art_vit.studies.attack_names import attack_name, named_attack
+from art_vit.studies.sections import Count, DataSource, Names, Radius, Section, Weights, listed, study_folder
+
+SECOND_COPY = "second_copy"
+# What the name "audit" stands for: under each threat model, the attacks that allow for a random defence.
+AWARE = "audit"
+_AWARE_ATTACKS: dict[str, dict[str, int]] = {
+    "LabelRegression": {},
+    "RayS": {},
+    "ScoreRegression": {},
+    "Square": {},
+    "PGD": {"nb_gradients": 20},
+    "BalancedSAGA": {"nb_gradients": 20},
+}
+
+
+def _name(text: str, info: ValidationInfo) -> str:
+    return AWARE if text.lower() == AWARE else plug_ins.beside(study_folder(info), attack_name(text))
+
+
+class SubstituteSection(Section):
+    model: Weights
+    data: DataSource | None = None
+    split: str = "train"
+
+
+class AttackSection(Section):
+    """Other keys go to the attack's class."""
+
+    model_config = ConfigDict(extra="allow")
+    _short = "name"
+    _is_optional: bool = False
+    name: Annotated[str, AfterValidator(_name)]
+    eps: Annotated[list[Radius], BeforeValidator(listed), Field(min_length=1)] | None = None
+    preset: str | None = None
+    nb_gradients: Count = 1
+    bpda: str | None = None
+    substitute: SubstituteSection | None = None
+    surrogates: Names | None = None
+    target: Annotated[int, Field(strict=True)] | str | None = None
+    label: str | None = None
+    models: Names | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (self.name == "Substitute") != (self.substitute is not None):
+            raise ValueError(
+                'The Substitute attack needs `substitute = { model = "..." }`, and no other attack takes that key.'
+            )
+        for key in {"seed", "verbose", "batch_size"} & set(self.options):
+            raise ValueError(f"The study sets `{key}` for all attacks. Remove it here.")
+        if self.target is not None and self.options.get("targeted") is False:
+            raise ValueError(
+                "A `target` makes the attack targeted, which contradicts `targeted = false`. Remove one of the two "
+                "keys."
+            )
+        if self.name == AWARE and (self.options or self.preset or self.label or self.bpda or self.surrogates):
+            raise ValueError(
+                '"audit" stands for several attacks, so it takes only `eps`, `target`, `nb_gradients` and `models`. '
+                "Remove the other keys."
+            )
+        return self
+
+    def expanded(self) -> list[Self]:
+        if self.name != AWARE:
+            return [self]
+        given = {"nb_gradients": self.nb_gradients} if self.nb_gradients > 1 else {}
+        parts = [
+            self.model_copy(update={"name": name, "nb_gradients": 1, **own, **(given if own else {})})
+            for name, own in _AWARE_ATTACKS.items()
+        ]
+        for part in parts:
+            part._is_optional = named_attack(part.name).declaration.takes_gradients
+        return parts
