@@ -1,6 +1,7 @@
 """The arguments of `art-vit`. Each command imports its work only once they are sound, as torch takes seconds."""
 
 import sys
+import warnings
 from enum import StrEnum
 from importlib import metadata
 from pathlib import Path
@@ -458,7 +459,13 @@ def export(
     run_export(model, out, images=images, defences=defence or [], defence_classes=defence_class or [], **where)
 
 
+def _plain_warning(message: Warning | str, *_place: object, **_line: object) -> str:
+    return f"Warning: {message}\n"
+
+
 def main() -> None:
+    # A line of our source tells the user of a command nothing.
+    warnings.formatwarning = _plain_warning  # type: ignore[assignment]
     try:
         app()
     except (ValueError, OSError, ModuleNotFoundError, FloatingPointError) as error:

@@ -104,7 +104,7 @@ def as_markdown(verdict: Verdict) -> str:
         )
         note += f" The figures do not cover an attacker who {untested}." * bool(untested)
         table = Table("", f"{panel.subject} at {panel.radius}", note, ["Attacker", "Figure", "Right answers"], rows)
-        parts += [markdown_text(panel.sentence), table.as_markdown().rstrip()]
+        parts += [table.as_markdown().rstrip(), markdown_text(panel.sentence)]
     parts.append("\n".join(f"- Warning: {markdown_text(text)}" for text in verdict.warnings))
     for advice, command in verdict.next_steps:
         # An indented block has no fence that a path could close.
