@@ -78,7 +78,9 @@ def _clean_losses(plain: CellResult | None, defended: CellResult | None) -> np.n
 
 
 def has_void(results: list[CellResult]) -> bool:
-    return any(result.value.void for result in results)
+    """Whether a void attack might have been the worst. It cannot where a sound one has left nothing."""
+    sound = [result.value for result in results if not result.value.void]
+    return len(sound) < len(results) and all(each.held.any() for each in sound)
 
 
 def is_useless(run: Run, model: str) -> bool:

@@ -59,6 +59,15 @@ def test_a_void_figure_is_marked_in_every_file_and_is_not_ranked(digit_study):
     assert [row[3]["clean"] for row in stored["tables"]["summary-1"]["rows"]] == [1, 1, 1]
 
 
+def test_a_void_attack_does_not_hide_one_that_leaves_nothing(digit_study):
+    attacks = [{"name": "PGD", "models": "plain", **more} for more in ({}, {"bpda": "constant"})]
+    run = digit_study("plain", "constant", attacks=attacks, eps=0.4)
+    own, through = (result.value for result in run.select("attack"))
+    assert own.robust_accuracy == 0 and through.void
+    (found,) = findings(run)
+    assert "keeps 0.0%" in found.headline
+
+
 def test_a_constant_model_is_not_the_most_robust_and_does_not_choose_the_images(digit_study):
     run = digit_study("constant", "plain", "other", attacks="RayS", max_queries=10)
     (found,) = findings(run)
