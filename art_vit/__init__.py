@@ -2,10 +2,7 @@
 
 import importlib
 import importlib.util
-import sys
 from typing import TYPE_CHECKING, Any
-
-from art_vit.moved_modules import MovedModules
 
 if TYPE_CHECKING:
     from art_vit.assessment import assess as assess
@@ -27,8 +24,6 @@ _PACKAGE_OF = {
     "finetune": "training",
 }
 __all__ = list(_PACKAGE_OF)
-
-sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:

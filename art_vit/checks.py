@@ -8,6 +8,8 @@ from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
 
+from art_vit.errors import UserError
+
 
 def check_number(
     name: str, value: Any, low: float = 0, high: float = math.inf, *, above: bool = False, below: bool = False
@@ -16,14 +18,14 @@ def check_number(
     valid = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not valid or not low <= value <= high or (above and value == low) or (below and value == high):
         upper = "" if high == math.inf else f" and {'below' if below else 'at most'} {high:g}"
-        raise ValueError(
+        raise UserError(
             f"`{name}` must be a number {'above' if above else 'of at least'} {low:g}{upper}, not {value!r}."
         )
 
 
 def check_count(name: str, value: Any, low: int = 1) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
-        raise ValueError(f"`{name}` must be a whole number of at least {low}, not {value!r}.")
+        raise UserError(f"`{name}` must be a whole number of at least {low}, not {value!r}.")
 
 
 def check_seed(seed: Any) -> None:
@@ -34,7 +36,7 @@ def check_seed(seed: Any) -> None:
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in list(choices):
         listed = ", ".join(map(repr, choices))
-        raise ValueError(f"`{name}` must be one of {listed}, not {value!r}.{suggestion(value, choices)}")
+        raise UserError(f"`{name}` must be one of {listed}, not {value!r}.{suggestion(value, choices)}")
 
 
 def suggestion(word: object, choices: Collection[object]) -> str:

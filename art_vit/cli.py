@@ -10,6 +10,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from art_vit.errors import UserError
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Precision = Annotated[
@@ -50,7 +52,7 @@ def demo(
 ) -> None:
     """Assess a pretrained ViT with and without a defence, attack it and a ResNet together, and write the verdict."""
     if offline and data is not None:
-        raise ValueError("--offline trains on digits, so it cannot take --data. Leave one of them out.")
+        raise UserError("--offline trains on digits, so it cannot take --data. Leave one of them out.")
     from art_vit.commands.demo import run_demo
 
     run_demo(data=data, offline=offline, images=images, queries=queries, out=out, precision=precision, device=device)
@@ -254,13 +256,13 @@ def run(
 ) -> None:
     """Attack models with and without defences, and write a report. Options override the study file's settings."""
     if study is not None and (model or defence or attack or weights):
-        raise ValueError("A study file names its own models, defences and attacks. Add them there.")
+        raise UserError("A study file names its own models, defences and attacks. Add them there.")
     if study is not None and not study.is_file():
-        raise ValueError(f"There is no study file {study}.")
+        raise UserError(f"There is no study file {study}.")
     if study is None and not (model and data and attack):
-        raise ValueError("Give a study file, or all of --model, --data and --attack.")
+        raise UserError("Give a study file, or all of --model, --data and --attack.")
     if weights and len(model or []) > 1:
-        raise ValueError("--weights belongs to one --model. For several, write a study file.")
+        raise UserError("--weights belongs to one --model. For several, write a study file.")
     from art_vit.commands.run import described_study, run_and_report
 
     described = described_study(

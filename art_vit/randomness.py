@@ -56,7 +56,8 @@ class RandomStream:
         stream = self if scope is None else scope.stand_in(self)
         if stream._seed is None and stream._process != os.getpid():
             # A forked child must not repeat its parent's draws.
-            stream._generators, stream._process = {}, os.getpid()
+            stream._generators = {}
+            stream._process = os.getpid()
         if device not in stream._generators:
             # Accelerators are numbered in the order of their use, so that a seed draws the same on any of them.
             turn = sum(used.type == device.type for used in list(stream._generators))

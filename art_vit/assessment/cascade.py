@@ -24,7 +24,8 @@ from art_vit.randomness import derive_seed, seeded
 REVISION = 0
 NB_EXAMPLES = 16
 # An attacker is tried on one in so many of the images that stand, and on at least two.
-_TRIAL_SHARE, _LEAST_TRIAL = 12, 2
+_TRIAL_SHARE = 12
+_LEAST_TRIAL = 2
 # The share of the draws that an attack must win on one image, to show more than luck.
 _CLEAR_GAIN = 0.4
 _MARGIN_DRAWS = 4
@@ -40,10 +41,13 @@ class _Best:
     attack: np.ndarray
 
     def offer(self, rows: np.ndarray, found: Arrays, name: str) -> None:
-        held, margin = found["held"], found["margin"]
+        held = found["held"]
+        margin = found["margin"]
         better = (held < self.held[rows]) | ((held == self.held[rows]) & (margin <= self.margin[rows]))
         rows = rows[better]
-        self.x_adv[rows], self.held[rows], self.margin[rows] = found["x_adv"][better], held[better], margin[better]
+        self.x_adv[rows] = found["x_adv"][better]
+        self.held[rows] = held[better]
+        self.margin[rows] = margin[better]
         self.attack[rows] = name
 
 
@@ -51,9 +55,15 @@ class Cascade:
     """Examples are chosen on one set of draws and scored on another, since a choice would count luck as strength."""
 
     def __init__(self, setup: Setup, x: np.ndarray, labels: np.ndarray, start: int, steps: Steps, meter: Meter) -> None:
-        self._setup, self._plan, self._x, self._steps, self._meter = setup, setup.plan, x, steps, meter
-        self._seed, self._answers = derive_seed(setup.plan.seed, "shard", start), Answers(setup.estimator)
-        self._goal, self._is_random = Goal(labels), setup.traits.is_random
+        self._setup = setup
+        self._plan = setup.plan
+        self._x = x
+        self._steps = steps
+        self._meter = meter
+        self._seed = derive_seed(setup.plan.seed, "shard", start)
+        self._answers = Answers(setup.estimator)
+        self._goal = Goal(labels)
+        self._is_random = setup.traits.is_random
         self._has_scores = setup.traits.answers != "labels" or self._answers.can_be_watched
         self._best: dict[str, _Best] = {}
         self._tried: dict[tuple[str, str], np.ndarray] = {}
@@ -71,7 +81,10 @@ class Cascade:
         return result
 
     def _look_at_clean_images(self) -> None:
-        x, labels, plan, estimator = self._x, self._goal.labels, self._plan, self._setup.estimator
+        x = self._x
+        labels = self._goal.labels
+        plan = self._plan
+        estimator = self._setup.estimator
 
         def look() -> Arrays:
             found = {"answers": self._scoring_draws(x), "margin": self._margins(x, labels)}
@@ -82,7 +95,8 @@ class Cascade:
         self._clean = self._step(CLEAN, look)
         answers = self._clean["answers"]
         self._is_random |= bool((answers != answers[0]).any())
-        constraint, as_png = Constraint.of(estimator, plan.eps, plan.norm), getattr(estimator, "quantised", False)
+        constraint = Constraint.of(estimator, plan.eps, plan.norm)
+        as_png = getattr(estimator, "quantised", False)
 
         def judge(draw: Callable[[np.ndarray], np.ndarray]) -> Judge:
             # A judge asks about `x` itself only once, for the clean answers, which are known already.
@@ -134,7 +148,9 @@ class Cascade:
                     # Where little is left to gain, a trial could show nothing.
                     rows = rows[best.held[rows] >= _CLEAR_GAIN * self._plan.draws]
                     rows = np.sort(rows[np.argsort(best.margin[rows], kind="stable")[:count]])
-                before, tried[rows], count = best.held[rows], True, 2 * count
+                before = best.held[rows]
+                tried[rows] = True
+                count = 2 * count
                 self._attempt(attacker, rows)
                 if not (before - best.held[rows] >= _CLEAR_GAIN * self._plan.draws).any():
                     break
@@ -181,7 +197,8 @@ class Cascade:
         return found
 
     def _have_sound_gradients(self, rows: np.ndarray) -> Arrays:
-        attack, x_adv = self._checked_attacker("white_box").attack, self._best["white_box"].x_adv
+        attack = self._checked_attacker("white_box").attack
+        x_adv = self._best["white_box"].x_adv
         parts = np.array_split(rows, -(-len(rows) // self._plan.batch_size))
         with full_precision():
             faults = [gradient_faults(attack, Survivors.of(self._chooser, x_adv, part)) for part in parts]
@@ -192,19 +209,23 @@ class Cascade:
 
     def _scored(self) -> Arrays:
         """Each distinct example meets fresh draws once, so that threat models which share it agree."""
-        setup, draws = self._setup, self._plan.draws
+        setup = self._setup
+        draws = self._plan.draws
         result = {"clean_answers": self._clean["answers"], "witness": self._clean["witness"]}
         result |= {"misled": self._misled, "unexplored": self._unexplored, "is_random": np.array(self._is_random)}
         scored: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         for threat in self._plan.threat_models:
             best, spared = self._final(threat)
-            held, answers = np.full(len(self._x), -1), np.zeros((draws, len(self._x)), np.int64)
+            held = np.full(len(self._x), -1)
+            answers = np.zeros((draws, len(self._x)), np.int64)
             for x_adv, known, drawn in scored:
                 same = (x_adv == best.x_adv).reshape(len(x_adv), -1).all(1)
-                held[same], answers[:, same] = known[same], drawn[:, same]
+                held[same] = known[same]
+                answers[:, same] = drawn[:, same]
             if len(rows := np.flatnonzero(held < 0)):
                 verdict = self._scorer.only(rows).verdict(best.x_adv[rows])
-                held[rows], answers[:, rows] = verdict.held.sum(0), verdict.answers
+                held[rows] = verdict.held.sum(0)
+                answers[:, rows] = verdict.answers
             scored.append((best.x_adv, held, answers))
             columns = {"held": held, "attack": best.attack.astype(str), "spared": spared}
             if threat in ("white_box", "public_weights"):

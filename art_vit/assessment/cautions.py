@@ -4,14 +4,16 @@ from art_vit.assessment.lineups import Setup
 from art_vit.assessment.results import Assessment
 from art_vit.assessment.schedule import ENOUGH_TO_LEARN, Schedule
 from art_vit.estimators.inputs import real_classes
-from art_vit.evaluation.constraint import Constraint
 from art_vit.evaluation.intervals import is_near_chance
 from art_vit.evaluation.verdicts import radius_warnings
 from art_vit.plurals import counted
+from art_vit.threats.constraint import Constraint
 
 
 def cautions(result: Assessment, setup: Setup, schedule: Schedule) -> list[str]:
-    model, shards, count = setup.estimator, schedule.finished, len(result.images)
+    model = setup.estimator
+    shards = schedule.finished
+    count = len(result.images)
     reasons = dict.fromkeys(reason for figure in result.threat_models.values() for reason in figure.void)
     found = [
         "The figure is void for "

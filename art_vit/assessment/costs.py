@@ -10,7 +10,8 @@ from art_vit.assessment.lineups import Setup
 from art_vit.studies.estimates import duration
 
 # In passes: the time of a gradient, and of a query with the attack's own work.
-_GRADIENT_TIME, _QUERY_TIME = 3.0, 1.3
+_GRADIENT_TIME = 3.0
+_QUERY_TIME = 1.3
 _IMAGES_IN_TRIALS = 3
 # Standard deviations. With less, shards are often cut off. With more, they are needlessly small.
 _CAUTION = 1.5
@@ -26,7 +27,8 @@ class Costs:
 
     @classmethod
     def of(cls, setup: Setup) -> Self:
-        plan, per_call = setup.plan, getattr(setup.estimator, "images_per_call", None)
+        plan = setup.plan
+        per_call = getattr(setup.estimator, "images_per_call", None)
         judging = plan.draws + 4 if setup.traits.is_random or not setup.traits.has_gradients else 2
         totals = {True: np.array([judging * (1.0 + len(plan.threat_models)), 0]), False: np.zeros(2)}
         for attacker in setup.everyone():
@@ -61,7 +63,8 @@ class Pace:
     """
 
     def __init__(self, costs: Costs) -> None:
-        self._costs, self._nb_images = costs, 0
+        self._costs = costs
+        self._nb_images = 0
         self._stated, self._spent = np.zeros((2, 2))
 
     @property

@@ -21,7 +21,8 @@ from art_vit.studies.records import digest
 
 _NB_WITNESSES = 48
 # The share of the answers that all stored draws agreed on, and that a new draw contradicts.
-_SURPRISES_IF_RANDOM, _SURPRISES_OTHERWISE = 0.2, 0.02
+_SURPRISES_IF_RANDOM = 0.2
+_SURPRISES_OTHERWISE = 0.02
 
 
 def key_of(setup: Setup) -> str:
@@ -53,12 +54,15 @@ def _parts(estimator: Any) -> Iterator[object]:
 
 def answers_as_before(setup: Setup, x: np.ndarray, labels: np.ndarray, steps: Steps) -> bool:
     """Ask again about some of a shard's images, and about its examples, which lie where any change shows first."""
-    result, clean = steps.get(RESULT), steps.get(CLEAN)
+    result = steps.get(RESULT)
+    clean = steps.get(CLEAN)
     if result is not None:
         clean = {"answers": result["clean_answers"], "witness": result["witness"]}
     if clean is None:
         return True
-    batch_size, x, labels = setup.plan.batch_size, x[:_NB_WITNESSES], labels[:_NB_WITNESSES]
+    batch_size = setup.plan.batch_size
+    x = x[:_NB_WITNESSES]
+    labels = labels[:_NB_WITNESSES]
     groups = [(x, clean["answers"][:, :_NB_WITNESSES])]
     if result is not None and len(result["example rows"]):
         groups.append((result["example attacked"], result["example answers"]))

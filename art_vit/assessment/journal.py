@@ -14,11 +14,13 @@ from typing import BinaryIO
 import filelock
 import numpy as np
 
+from art_vit.errors import UserError
 from art_vit.estimators.meter import Predict
 from art_vit.files import replacing
 
 Arrays = dict[str, np.ndarray]
-CLEAN, RESULT = "clean", "result"
+CLEAN = "clean"
+RESULT = "result"
 RESULT_FILES = ("index.html", "verdict.json", "junit.xml", "summary.md")
 _LOCK = ".assessment.lock"
 # The hash of the images that were asked about, and the length of the packed answers.
@@ -36,15 +38,15 @@ def array_digest(*arrays: np.ndarray) -> str:
 def claimed(out: Path) -> Iterator[None]:
     """Hold the folder, and clear its verdict, which must not outlive a start that fails."""
     if out.is_file():
-        raise ValueError(f"{out} is a file. Give a folder for the assessment.")
+        raise UserError(f"{out} is a file. Give a folder for the assessment.")
     names = {path.name for path in out.iterdir()} if out.exists() else set()
     if not names & {_LOCK, "progress"} and any(not name.startswith(".") for name in names):
-        raise ValueError(f"{out} is not empty and holds no assessment. Choose another folder.")
+        raise UserError(f"{out} is not empty and holds no assessment. Choose another folder.")
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = filelock.FileLock(out / _LOCK, timeout=0).acquire()
     except filelock.Timeout:
-        raise ValueError(f"Another assessment is using {out}. Wait for it, or choose another folder.") from None
+        raise UserError(f"Another assessment is using {out}. Wait for it, or choose another folder.") from None
     with lock:
         (out / "progress").mkdir(exist_ok=True)
         for name in RESULT_FILES:
@@ -56,7 +58,8 @@ class Steps:
     """The finished steps of one shard of images: in a folder, or without one, in `entries`."""
 
     def __init__(self, folder: Path | None = None, entries: dict[str, Arrays] | None = None) -> None:
-        self._folder, self.entries = folder, entries or {}
+        self._folder = folder
+        self.entries = entries or {}
 
     @property
     def was_begun(self) -> bool:
@@ -100,7 +103,8 @@ class Steps:
 
 
 def _replayed(file: BinaryIO, predict: Predict, x: np.ndarray) -> np.ndarray:
-    asked, position = array_digest(x).encode(), file.tell()
+    asked = array_digest(x).encode()
+    position = file.tell()
     try:
         stored, length = _RECORD.unpack(file.read(_RECORD.size))
         if stored == asked:
@@ -109,7 +113,8 @@ def _replayed(file: BinaryIO, predict: Predict, x: np.ndarray) -> np.ndarray:
         pass  # The record ends here, perhaps in the middle of an answer.
     file.seek(position)
     file.truncate()
-    scores, buffer = np.asarray(predict(x), np.float32), io.BytesIO()
+    scores = np.asarray(predict(x), np.float32)
+    buffer = io.BytesIO()
     np.save(buffer, scores)
     packed = zlib.compress(buffer.getvalue(), 1)
     file.write(_RECORD.pack(asked, len(packed)) + packed)

@@ -76,7 +76,8 @@ class Attacker(NamedTuple):
     @property
     def cost(self) -> tuple[float, float]:
         """The most queries and gradients that one image takes."""
-        declared, estimator = declaration_of(self.attack).cost, self.attack.estimator
+        declared = declaration_of(self.attack).cost
+        estimator = self.attack.estimator
         queries, gradients = declared(self.attack) if declared else (0, 0)
         draws = estimator.model.nb_draws if isinstance(estimator, GradientAveraging) else 1
         return queries, gradients * getattr(self.attack, "nb_draws", draws)
@@ -128,16 +129,19 @@ class Setup:
 
     def with_gradients(self, threat: str) -> list[Attacker]:
         """On a random model a first round averages few gradients, and only the images that stand get them all."""
-        is_random, found = self.traits.is_random and threat == "white_box", self._attackers(threat)
+        is_random = self.traits.is_random and threat == "white_box"
+        found = self._attackers(threat)
         lineup = _lineup(threat, found, is_random)
         if is_random and self.plan.nb_gradients > 2 * _FEW_GRADIENTS:
-            name, attack = lineup[0].name, self._attackers(threat, _FEW_GRADIENTS)[lineup[0].name]
+            name = lineup[0].name
+            attack = self._attackers(threat, _FEW_GRADIENTS)[lineup[0].name]
             return [Attacker(threat, f"{name}, few draws", attack, True), *lineup]
         return lineup
 
     def with_queries(self, threat: str, is_random: bool) -> list[Attacker]:
         """The threat model's own attackers, and those of the weaker ones that were not asked for themselves."""
-        lineup, has_scores = [], self.traits.answers != "labels"
+        lineup = []
+        has_scores = self.traits.answers != "labels"
         for source in ("queries", "surrogate", "labels"):
             is_done_already = source != threat and source in self.plan.threat_models
             if source not in INCLUDED[threat] or is_done_already or (source == "queries" and not has_scores):
@@ -193,7 +197,8 @@ def _lineup(threat: str, attacks: dict[str, EvasionAttack], is_random: bool) -> 
     pointless = set(_POINTLESS[is_random])
     if getattr(attacks.get(_REREADING), "aaa_period", None):
         # Plain Square follows AAA's bent scores away from the boundary.
-        leads, pointless = [_REREADING if name == PLAIN_SQUARE else name for name in leads], {*pointless, PLAIN_SQUARE}
+        leads = [_REREADING if name == PLAIN_SQUARE else name for name in leads]
+        pointless = {*pointless, PLAIN_SQUARE}
     names = [*leads, *(name for name in attacks if name not in leads and name not in pointless)]
     return [Attacker(threat, name, _for_model(attacks[name], is_random), name in leads) for name in names]
 

@@ -18,7 +18,9 @@ from art_vit.evaluation import Goal
 from art_vit.evaluation.gradient_checks import Margin
 from art_vit.randomness import seeded
 
-NB_OBSERVED, _REPEATS, _NB_PROBES = 16, 3, 8
+NB_OBSERVED = 16
+_REPEATS = 3
+_NB_PROBES = 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ class Traits:
 
 
 def observe(estimator: Classifier, x: np.ndarray, labels: np.ndarray) -> Traits:
-    answers, repeats, seconds = Answers(estimator), [], []
+    answers = Answers(estimator)
+    repeats = []
+    seconds = []
     low, high = clip_bounds(estimator, torch.device("cpu"))
     with full_precision():
         for _ in range(_REPEATS):
@@ -106,7 +110,9 @@ def _kind(scores: np.ndarray, nb_classes: int, stated: object) -> Literal["score
 @torch.no_grad()
 def mean_margins(estimator: Classifier, x: np.ndarray, labels: np.ndarray, draws: int, batch_size: int) -> np.ndarray:
     """How far each image is from a wrong answer. Postprocessors are left out where they can be, as they may mislead."""
-    answers, as_logits, found = Answers(estimator), AsLogits(), []
+    answers = Answers(estimator)
+    as_logits = AsLogits()
+    found = []
     scores = as_tensor_classifier(estimator).logits if answers.can_be_watched else answers
     with full_precision():
         for start in range(0, len(x), batch_size):

@@ -27,7 +27,8 @@ STOPS = {
     "dry_run": "This was a dry run.",
 }
 # Of all images. A few that fall to queries alone may be a gradient attack's bad luck, even on a healthy model.
-_MISLED_SHARE, _LEAST_MISLED = 0.03, 3
+_MISLED_SHARE = 0.03
+_LEAST_MISLED = 3
 
 
 @dataclass
@@ -135,8 +136,10 @@ def gathered(setup: Setup, shards: list[FinishedShard], nb_planned: int, require
     images, labels = (
         np.array([v for s in shards for v in getattr(s, name)], np.int64) for name in ("images", "labels")
     )
-    answers, is_final = column("clean_answers", 1), len(images) == nb_planned
-    clean, examples = (answers == labels).mean(0), _examples(shards, setup.estimator)
+    answers = column("clean_answers", 1)
+    is_final = len(images) == nb_planned
+    clean = (answers == labels).mean(0)
+    examples = _examples(shards, setup.estimator)
     constant = [CONSTANT] * _is_constant(answers, labels, setup.traits, has_fallen=bool(examples))
     figures = {}
     for threat in plan.threat_models:

@@ -53,11 +53,16 @@ class Schedule:
         settling: list[Requirement],
         costs: Costs,
     ) -> None:
-        self._setup, self._x, self._labels, self._order = setup, x, labels, order
-        self._journal, self._settling = journal, settling
+        self._setup = setup
+        self._x = x
+        self._labels = labels
+        self._order = order
+        self._journal = journal
+        self._settling = settling
         self.finished: list[FinishedShard] = []
         self.resumed = self.started_afresh = False
-        self._pace, self._allowed = Pace(costs), np.full(2, math.inf)
+        self._pace = Pace(costs)
+        self._allowed = np.full(2, math.inf)
 
     def run(self, workers: Here, spending: Spending, verbose: bool) -> str | None:
         """Return why it stopped before the last image, if it did."""
@@ -68,7 +73,8 @@ class Schedule:
                 # A shard may take an hour, in which the count of images stands still.
                 spending.meter.on_count = partial(_show_passes, bar)
                 while self._nb_finished < len(self._order):
-                    wave, before = self._next_wave(workers.count, spending.left), spending.so_far
+                    wave = self._next_wave(workers.count, spending.left)
+                    before = spending.so_far
                     is_new = not any(shard.steps.was_begun for shard in wave)
                     for shard, records in zip(wave, workers.run(wave), strict=True):
                         images = self._order[shard.start : shard.start + len(shard.x)]
@@ -112,7 +118,8 @@ class Schedule:
 
     def _shard(self, start: int, stop: int) -> Shard:
         indices = self._order[start:stop]
-        x, labels = checked_images(self._setup.estimator, self._x[indices]), self._labels[indices]
+        x = checked_images(self._setup.estimator, self._x[indices])
+        labels = self._labels[indices]
         return Shard(start, x, labels, self._journal.steps(start, x, labels))
 
     def _next_wave(self, count: int, left: np.ndarray) -> list[Shard]:

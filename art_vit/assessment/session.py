@@ -24,14 +24,15 @@ from art_vit.assessment.workers import limit_behind, spending_on, workers_for
 from art_vit.attacks.base import check_limits, check_norm
 from art_vit.attacks.transfer.transfer_attack import Surrogates
 from art_vit.checks import check_choice, check_count, check_number, check_seed, import_extra
+from art_vit.errors import UserError
 from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.views import as_tensor_classifier
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS, without_defences
-from art_vit.evaluation.constraint import GREY_LEVELS, Constraint
 from art_vit.evaluation.requirements import CLEAN, Requirement, parse_requirements
 from art_vit.randomness import derive_seed, seeded
+from art_vit.threats.constraint import GREY_LEVELS, Constraint
 
 _MOST_DRAWS = 1000
 _NOT_ASKED = "It was not among the threat models that were asked for."
@@ -81,17 +82,20 @@ def assess(
     :param dry_run: Only look at the model, and state the cost.
     :param ray: Start Ray on this machine, on loopback only. `ray_address` joins a cluster instead.
     """
-    began, requirements = time.monotonic(), parse_requirements(require)
+    began = time.monotonic()
+    requirements = parse_requirements(require)
     counts = {"max_queries": max_queries, "max_iter": max_iter, "nb_gradients": nb_gradients, "draws": draws}
     counts |= {"batch_size": batch_size}
     _check_arguments(counts, max_images, max_calls, max_minutes, ray or ray_address is not None, workers, seed)
-    norm, seed = check_norm("An assessment", norm, (math.inf, 2.0)), derive_seed(None) if seed is None else seed
-    model, others = _metered(estimator), list(surrogates) if isinstance(surrogates, Sequence) else [surrogates]
+    norm = check_norm("An assessment", norm, (math.inf, 2.0))
+    seed = derive_seed(None) if seed is None else seed
+    model = _metered(estimator)
+    others = list(surrogates) if isinstance(surrogates, Sequence) else [surrogates]
     _check_radius(model, eps, norm)
     x = checked_images(model, x) if isinstance(x, np.ndarray | torch.Tensor | list) else x
     labels = class_indices(y, real_classes(model), len(x))
     if not len(x):
-        raise ValueError("An assessment needs at least one image.")
+        raise UserError("An assessment needs at least one image.")
     means = bool(others), undefended is not None
     asked = _asked_for(threat_models, requirements, *means)
     _refuse_untestable(asked, _obstacles(model, why_only_queries(model), *means))
@@ -113,22 +117,27 @@ def assess(
             costs = Costs.of(setup)
         except Exception as error:
             if limit_behind(error):
-                raise ValueError("The limit of calls is too low even to look at the model. Raise it.") from error
+                raise UserError("The limit of calls is too low even to look at the model. Raise it.") from error
             raise
         cost = costs.statement(len(order), max_calls, max_minutes)
         if verbose:
             print(traits, cost, sep="\n", file=sys.stderr, flush=True)
         journal = Journal(folder, "" if folder is None else key_of(setup))
-        schedule, stopped = Schedule(setup, x, labels, order, journal, requirements if stop_early else [], costs), None
+        schedule = Schedule(setup, x, labels, order, journal, requirements if stop_early else [], costs)
+        stopped = None
         spending.meter.deadline = math.inf if max_minutes is None else began + 60 * max_minutes
         if not dry_run:
             with workers_for(setup, spending, ray or ray_address is not None, ray_address, workers) as pool:
                 stopped = schedule.run(pool, spending, verbose)
     result = gathered(setup, schedule.finished, len(order), requirements)
-    result.stopped, result.cost, result.untested = "dry_run" if dry_run else stopped, cost, untested
-    result.passes, result.seconds = spending.meter.passes, time.monotonic() - began
+    result.stopped = "dry_run" if dry_run else stopped
+    result.cost = cost
+    result.untested = untested
+    result.passes = spending.meter.passes
+    result.seconds = time.monotonic() - began
     result.calls = None if spending.endpoint is None else spending.endpoint.calls - calls_before
-    result.class_names, result.warnings = getattr(model, "class_names", None), cautions(result, setup, schedule)
+    result.class_names = getattr(model, "class_names", None)
+    result.warnings = cautions(result, setup, schedule)
     if stopped in ("calls", "minutes") and not schedule.pays_for_any_image:
         result.warnings.append(_TIGHT_LIMIT)
     return result
@@ -154,7 +163,7 @@ def _check_arguments(
     if on_ray:
         import_extra("ray", "ray")
     elif workers is not None:
-        raise ValueError("`workers` counts Ray's workers. Add --ray or --ray-address.")
+        raise UserError("`workers` counts Ray's workers. Add --ray or --ray-address.")
 
 
 def _metered(estimator: Classifier) -> Classifier:
@@ -172,11 +181,9 @@ def _check_radius(model: Classifier, eps: float, norm: float) -> None:
     check_number("eps", eps, above=True)
     span = Constraint.of(model, eps, norm).span
     if norm == math.inf and eps > span:
-        raise ValueError(
-            f"The pixels span {span:g}, so a radius of {eps:g} allows any image. Did you mean {eps:g}/255?"
-        )
+        raise UserError(f"The pixels span {span:g}, so a radius of {eps:g} allows any image. Did you mean {eps:g}/255?")
     if getattr(model, "quantised", False) and eps < span / GREY_LEVELS * (1 - 1e-5):
-        raise ValueError("The model takes 8-bit images, so a radius below 1/255 allows no change at all.")
+        raise UserError("The model takes 8-bit images, so a radius below 1/255 allows no change at all.")
 
 
 def _obstacles(model: Classifier, why_no_gradients: str, has_surrogates: bool, has_undefended: bool) -> dict[str, str]:
@@ -199,20 +206,20 @@ def _asked_for(
     has_undefended: bool,
 ) -> set[str]:
     if isinstance(named, str) or (named is not None and not named):
-        raise ValueError('`threat_models` must be a list of at least one, such as ["labels"].')
+        raise UserError('`threat_models` must be a list of at least one, such as ["labels"].')
     asked = {*(named or []), *(each.figure for each in requirements if each.figure != CLEAN)}
     for threat in sorted(asked):
         check_choice("threat_models", threat, ALL_THREAT_MODELS)
     if named is not None:
         for threat, is_given in {"surrogate": has_surrogates, "public_weights": has_undefended}.items():
             if is_given and threat not in asked:
-                raise ValueError(f"Only the threat model {threat!r} uses that other model. Add it to `threat_models`.")
+                raise UserError(f"Only the threat model {threat!r} uses that other model. Add it to `threat_models`.")
     return asked
 
 
 def _refuse_untestable(asked: set[str], obstacles: dict[str, str]) -> None:
     for threat in sorted(asked & obstacles.keys()):
-        raise ValueError(f"The threat model {threat!r} cannot be tested. {obstacles[threat]}")
+        raise UserError(f"The threat model {threat!r} cannot be tested. {obstacles[threat]}")
 
 
 def _threat_models(

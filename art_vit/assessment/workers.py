@@ -14,6 +14,7 @@ import torch
 from art_vit.assessment.cascade import Cascade
 from art_vit.assessment.journal import RESULT, Arrays, Steps
 from art_vit.assessment.lineups import Setup
+from art_vit.errors import UserError
 from art_vit.estimators import RemoteClassifier
 from art_vit.estimators.meter import LimitReachedError, Meter
 from art_vit.estimators.remote import CallLimitError
@@ -42,7 +43,8 @@ class Spending:
     @property
     def left(self) -> np.ndarray:
         """Calls and seconds."""
-        calls, endpoint = self.meter.max_passes - self.meter.passes, self.endpoint
+        calls = self.meter.max_passes - self.meter.passes
+        endpoint = self.endpoint
         if endpoint is not None and endpoint.max_calls is not None:
             calls = endpoint.max_calls - endpoint.calls
         return np.maximum(0.0, [calls, self.meter.deadline - time.monotonic()])
@@ -74,7 +76,8 @@ class Here:
     count = 1
 
     def __init__(self, setup: Setup, spending: Spending) -> None:
-        self._setup, self._spending = setup, spending
+        self._setup = setup
+        self._spending = spending
 
     def run(self, shards: list[Shard]) -> Iterator[Arrays]:
         """The shards' records in their order. The first that is not finished raises its error."""
@@ -91,7 +94,8 @@ class _Report(NamedTuple):
 
 def _work(setup: Setup, shard: Shard, max_passes: float, seconds: float, threads: int) -> _Report:
     torch.set_num_threads(threads)
-    meter, error = Meter(max_passes, time.monotonic() + seconds), None
+    meter = Meter(max_passes, time.monotonic() + seconds)
+    error = None
     try:
         with meter.running():
             # Arrays arrive as read-only views of the object store.
@@ -107,14 +111,17 @@ class OnRay(Here):
 
     def __init__(self, setup: Setup, spending: Spending, ray: Any, workers: int | None) -> None:
         super().__init__(setup, spending)
-        self._ray, resources, device = ray, ray.cluster_resources(), Answers(setup.estimator).device
+        self._ray = ray
+        resources = ray.cluster_resources()
+        device = Answers(setup.estimator).device
         if device.type == "cuda" and device.index:
-            raise ValueError("Ray gives each worker one GPU, as cuda:0. Choose the GPUs with CUDA_VISIBLE_DEVICES.")
-        self._on_gpu, cpus = device.type == "cuda", int(resources.get("CPU", 1))
+            raise UserError("Ray gives each worker one GPU, as cuda:0. Choose the GPUs with CUDA_VISIBLE_DEVICES.")
+        self._on_gpu = device.type == "cuda"
+        cpus = int(resources.get("CPU", 1))
         most = int(resources.get("GPU", 0)) if self._on_gpu else cpus
         self.count = workers or (most if self._on_gpu else sum(node["Alive"] for node in ray.nodes()))
         if not 0 < self.count <= most:
-            raise ValueError(
+            raise UserError(
                 f"You asked for {counted(self.count, 'worker')}, but Ray has "
                 f"{counted(most, 'GPU' if self._on_gpu else 'CPU')}. Ask for fewer, or give Ray more."
             )
@@ -134,13 +141,16 @@ class OnRay(Here):
             yield result
 
     def _wave(self, shards: list[Shard]) -> list[Exception | None]:
-        ray, endpoint, (calls, seconds) = self._ray, self._spending.endpoint, self._spending.left
+        ray = self._ray
+        endpoint = self._spending.endpoint
+        (calls, seconds) = self._spending.left
         part = int(min(calls, sys.maxsize) // len(shards))
         if not part:
             raise LimitReachedError("calls")
         # Nobody knows what a worker that died has spent, so under a limit it is not started again.
         task = ray.remote(num_gpus=int(self._on_gpu), max_retries=2 * math.isinf(calls), scheduling_strategy="SPREAD")
-        work, started = task(_work), []
+        work = task(_work)
+        started = []
         for shard in shards:
             setup = replace(self._setup, **({"estimator": endpoint.share(part, len(shards))} if endpoint else {}))
             limits = math.inf if endpoint else part, seconds, self._threads

@@ -2,7 +2,6 @@
 
 # ruff: noqa: F401
 
-from art_vit import moved_modules
 from art_vit.attacks.adapters.auto_attack import AutoAttack
 from art_vit.attacks.adapters.fmn import FMN
 from art_vit.attacks.adapters.presets import white_box
@@ -30,7 +29,3 @@ from art_vit.attacks.transfer.mef import MEF
 from art_vit.attacks.transfer.substitute import SubstituteAttack
 
 __all__ = [name for name, value in globals().items() if callable(value) and not name.startswith("_")]
-
-
-def __getattr__(name: str) -> object:
-    return moved_modules.moved_attribute(__name__, name)

@@ -10,10 +10,11 @@ from art.attacks import EvasionAttack
 from art.estimators.estimator import BaseEstimator
 from numpy.typing import ArrayLike
 
-from art_vit.attacks.geometry import norm_order
+from art_vit.errors import UserError
 from art_vit.estimators.inputs import REJECTED, class_indices, real_classes
 from art_vit.estimators.views import Answers
 from art_vit.randomness import derive_seed
+from art_vit.threats.geometry import norm_order
 
 Setting = TypeVar("Setting")
 
@@ -51,18 +52,18 @@ def check_limits(settings: Mapping[str, object]) -> None:
     """Refuse a count of queries, steps or samples that no run could finish."""
     for name, value in settings.items():
         if name != "seed" and isinstance(value, Integral) and int(value) > LARGEST_COUNT:
-            raise ValueError(f"`{name}` must be at most {LARGEST_COUNT:,}.")
+            raise UserError(f"`{name}` must be at most {LARGEST_COUNT:,}.")
 
 
 def check_norm(attack_name: str, norm: object, norms: tuple[float, ...]) -> float:
     """Any spelling of one of `norms`, as a number."""
     if not norms:
-        raise ValueError(f"{attack_name} works in no L1, L2 or L∞ radius, so it takes no `norm`.")
+        raise UserError(f"{attack_name} works in no L1, L2 or L∞ radius, so it takes no `norm`.")
     order = norm_order(norm)
     if order not in norms:
         names = " or ".join('"inf"' if each == math.inf else f"{each:g}" for each in norms)
         asked = "L∞" if order == math.inf else f"L{order:g}"
-        raise ValueError(f"{attack_name} has no {asked} version: `norm` must be {names}.")
+        raise UserError(f"{attack_name} has no {asked} version: `norm` must be {names}.")
     return order
 
 
@@ -79,16 +80,16 @@ def checked_mask(mask: ArrayLike, x: np.ndarray) -> np.ndarray:
     """ART's `mask`, which is 0 where a pixel must stay, as booleans of the shape of `x`."""
     mask = np.asarray(mask)
     if mask.dtype.kind not in "biuf" or not (mask >= 0).all():
-        raise ValueError("`mask` must be 0 where a pixel must stay, and above 0 where it may change.")
+        raise UserError("`mask` must be 0 where a pixel must stay, and above 0 where it may change.")
     try:
         return np.broadcast_to(mask != 0, x.shape)
     except ValueError:
-        raise ValueError(f"`mask` has shape {mask.shape}, which does not fit images of {x.shape}.") from None
+        raise UserError(f"`mask` has shape {mask.shape}, which does not fit images of {x.shape}.") from None
 
 
 def given_labels(attack: EvasionAttack, y: Any, nb_images: int) -> np.ndarray | None:
     if y is None and attack.targeted:
-        raise ValueError("A targeted attack needs the target classes as `y`.")
+        raise UserError("A targeted attack needs the target classes as `y`.")
     return None if y is None else class_indices(y, real_classes(attack.estimator), nb_images)
 
 
@@ -97,7 +98,7 @@ def given_or_predicted_labels(attack: EvasionAttack, x: np.ndarray, y: Any) -> n
     if labels is None:
         labels = Answers(attack.estimator).labels(x, attack.batch_size)
         if (labels == REJECTED).any():
-            raise ValueError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
+            raise UserError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
     return labels
 
 
@@ -110,4 +111,4 @@ def attack_seed(attack: EvasionAttack) -> int:
 def refuse_unknown(attack: EvasionAttack, options: dict[str, Any], known: tuple[str, ...] = ()) -> None:
     unknown = [name for name, value in options.items() if name not in known and value is not None]
     if unknown:
-        raise ValueError(f"{type(attack).__name__}.generate does not take `{unknown[0]}`.")
+        raise UserError(f"{type(attack).__name__}.generate does not take `{unknown[0]}`.")

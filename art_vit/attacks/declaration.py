@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from art_vit.checks import check_choice
+from art_vit.errors import UserError
 
 Access = Literal["gradients", "scores", "labels", "surrogate"]
 AttackClass = TypeVar("AttackClass", bound=type)
@@ -56,7 +57,7 @@ class Declaration:
 
     def __post_init__(self) -> None:
         if isinstance(self.needs, str) or not self.needs:
-            raise ValueError(f'`needs` must be a tuple such as ("scores",), not {self.needs!r}.')
+            raise UserError(f'`needs` must be a tuple such as ("scores",), not {self.needs!r}.')
         for access in self.needs:
             check_choice("needs", access, get_args(Access))
 

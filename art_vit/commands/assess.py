@@ -14,6 +14,7 @@ from art_vit.commands.model_options import ModelOptions
 from art_vit.commands.run import INTERRUPTED, NOT_MET, SOME_CELLS_FAILED
 from art_vit.data import Dataset
 from art_vit.data.streams import ImageStream
+from art_vit.errors import UserError
 from art_vit.estimators import Ensemble, RemoteClassifier, VisionClassifier
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.remote import RemoteError
@@ -39,10 +40,8 @@ def run_assess(
 ) -> int:
     """Return the exit status. `settings` are those of `assess`, and `given` is for `again`."""
     settings |= {"eps": parse_number(settings["eps"]), "require": parse_requirements(settings["require"])}
-    out, kept = (
-        settings["out"],
-        (f"Finished work is kept in {settings['out']}. The next run with this folder does the rest."),
-    )
+    out = settings["out"]
+    kept = f"Finished work is kept in {settings['out']}. The next run with this folder does the rest."
     others = [options.local(name) for name in surrogates]
     try:
         model, images = options.opened(data, settings["max_calls"], others)
@@ -79,7 +78,7 @@ def run_assess(
 def _check_class_order(model: Any, surrogates: list[VisionClassifier | Ensemble]) -> None:
     own = model.class_names or []
     if any((names := each.class_names or []) != own and sorted(names) == sorted(own) for each in surrogates):
-        raise ValueError(
+        raise UserError(
             "A surrogate has the model's classes in another order, so its attacks would aim at the wrong classes. Give "
             "one whose classes are in the same order."
         )
@@ -88,7 +87,7 @@ def _check_class_order(model: Any, surrogates: list[VisionClassifier | Ensemble]
 def _labelled(model: Any, images: Dataset, settings: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """Unlabelled images, with the model's own answers as their labels."""
     if any(each.figure == CLEAN for each in settings["require"]):
-        raise ValueError(
+        raise UserError(
             "The images have no labels, so clean accuracy cannot be measured. Label them, or remove the requirement on "
             "`clean`."
         )
@@ -98,5 +97,5 @@ def _labelled(model: Any, images: Dataset, settings: dict[str, Any]) -> tuple[np
     with seeded(settings["seed"], "labels"):
         y = commonest(labeller.drawn_labels(x, _LABELLING_DRAWS, settings["batch_size"]))
     if not ((y >= 0) & (y < real_classes(model))).all():
-        raise ValueError("The images have no labels, and the model gives some of them none of its classes. Label them.")
+        raise UserError("The images have no labels, and the model gives some of them none of its classes. Label them.")
     return x, y

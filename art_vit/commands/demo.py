@@ -9,6 +9,7 @@ from art_vit.assessment import Assessment, assess
 from art_vit.commands.demo_ensemble import attack_the_ensemble
 from art_vit.commands.demo_scenes import VIT, Scene, digit_scene, photograph_scene
 from art_vit.defences import PatchPermutation
+from art_vit.errors import UserError
 from art_vit.reports.assessment_page import verdict_of
 from art_vit.reports.html import write_page
 from art_vit.reports.next_steps import Commands
@@ -32,7 +33,7 @@ def run_demo(
     device: str | None,
 ) -> None:
     if out.is_dir():
-        raise ValueError(f"{out} is a folder. Give --out the name of an HTML file.")
+        raise UserError(f"{out} is a folder. Give --out the name of an HTML file.")
     out.parent.mkdir(parents=True, exist_ok=True)
     scene = (
         digit_scene(images or 64, precision, device)
@@ -44,7 +45,8 @@ def run_demo(
     if queries is not None:
         scene.effort = scene.effort._replace(max_queries=queries)
     results = _assessments(scene)
-    verdict, ensemble = _verdict(scene, results, data), attack_the_ensemble(scene)
+    verdict = _verdict(scene, results, data)
+    ensemble = attack_the_ensemble(scene)
     caution = _caution(scene.effort.max_queries)
     write_page(
         out,

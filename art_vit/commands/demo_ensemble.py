@@ -13,7 +13,8 @@ from art_vit.evaluation import ensemble_outcome
 from art_vit.reports.html import attention_uri, image_uri, perturbation_uri
 from art_vit.studies.planning import radius_label
 
-_IMAGES_SHOWN, _BATCH_SIZE = 4, 32
+_IMAGES_SHOWN = 4
+_BATCH_SIZE = 32
 _COLUMNS = {
     "member 0": "Fools the ViT",
     "member 1": "Fools the ResNet",
@@ -45,8 +46,13 @@ def attack_the_ensemble(scene: Scene) -> EnsembleShow:
             return EnsembleShow(
                 "There is no image that both models get right, so the ensemble was not attacked.", [], []
             )
-    ensemble, eps, x, y = Ensemble([scene.vit, scene.cnn], seed=0), scene.ensemble_eps, scene.x[rows], scene.y[rows]
-    table, attacked, steps = [["Attack", *_COLUMNS.values()]], {}, scene.ensemble_steps
+    ensemble = Ensemble([scene.vit, scene.cnn], seed=0)
+    eps = scene.ensemble_eps
+    x = scene.x[rows]
+    y = scene.y[rows]
+    table = [["Attack", *_COLUMNS.values()]]
+    attacked = {}
+    steps = scene.ensemble_steps
     for attack in SAGA(ensemble, eps, steps, weights=[0.9, 0.1]), BalancedSAGA(ensemble, eps, steps):
         name = type(attack).__name__
         attacked[name] = attack.generate(x, y)
@@ -66,7 +72,9 @@ def attack_the_ensemble(scene: Scene) -> EnsembleShow:
 
 
 def _example(scene: Scene, row: int, attacked: dict[str, np.ndarray]) -> dict[str, Any]:
-    clean, label, balanced = scene.x[row], scene.y[row], attacked["BalancedSAGA"]
+    clean = scene.x[row]
+    label = scene.y[row]
+    balanced = attacked["BalancedSAGA"]
     class_names = [name.split(",")[0] for name in scene.vit.class_names or []]
 
     def picture(title: str, uri: str, answered: np.ndarray | None = None) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from art_vit.models import load_pretrained
 from art_vit.randomness import seeded
 from art_vit.training import finetune
 
-VIT, CNN = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "timm/resnet18.a1_in1k"
+VIT = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+CNN = "timm/resnet18.a1_in1k"
 # Each shows a scene of its own, so the other half of the motorcycle's stereo pair is left out. Everyday subjects lead.
 _PHOTOGRAPHS = [
     ("scikit-image", "coffee.png motorcycle_left.png rocket.jpg camera.png astronaut.png chelsea.png"),
@@ -62,7 +63,9 @@ def photograph_scene(data: str | None, count: int, precision: str, device: str |
     vit, cnn = (VisionClassifier.from_pretrained(name, precision=precision, device=device) for name in (VIT, CNN))
     if data is None:
         x = np.array([prepare_image(Image.open(path), vit.input_shape) for path in paths])
-        y, names, source = None, [path.name for path in paths], "that come with the installed libraries"
+        y = None
+        names = [path.name for path in paths]
+        source = "that come with the installed libraries"
         warnings = [
             "The photographs are no random sample, and many show nothing that ImageNet has a class for. The model is "
             "unsure of those, so an attack or a defence changes its answer easily. Give your own with --data."
@@ -70,8 +73,11 @@ def photograph_scene(data: str | None, count: int, precision: str, device: str |
     else:
         own = open_dataset(data, class_names=vit.class_names, nb_classes=vit.nb_classes)
         chosen = np.random.default_rng(0).permutation(len(own))[:count]
-        x, y = ImageStream(own, vit)[chosen], None if own.labels is None else own.labels[chosen]
-        names, source, warnings = [own.names[index] for index in chosen], f"chosen at random from {data}", []
+        x = ImageStream(own, vit)[chosen]
+        y = None if own.labels is None else own.labels[chosen]
+        names = [own.names[index] for index in chosen]
+        source = f"chosen at random from {data}"
+        warnings = []
     description = f"ViT-tiny, pretrained on ImageNet, is assessed on {len(x)} photographs {source}."
     if y is None:
         y = Answers(vit).labels(x, 32)
@@ -82,7 +88,8 @@ def photograph_scene(data: str | None, count: int, precision: str, device: str |
 
 def digit_scene(count: int, precision: str, device: str | None) -> Scene:
     digits = import_extra("sklearn.datasets", "demo").load_digits()
-    x, y = (digits.images[:, None] / 16).astype(np.float32), digits.target
+    x = (digits.images[:, None] / 16).astype(np.float32)
+    y = digits.target
     training, held_out = np.split(np.arange(len(x)), [_NB_TRAINING_DIGITS])
     shapes: dict[str, dict[str, Any]] = {
         "vit_tiny_patch16_224": {"img_size": 8, "patch_size": 2, "embed_dim": 48, "depth": 2, "num_heads": 3},
@@ -92,7 +99,8 @@ def digit_scene(count: int, precision: str, device: str | None) -> Scene:
     for name, arguments in shapes.items():
         with seeded(0, name):
             loaded = load_pretrained(name, pretrained=False, num_classes=10, in_chans=1, **arguments)
-        loaded.input_shape, loaded.class_names = (1, 8, 8), list("0123456789")
+        loaded.input_shape = (1, 8, 8)
+        loaded.class_names = list("0123456789")
         models.append(VisionClassifier.from_pretrained(loaded, precision=precision, device=device))
         finetune(models[-1], x[training], y[training], nb_epochs=15 if "vit" in name else 5, learning_rate=3e-3)
     chosen = np.random.default_rng(0).permutation(held_out)[:count]

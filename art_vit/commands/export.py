@@ -7,6 +7,7 @@ import numpy as np
 
 from art_vit.data import open_dataset, select_balanced
 from art_vit.data.streams import ImageStream
+from art_vit.errors import UserError
 from art_vit.estimators import Ensemble, VisionClassifier, export_model, load_classifier
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.serving.exporting import check_target
@@ -29,13 +30,14 @@ def run_export(
 ) -> None:
     check_target(out)
     if data is None and (images, split, labels) != (None, None, None):
-        raise ValueError("--images, --split and --labels only apply to --data. Give --data too, or leave them out.")
+        raise UserError("--images, --split and --labels only apply to --data. Give --data too, or leave them out.")
     if defences and defence_classes:
-        raise ValueError("--defence replaces the folder's defences, so --defence-class would do nothing.")
+        raise UserError("--defence replaces the folder's defences, so --defence-class would do nothing.")
     classifier = _opened(model, defences, [plug_ins.load(reference) for reference in defence_classes])
     x, y = (None, None) if data is None else _images(classifier, data, images or _DEFAULT_IMAGES, split, labels)
     check = export_model(classifier, out, x, y)
-    shape, bounds = ", ".join(map(str, classifier.input_shape)), classifier.clip_values
+    shape = ", ".join(map(str, classifier.input_shape))
+    bounds = classifier.clip_values
     pixels = "" if bounds is None else f" from {np.min(bounds[0]):g} to {np.max(bounds[1]):g}"
     print(f"Wrote {out}. It takes float32 pixels (N, {shape}){pixels}, and holds {_contents(classifier)}.")
     print(check)
@@ -50,9 +52,9 @@ def _opened(model: str, defences: list[str], classes: list[type]) -> VisionClass
     if not parts:
         return plain
     if isinstance(plain, Ensemble):
-        raise ValueError(f"{model} is an ensemble, whose members have their own defences. Leave out --defence.")
+        raise UserError(f"{model} is an ensemble, whose members have their own defences. Leave out --defence.")
     if not np.array_equal(plain.clip_values, (0, 1)):
-        raise ValueError(f"--defence is for pixels in 0…1, and {model} takes others. Use `export_model` in Python.")
+        raise UserError(f"--defence is for pixels in 0…1, and {model} takes others. Use `export_model` in Python.")
     return plain.with_defences([make_defence(name, strength, min(plain.input_shape[1:])) for name, strength in parts])
 
 
@@ -60,7 +62,7 @@ def _images(
     classifier: VisionClassifier | Ensemble, source: str, count: int, split: str | None, labels: str | None
 ) -> tuple[np.ndarray, np.ndarray | None]:
     if classifier.clip_values is None or not np.isfinite(classifier.clip_values).all():
-        raise ValueError("The model was saved without `clip_values`, so --data cannot be scaled for it.")
+        raise UserError("The model was saved without `clip_values`, so --data cannot be scaled for it.")
     classes: dict[str, Any] = {"class_names": classifier.class_names, "nb_classes": real_classes(classifier)}
     data = open_dataset(source, split=split, labels=labels, **classes)
     chosen = select_balanced(np.zeros(len(data), np.int64) if data.labels is None else data.labels, count, 0)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from art_vit.attacks.geometry import norm_order
 from art_vit.commands.model_options import model_argument
 from art_vit.data import DataError, Dataset, open_dataset
 from art_vit.data.streams import ImageStream
+from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.saving import estimator_settings
 from art_vit.estimators.stored_defences import restored_defence
@@ -17,6 +17,7 @@ from art_vit.models import load_pretrained
 from art_vit.plurals import counted
 from art_vit.randomness import seeded
 from art_vit.studies.names import make_defence, parse_number, split_defences
+from art_vit.threats.geometry import norm_order
 from art_vit.training import Hardening, finetune
 from art_vit.training.batches import limited
 from art_vit.training.checkpoints import Weights, copied_weights, with_weights
@@ -48,15 +49,16 @@ def run_finetune(
     learning_rate: float | None = None,
     **training: Any,
 ) -> None:
-    checkpoint, radius = out / "checkpoint.pt", None if eps is None else parse_number(eps)
+    checkpoint = out / "checkpoint.pt"
+    radius = None if eps is None else parse_number(eps)
     if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()) and not checkpoint.exists():
-        raise ValueError(f"{out} is not empty and holds no checkpoint to resume. Choose another folder.")
+        raise UserError(f"{out} is not empty and holds no checkpoint to resume. Choose another folder.")
     if test_labels is not None and test_data is None:
-        raise ValueError("--test-labels only applies to --test-data. Give --test-data too, or leave it out.")
+        raise UserError("--test-labels only applies to --test-data. Give --test-data too, or leave it out.")
     with seeded(seed, "initial weights"):
         loaded = load_pretrained(model, pretrained=not from_scratch, **dict(map(model_argument, model_args)))
         if loaded.estimator is not None and not loaded.estimator.takes_plain_images:
-            raise ValueError(f"{model} was saved for pixels that are not in 0…1. Fine-tune it in Python.")
+            raise UserError(f"{model} was saved for pixels that are not in 0…1. Fine-tune it in Python.")
         needs_head = new_head or from_scratch or not loaded.nb_classes
         if needs_head:
             train = open_dataset(data, split=split, labels=labels)
@@ -70,7 +72,7 @@ def run_finetune(
         other_way = "" if needs_head else " With --eps, a model can be hardened without labels."
         raise DataError(f"{data} has no labels. Sort the images into class folders, or add a labels.csv.{other_way}")
     if needs_head and training.get("method") == "fare":
-        raise ValueError("FARE does not train the head, so a new one would stay random. Choose another --method.")
+        raise UserError("FARE does not train the head, so a new one would stay random. Choose another --method.")
     test = None
     if test_data is not None:
         test_labels = test_labels or (labels if test_data == data else None)
@@ -83,7 +85,7 @@ def run_finetune(
     if stored and not defences:
         chosen = [restored_defence(defence) for defence in stored]
     if save_defences and not chosen:
-        raise ValueError("There is no defence to save. Give --defence, or leave out --save-defences.")
+        raise UserError("There is no defence to save. Give --defence, or leave out --save-defences.")
     classifier = VisionClassifier.from_pretrained(
         loaded, defences=chosen, seed=seed, precision=precision, device=device
     )

@@ -9,11 +9,11 @@ from art_vit.attacks.declaration import ATTACKS
 from art_vit.defences import ModelDefence
 from art_vit.defences.building import declared_range, strength_argument
 from art_vit.defences.foreign import STOCK_RANGES
-from art_vit.evaluation.constraint import norm_text
 from art_vit.studies import plug_ins
 from art_vit.studies.attack_names import LIBRARIES, attack_reference, named_attack, plugged_in, stock_classes
 from art_vit.studies.names import DEFENCES, defence_kind
 from art_vit.studies.protocols import PROTOCOLS
+from art_vit.threats.constraint import norm_text
 
 Row = Sequence[str]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from art_vit.data import Dataset, open_dataset
 from art_vit.defences.foreign import with_gradient
+from art_vit.errors import UserError
 from art_vit.estimators import Ensemble, OnnxClassifier, VisionClassifier, load_classifier
 from art_vit.estimators.inputs import real_classes
 from art_vit.studies.deployed import is_onnx, is_url, open_endpoint, open_onnx_file, shown
@@ -66,7 +67,7 @@ class ModelOptions:
     def local(self, source: str, **options: Any) -> VisionClassifier | Ensemble:
         """With the defences that its folder holds."""
         if is_url(source) or Path(source).is_file():
-            raise ValueError(
+            raise UserError(
                 f"{shown(source)} is not a model name or a model folder. Give a name, or a folder that "
                 "`save_pretrained` wrote."
             )
@@ -80,7 +81,7 @@ class ModelOptions:
         if not parts:
             return model
         if isinstance(model, Ensemble):
-            raise ValueError("--defence does not apply to an ensemble. Save it with its members' defences.")
+            raise UserError("--defence does not apply to an ensemble. Save it with its members' defences.")
         side = sorted(model.input_shape)[1]
         added = [with_gradient(make_defence(*part, side), model.input_shape, model.device) for part in parts]
         return model.with_defences([*model.defences, *added])
@@ -90,14 +91,14 @@ class ModelOptions:
         if self.size is None:
             return None
         if (found := _SIZE.fullmatch(self.size.strip().lower())) is None:
-            raise ValueError(f"Write --size as 224, as 240x320 (height first) or as 1x28x28, not as {self.size!r:.40}.")
+            raise UserError(f"Write --size as 224, as 240x320 (height first) or as 1x28x28, not as {self.size!r:.40}.")
         return int(found[1] or 3), int(found[2]), int(found[3] or found[2])
 
 
 def model_argument(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise ValueError(f"Write --model-arg as NAME=VALUE, such as img_size=32, not {text!r}.")
+        raise UserError(f"Write --model-arg as NAME=VALUE, such as img_size=32, not {text!r}.")
     try:
         return name, json.loads(value.lower() if value in ("True", "False") else value)
     except json.JSONDecodeError:
@@ -107,4 +108,4 @@ def model_argument(text: str) -> tuple[str, Any]:
 def _refuse(kind: str, **options: object) -> None:
     for name, value in options.items():
         if value:
-            raise ValueError(f"--{name.replace('_', '-')} does not apply to {kind}.")
+            raise UserError(f"--{name.replace('_', '-')} does not apply to {kind}.")

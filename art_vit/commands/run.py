@@ -43,7 +43,8 @@ def described_study(
 
 def run_and_report(study: Study, out: Path, *, only_estimate: bool, given: Mapping[str, Any], **where: Any) -> int:
     """Return the exit status. `given` is for `again`."""
-    log, handler = logging.getLogger("art_vit"), logging.StreamHandler()
+    log = logging.getLogger("art_vit")
+    handler = logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     try:

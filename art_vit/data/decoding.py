@@ -24,7 +24,8 @@ _pillow_limit_lock = threading.Lock()
 def _pillow_limit_raised() -> Iterator[None]:
     # Pillow's limit is a global that refuses a 200-megapixel photograph. The user's setting is put back.
     with _pillow_limit_lock:
-        previous, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+        previous = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = MAX_PIXELS
         try:
             yield
         finally:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from art_vit.errors import UserError
+
 from .spelling import writable
 
 
-class DataError(ValueError):
+class DataError(UserError):
     """Data that cannot be used. The message names the place, the cause and the cure."""
 
     def __init__(self, *args: object) -> None:

@@ -95,7 +95,8 @@ def _rows(table: LabelTable, around: Surroundings, request: Request, vouched: bo
 
 
 def _open_table(table: LabelTable, around: Surroundings, request: Request, vouched: bool = False) -> Dataset | None:
-    rows, folder = _rows(table, around, request, vouched), around.folder
+    rows = _rows(table, around, request, vouched)
+    folder = around.folder
     if not rows:
         return None
     if len(rows) < len(folder.images) and not (table.has_splits or around.split_of(table.path)):
@@ -168,7 +169,8 @@ def _restates_folders(pairs: set[tuple[str, str]], around: Surroundings, request
 def _label_by_sidecars(around: Surroundings, images: list[str], request: Request) -> Labelling:
     """Each image has a text file, whose lines hold a class and perhaps the numbers of a box."""
     cure = f"List the images with one class each in a labels.csv. {OR_NONE}"
-    texts, files = [], []
+    texts = []
+    files = []
     for image in images:
         found = around.sidecars.get(image, [])
         if len(found) != 1 or found[0].suffix.lower() not in (".txt", ".cls"):

@@ -148,7 +148,8 @@ def _resize_and_crop(
         raise DataError(
             f"The image of {image.width} x {image.height} would pass {MAX_PIXELS:,} pixels when resized. Crop it first."
         )
-    left, top = _centred(new_width, width), _centred(new_height, height)
+    left = _centred(new_width, width)
+    top = _centred(new_height, height)
     return image.resize((new_width, new_height), resampling).crop((left, top, left + width, top + height))
 
 

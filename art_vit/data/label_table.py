@@ -60,7 +60,8 @@ class LabelTable:
             records = [record for record, split in zip(records, splits, strict=True) if split == chosen]
         rows: dict[Path, Row] = {}
         for record, label in zip(records, self._labels(records, request, vouched), strict=True):
-            file, place = self._cell(record, self._file_column, "file"), f"{self.path}, {record.place}"
+            file = self._cell(record, self._file_column, "file")
+            place = f"{self.path}, {record.place}"
             image = index.find(file, self.path.parent, place)
             if first := rows.get(image):
                 cause = "Several labels for one image are not supported. " if first.label != label else ""
@@ -92,7 +93,8 @@ class LabelTable:
         return [self._cell(record, column, "label") for record in records]
 
     def _label_column(self, wanted: str | None, vouched: bool) -> int:
-        table, headings = self._table, list(self._others.values())
+        table = self._table
+        headings = list(self._others.values())
         if wanted is None and not usual_label_heading(headings):
             unnamed = bare(table.headings[self._file_column]) not in FILE_HEADINGS
             filled = self._filled

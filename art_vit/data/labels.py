@@ -195,7 +195,8 @@ def several_labels(place: str, labels: object) -> DataError:
 
 def from_one_hot(rows: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:
     """The position of the 1 in each row."""
-    ones, zeros = (rows == 1).sum(axis=1), (rows == 0).sum(axis=1)
+    ones = (rows == 1).sum(axis=1)
+    zeros = (rows == 0).sum(axis=1)
     one_hot = (ones == 1) & (zeros == rows.shape[1] - 1)
     if not one_hot.all():
         row = int(one_hot.argmin())

@@ -56,7 +56,8 @@ def plainly_splits(folder: Folder, model: ModelClasses) -> bool:
 
 def holds_splits(folder: Folder, request: Request) -> bool:
     """Whether the folders in `folder` are splits, not classes. Raises where both readings are as likely."""
-    names, model = list(folder.folders), request.model
+    names = list(folder.folders)
+    model = request.model
     if len(names) < 2 or model.knows(names):
         return False
     asked = entry_named(names, request.split)
@@ -72,7 +73,8 @@ def holds_splits(folder: Folder, request: Request) -> bool:
 
 def _settle(folder: Folder, below: dict[str, list[str]], request: Request) -> bool:
     """Whether to read a tree as splits, where its shape allows both."""
-    count, inner = request.model.count, sorted({name for each in below.values() for name in each})
+    count = request.model.count
+    inner = sorted({name for each in below.values() for name in each})
     if len(below) != len(inner) and count in (len(below), len(inner)):
         return count == len(inner)
     if count and all(name.isdecimal() and int(name) < count for name in below):

@@ -70,7 +70,8 @@ class NpzImages(Dataset):
         return choose_labels(fitting, None, self._path)
 
     def _check_layout(self) -> None:
-        shape, place = self._shape, f"{self._path}, array {self._key!r}"
+        shape = self._shape
+        place = f"{self._path}, array {self._key!r}"
         if self._dtype.kind not in "uif":
             raise DataError(f"{place}: has type {self._dtype}. Stack the images into one uint8 or float array.")
         if 0 in shape:

@@ -45,7 +45,8 @@ class ParquetImages(Dataset):
             schema = file.schema_arrow
         self._image_column = _find_image_column(paths[0], schema)
         label_column = _find_label_column(paths[0], schema, request.labels)
-        labels, size = [], 0
+        labels = []
+        size = 0
         for path in paths:
             with _opened(path) as file:
                 if not file.schema_arrow.equals(schema):

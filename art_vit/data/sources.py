@@ -86,7 +86,8 @@ def _open_file(path: Path, request: Request) -> Dataset:
 
 def _open_folder(root: Folder, request: Request) -> Dataset:
     """Go down through wrappers and splits to the folder that holds the classes or the images."""
-    trail, split_folder = [root], None
+    trail = [root]
+    split_folder = None
     while True:
         folder = trail[-1]
         table = next((folder.path / file for file in folder.files if file.lower() == "labels.csv"), None)

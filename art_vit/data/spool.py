@@ -26,7 +26,8 @@ class Spool:
             if self._owner != os.getpid():  # a forked worker must not share its parent's file position
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the spool
                 weakref.finalize(self, self._file.close)
-                self._owner, self._offsets = os.getpid(), {}
+                self._owner = os.getpid()
+                self._offsets = {}
             if part not in self._offsets:
                 self._offsets[part] = self._append(read_part())
             start, end = self._offsets[part][row : row + 2]

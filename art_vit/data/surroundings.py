@@ -25,7 +25,9 @@ class Surroundings:
     """`trail` leads from the folder that the user named to the one that holds the classes or the images."""
 
     def __init__(self, trail: list[Folder], split_folder: Folder | None) -> None:
-        self.root, self.folder, self.split_folder = trail[0], trail[-1], split_folder
+        self.root = trail[0]
+        self.folder = trail[-1]
+        self.split_folder = split_folder
         self.index, self.root_index = ImageIndex(self.folder), ImageIndex(self.root)
         self._trail = trail
 

@@ -150,7 +150,8 @@ def _has_file_heading(cells: list[str]) -> bool:
 
 
 def _read_records(path: Path, lines: list[str], layout: _Layout) -> Iterator[Record]:
-    width, header = len(layout.headings), [bare(heading) for heading in layout.headings]
+    width = len(layout.headings)
+    header = [bare(heading) for heading in layout.headings]
     for line, cells in _read_cells(path, lines, layout):
         repeats_header = layout.has_header and [bare(cell) for cell in cells] == header  # as in joined tables
         if not any(cells) or repeats_header:

@@ -8,6 +8,7 @@ from scipy.special import logsumexp
 
 from art_vit.checks import check_number
 from art_vit.defences.base import DeclaredDefence, describe
+from art_vit.errors import UserError
 
 
 def mirror_margin(margin: Any, period: float) -> Any:
@@ -35,7 +36,7 @@ class AAA(DeclaredDefence, Postprocessor):
 
     def __call__(self, preds: np.ndarray) -> np.ndarray:
         if preds.shape[1] > 2 and len(preds) and (preds >= 0).all() and np.allclose(preds.sum(1), 1, atol=1e-4):
-            raise ValueError("AAA works on logits, but the model returns probabilities. Remove its final softmax.")
+            raise UserError("AAA works on logits, but the model returns probabilities. Remove its final softmax.")
         order = np.argsort(-preds, axis=1, kind="stable")
         ranked = np.take_along_axis(preds, order, axis=1).astype(np.float64)
         top = ranked[:, :1].copy()
@@ -43,7 +44,8 @@ class AAA(DeclaredDefence, Postprocessor):
         wanted_odds = np.exp(logsumexp(ranked[:, 1:] / self.temperature, axis=1, keepdims=True))
         ranked[:, 1] = -np.maximum(mirror_margin(-ranked[:, 1], self.period), 1e-4)
         if preds.shape[1] > 2:
-            second, rest = ranked[:, 1:2], ranked[:, 2:]
+            second = ranked[:, 1:2]
+            rest = ranked[:, 2:]
             missing_odds = np.maximum(wanted_odds - np.exp(second), 1e-3 * np.exp(second) + 1e-300)
             shift = np.log(missing_odds) - logsumexp(rest, axis=1, keepdims=True)
             rest += np.minimum(shift, second - rest[:, :1] - 1e-4)

@@ -11,6 +11,7 @@ from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyT
 from torch import Tensor
 
 from art_vit.defences.strength import StrengthRange
+from art_vit.errors import UserError
 from art_vit.models.backbone import Backbone
 from art_vit.randomness import RandomStream
 
@@ -72,7 +73,7 @@ class InputDefence(DeclaredDefence, PreprocessorPyTorch):
 
     def forward(self, x: Tensor, y: Any = None) -> tuple[Tensor, Any]:
         if x.dim() != 4:
-            raise ValueError(f"{type(self).__name__} takes a batch of images with 4 axes, not shape {tuple(x.shape)}.")
+            raise UserError(f"{type(self).__name__} takes a batch of images with 4 axes, not shape {tuple(x.shape)}.")
         channels_first = x.shape[1] <= x.shape[3] if self.channels_first is None else self.channels_first
         generator = self._stream.generator(x.device)
         if channels_first:
@@ -105,6 +106,6 @@ def partial_permutation(shape: tuple[int, ...], rate: float, generator: torch.Ge
     """
     B, P = shape
     if P < 2:
-        raise ValueError("Patches cannot be permuted where an image has only one. Use a smaller patch size.")
+        raise UserError("Patches cannot be permuted where an image has only one. Use a smaller patch size.")
     chosen = uniform(shape, generator).topk(max(2, round(rate * P)), dim=1).indices
     return torch.arange(P, device=chosen.device).repeat(B, 1).scatter_(1, chosen, chosen.roll(1, dims=1))

@@ -7,6 +7,7 @@ from typing import Any
 from art_vit.defences.base import InputDefence
 from art_vit.defences.foreign import READS_PROBABILITIES, STOCK_RANGES, OnProbabilities
 from art_vit.defences.strength import StrengthRange
+from art_vit.errors import UserError
 
 DefenceKind = Callable[..., Any]
 RangeLike = StrengthRange | tuple[float, float]
@@ -30,7 +31,7 @@ def declared_range(kind: DefenceKind) -> StrengthRange | None:
 def range_of(kind: DefenceKind, given: RangeLike | None = None) -> StrengthRange:
     found = declared_range(kind) if given is None else _as_range(given)
     if found is None:
-        raise ValueError(
+        raise UserError(
             f"{getattr(kind, '__name__', kind)} has no known range. Give it a `strength_range`, which is its weakest "
             "and its strongest setting."
         )
@@ -41,7 +42,8 @@ def build_defence(
     kind: DefenceKind, strength: Any, *, clip_values: Any = (0.0, 1.0), channels_first: bool = True, **options: Any
 ) -> Any:
     """Without a strength, at its default. The pixel range and the layout go to a class that asks for them."""
-    name, arguments = getattr(kind, "__name__", "The defence"), inspect.signature(kind).parameters
+    name = getattr(kind, "__name__", "The defence")
+    arguments = inspect.signature(kind).parameters
     described = {"clip_values": clip_values, "channels_first": channels_first}
     if inspect.isclass(kind) and issubclass(kind, InputDefence):
         del described["channels_first"]  # The estimator sets it.
@@ -50,13 +52,13 @@ def build_defence(
     if strength is None:
         made = kind(**options)
     elif argument is None:
-        raise ValueError(f"{name} takes no strength.")
+        raise UserError(f"{name} takes no strength.")
     else:
         made = (
             kind(strength, **options) if argument == next(iter(arguments)) else kind(**{argument: strength}, **options)
         )
     if not getattr(made, "apply_predict", True):
-        raise ValueError(f"{name} acts only in training, so the model would be undefended. Set `apply_predict`.")
+        raise UserError(f"{name} acts only in training, so the model would be undefended. Set `apply_predict`.")
     return OnProbabilities(made) if isinstance(made, READS_PROBABILITIES) else made
 
 
@@ -64,5 +66,5 @@ def _as_range(value: RangeLike) -> StrengthRange:
     if isinstance(value, StrengthRange):
         return value
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ValueError(f"`strength_range` must be the weakest and the strongest setting, not {value!r}.")
+        raise UserError(f"`strength_range` must be the weakest and the strongest setting, not {value!r}.")
     return StrengthRange(*value)

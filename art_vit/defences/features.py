@@ -12,6 +12,7 @@ from torch import Tensor
 from art_vit.checks import check_number
 from art_vit.defences.base import GeneratorSource, ModelDefence, uniform
 from art_vit.defences.strength import FEATURE_SIGMAS, RATES
+from art_vit.errors import UserError
 from art_vit.models.backbone import Backbone
 from art_vit.models.sites import Draws, Effect
 from art_vit.plurals import counted
@@ -26,7 +27,7 @@ def _checked(name: str, strength: Any, layers: Sequence[int] | None, **bounds: A
     if layers is not None and not (
         np.ndim(layers) == 1 and len(layers) and all(isinstance(i, Integral) for i in layers)
     ):
-        raise ValueError(f"`layers` must list at least one layer by its index, or be None for all, not {layers!r}.")
+        raise UserError(f"`layers` must list at least one layer by its index, or be None for all, not {layers!r}.")
     return tuple(map(float, strength)) if per_layer else float(strength)
 
 
@@ -34,12 +35,12 @@ def _by_layer(strength: Strengths, layers: Sequence[int] | None, nb_layers: int)
     """The layers with a strength above zero."""
     chosen = list(range(nb_layers) if layers is None else layers)
     if not chosen or not all(-nb_layers <= layer < nb_layers for layer in chosen):
-        raise ValueError(f"The model has {counted(nb_layers, 'layer')}, counted from 0, but `layers` is {chosen}.")
+        raise UserError(f"The model has {counted(nb_layers, 'layer')}, counted from 0, but `layers` is {chosen}.")
     if len({layer % nb_layers for layer in chosen}) < len(chosen):
-        raise ValueError(f"`layers` names a layer twice: {chosen}.")
+        raise UserError(f"`layers` names a layer twice: {chosen}.")
     strengths = list(strength) if isinstance(strength, Sequence) else [strength] * len(chosen)
     if len(strengths) != len(chosen):
-        raise ValueError(
+        raise UserError(
             f"There are {len(strengths)} strengths for {counted(len(chosen), 'layer')}. Give a single strength, or one "
             "for each layer."
         )

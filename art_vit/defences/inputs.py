@@ -8,6 +8,7 @@ from torch import Tensor
 from art_vit.checks import check_count, check_number
 from art_vit.defences.base import InputDefence, partial_permutation, uniform
 from art_vit.defences.strength import RATES, StrengthRange
+from art_vit.errors import UserError
 
 
 class SmallNoise(InputDefence):
@@ -54,7 +55,7 @@ class RandomResizePad(InputDefence):
         B, _, H, W = x.shape
         side = min(H, W)
         if self.min_size > side:
-            raise ValueError(f"`min_size` is {self.min_size} px, but the images are {H}×{W}. Choose {side} or less.")
+            raise UserError(f"`min_size` is {self.min_size} px, but the images are {H}×{W}. Choose {side} or less.")
         scale = torch.randint(self.min_size, side + 1, (B,), generator=generator, device=x.device) / side
         rows, columns = (_resampling(length, scale, generator).to(x.dtype)[:, None] for length in (H, W))
         return rows @ x @ columns.transpose(-2, -1)
@@ -96,9 +97,10 @@ class PatchShuffle(InputDefence):
         return {"patch_size": 16 if side > 64 else 4}
 
     def _randomise(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        (B, C, H, W), size = x.shape, self.patch_size
+        (B, C, H, W) = x.shape
+        size = self.patch_size
         if H % size or W % size:
-            raise ValueError(f"`patch_size` {size} does not divide images of {H}×{W}. Choose one that does.")
+            raise UserError(f"`patch_size` {size} does not divide images of {H}×{W}. Choose one that does.")
         if not self.rate:
             return x
         grid = x.reshape(B, C, H // size, size, W // size, size).permute(0, 2, 4, 1, 3, 5)

@@ -8,6 +8,7 @@ from torch import Tensor
 from art_vit.checks import check_count, check_number
 from art_vit.defences.base import InputDefence, uniform
 from art_vit.defences.strength import StrengthRange
+from art_vit.errors import UserError
 
 
 class RandomShift(InputDefence):
@@ -32,7 +33,7 @@ class RandomShift(InputDefence):
     def _randomise(self, x: Tensor, generator: torch.Generator) -> Tensor:
         B, C, H, W = x.shape
         if self.reach >= min(H, W):
-            raise ValueError(f"`reach` is {self.reach} px, but the images are only {H}×{W}. Choose a smaller one.")
+            raise UserError(f"`reach` is {self.reach} px, but the images are only {H}×{W}. Choose a smaller one.")
         down, right = torch.randint(-self.reach, self.reach + 1, (2, B, 1), generator=generator, device=x.device)
         rows = (torch.arange(H, device=x.device) - down).clamp(0, H - 1)
         columns = (torch.arange(W, device=x.device) - right).clamp(0, W - 1)

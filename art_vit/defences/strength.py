@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from art_vit.checks import check_choice, check_number
+from art_vit.errors import UserError
 
 _RUNG = 0.07
 _MOST_EVEN_RUNGS = 256
@@ -33,7 +34,7 @@ class StrengthRange:
         check_number("strongest", self.strongest)
         check_choice("unit", self.unit, (None, "pixel range", "side"))
         if self.weakest == self.strongest:
-            raise ValueError(f"A range of strengths needs two different ends, but both are {self.weakest}.")
+            raise UserError(f"A range of strengths needs two different ends, but both are {self.weakest}.")
 
     def __str__(self) -> str:
         return f"{self.weakest:g} to {self.strongest:g}" + f" at {_REFERENCE_SIDE} px" * (self.unit == "side")

@@ -14,6 +14,7 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
 from art_vit.checks import check_count
+from art_vit.errors import UserError
 from art_vit.estimators.gradients import (
     GradientError,
     MissingGradientError,
@@ -107,7 +108,7 @@ class TensorClassifier(PyTorchClassifier):
 
     @property
     def has_attention(self) -> bool:
-        raise ValueError(f"Attention cannot be read through {type(self).__name__}. Pass attention=None.")
+        raise UserError(f"Attention cannot be read through {type(self).__name__}. Pass attention=None.")
 
     def logits(self, x: Tensor) -> Tensor:
         """A differentiable score for each class. As in ART's gradients, postprocessors are left out."""
@@ -156,7 +157,8 @@ class TensorClassifier(PyTorchClassifier):
     def compute_loss(self, x: Any, y: Any, reduction: str = "none", **kwargs: Any) -> Any:
         is_tensor = isinstance(x, Tensor)
         batch_size = max(1, len(x)) if is_tensor else kwargs.get("batch_size", 128)
-        batches, labels = self._batches(x, batch_size), self._one_hot(y, len(x))
+        batches = self._batches(x, batch_size)
+        labels = self._one_hot(y, len(x))
         with self.in_mode(False), torch.set_grad_enabled(is_tensor and torch.is_grad_enabled()):
             parts = list(map(self._outputs_and_labels, batches, labels.split(batch_size))) or [(labels, labels)]
         outputs, labels = map(torch.cat, zip(*parts, strict=True))
@@ -184,7 +186,7 @@ class TensorClassifier(PyTorchClassifier):
     def set_params(self, **kwargs: Any) -> None:
         # ART would put the model in place of its wrapper, which breaks `predict`.
         if kwargs.pop("model", self.model) is not self.model:
-            raise ValueError(f"The model cannot be replaced. Make a new {type(self).__name__}.")
+            raise UserError(f"The model cannot be replaced. Make a new {type(self).__name__}.")
         super().set_params(**kwargs)
 
     @contextmanager
@@ -202,7 +204,9 @@ class TensorClassifier(PyTorchClassifier):
             self.all_framework_preprocessing = False
 
     def _describe_like(self, source: "TensorClassifier | Pretrained | StoredEnsemble") -> None:
-        self.class_names, self.crop_pct, self.interpolation = source.class_names, source.crop_pct, source.interpolation
+        self.class_names = source.class_names
+        self.crop_pct = source.crop_pct
+        self.interpolation = source.interpolation
 
     def _prepared(self, x: Tensor) -> Tensor:
         return preprocess(self.preprocessing_operations, x.to(self._device), None, fit=False)[0]

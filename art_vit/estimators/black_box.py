@@ -24,7 +24,8 @@ class QueryOnlyClassifier(ClassifierMixin, NeuralNetworkMixin, BaseEstimator):
     class_names: list[str] | None = None
     crop_pct = 1.0
     interpolation = "bicubic"
-    device, dtype = torch.device("cpu"), torch.float32
+    device = torch.device("cpu")
+    dtype = torch.float32
 
     def __init__(self, input_shape: tuple[int, ...], nb_classes: int) -> None:
         super().__init__(model=None, clip_values=(0.0, 1.0), preprocessing=None, channels_first=True)

@@ -24,8 +24,10 @@ from art_vit.randomness import seeded
 # one, where each call costs more than the cache saves.
 _CHUNK_BYTES = {"with bfloat16": 2_500_000, "older": 10_000_000}
 # glibc can be told to reuse blocks up to the first size. It then keeps up to the second of freed memory.
-_LARGEST_REUSED, _MOST_KEPT = 32 << 20, 1 << 30
-_LEAST_WEIGHTS, _LEAST_IMAGE_VALUES = 1_000_000, 3 * 96 * 96
+_LARGEST_REUSED = 32 << 20
+_MOST_KEPT = 1 << 30
+_LEAST_WEIGHTS = 1_000_000
+_LEAST_IMAGE_VALUES = 3 * 96 * 96
 _LIBRARIES = ("torch.nn.", "timm.", "torchvision.", "transformers.", "art_vit.models.")
 
 
@@ -46,7 +48,8 @@ class Chunks:
     """Decides how many images of a batch go through `plain` at a time."""
 
     def __init__(self, plain: nn.Module) -> None:
-        self._plain, self._modules = plain, list(plain.modules())
+        self._plain = plain
+        self._modules = list(plain.modules())
         self._has_many_weights = sum(weight.numel() for weight in plain.parameters()) >= _LEAST_WEIGHTS
         self._keeps_images_apart = all(map(_keeps_images_apart, self._modules))
         self._widest: dict[torch.Size, int] = {}
@@ -68,7 +71,8 @@ class Chunks:
         if x.shape[1:] not in self._widest:
             self._widest[x.shape[1:]] = self._widest_output(x[:1])
         _reuse_freed_memory()
-        threads, image_bytes = torch.get_num_threads(), self._widest[x.shape[1:]] * dtype.itemsize
+        threads = torch.get_num_threads()
+        image_bytes = self._widest[x.shape[1:]] * dtype.itemsize
         wanted = _CHUNK_BYTES["with bfloat16" if cpu_has_bfloat16() else "older"]
         return max(1, min(wanted, _LARGEST_REUSED // threads) // image_bytes) * threads
 
@@ -87,7 +91,9 @@ def _reuse_freed_memory() -> None:
     """Getting the same pages back from the system in every layer took a fifth of a pass. A user's own setting stays."""
     is_tuned = any(name.startswith(("MALLOC_TRIM_", "MALLOC_MMAP_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
-        mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        trim_threshold = -1
+        mmap_threshold = -3
         if mallopt(mmap_threshold, _LARGEST_REUSED):
             mallopt(trim_threshold, _MOST_KEPT)
 

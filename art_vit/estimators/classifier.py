@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from art_vit.checks import check_seed, suggestion
 from art_vit.defences import AAA, Defence, InputDefence, ModelDefence
+from art_vit.errors import UserError
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.gradients import differentiating, ordinary
@@ -69,18 +70,19 @@ class VisionClassifier(TensorClassifier):
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` must be a torch module, not {model!r}. For a name, use `from_pretrained`.")
         if input_shape is None or nb_classes is None:
-            raise ValueError("Give `input_shape`, such as (3, 224, 224), and `nb_classes`, or use `from_pretrained`.")
+            raise UserError("Give `input_shape`, such as (3, 224, 224), and `nb_classes`, or use `from_pretrained`.")
         check_input_shape(input_shape)
         check_seed(seed)
         device = _usable_device(device, device_type)
         if cuda_graphs and device.type != "cuda":
-            raise ValueError(f"`cuda_graphs` needs a CUDA device, but the estimator runs on {device}.")
+            raise UserError(f"`cuda_graphs` needs a CUDA device, but the estimator runs on {device}.")
         added = _listed(defences)
         for defence in added:
             if not isinstance(defence, ModelDefence | Preprocessor | Postprocessor):
                 raise TypeError(f"`defences` takes objects such as PatchDrop(0.05), not {defence!r}.")
         inside = [defence for defence in added if isinstance(defence, ModelDefence)]
-        before, after = _listed(preprocessing_defences), _listed(postprocessing_defences)
+        before = _listed(preprocessing_defences)
+        after = _listed(postprocessing_defences)
         before += [defence for defence in added if isinstance(defence, Preprocessor)]
         after += [defence for defence in added if isinstance(defence, Postprocessor)]
         if any(isinstance(step, ModelDefence) for step in before + after):
@@ -148,7 +150,7 @@ class VisionClassifier(TensorClassifier):
         :param defence_classes: Your own classes among the folder's defences. None is ever imported.
         """
         if isinstance(name, Pretrained) and model is not None:
-            raise ValueError("A `Pretrained` has its module already. Leave out `model`.")
+            raise UserError("A `Pretrained` has its module already. Leave out `model`.")
         loaded = name if isinstance(name, Pretrained) else load_pretrained(name, model=model, **(model_args or {}))
         if not loaded.nb_classes:
             raise ModelLoadError(f"{name} has no classification head. Train one with `art-vit finetune`.")
@@ -251,7 +253,7 @@ class VisionClassifier(TensorClassifier):
         name = self._layer_names[layer] if isinstance(layer, int) else layer
         paths = [path for path, _ in getattr(self.model.plain, "_orig_mod", self.model.plain).named_modules()]
         if name not in paths:
-            raise ValueError(f"The model has no layer {name!r}; see `layer_names`.{suggestion(name, paths)}")
+            raise UserError(f"The model has no layer {name!r}; see `layer_names`.{suggestion(name, paths)}")
         if framework:
             return self.model.activations(self._prepared(self._on_device(x)), name)
         with torch.no_grad():
@@ -277,7 +279,7 @@ class VisionClassifier(TensorClassifier):
 
     def clone_for_refitting(self) -> Self:
         if self._optimizer is None:
-            raise ValueError("An optimizer is needed to train the model, but none is provided.")
+            raise UserError("An optimizer is needed to train the model, but none is provided.")
         clone = copy.deepcopy(self)
         clone._optimizer.state.clear()
         clone.reset()
@@ -303,4 +305,4 @@ def _usable_device(device: torch.device | str | None, device_type: str) -> torch
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
-        raise ValueError(f'The device {str(device)!r} cannot be used; try device="cpu". {reason}') from error
+        raise UserError(f'The device {str(device)!r} cannot be used; try device="cpu". {reason}') from error

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from art_vit.defences import ModelDefence, PatchDrop
+from art_vit.errors import UserError
 from art_vit.estimators.chunks import Chunks
 from art_vit.estimators.gradients import wants_weight_gradients
 from art_vit.estimators.meter import count_passes
@@ -57,7 +58,7 @@ class DefendedModel(nn.Module):
         vars(self)["_thread"] = _ThreadsMode()
         super().__init__()
         if sum(isinstance(defence, PatchDrop) for defence in defences) > 1:
-            raise ValueError("A model takes one PatchDrop. Give a single one with the combined rate.")
+            raise UserError("A model takes one PatchDrop. Give a single one with the combined rate.")
         with torch.inference_mode(False):
             vars(self)["plain"] = plain.to(device)
         self.defences = tuple(defences)
@@ -87,7 +88,8 @@ class DefendedModel(nn.Module):
 
     def use_float32(self) -> None:
         """Leave half precision for good, and free its weights."""
-        self.precision, self._runners = "float32", {}
+        self.precision = "float32"
+        self._runners = {}
 
     def forward(self, x: Tensor) -> Tensor:
         mode = self._thread.mode._replace(weight_gradients=self.training or wants_weight_gradients(x))
@@ -135,7 +137,7 @@ class DefendedModel(nn.Module):
             with root.get_submodule(layer).register_forward_hook(lambda _, __, output: outputs.append(output)):
                 self._run(runner, x, Mode(), None)
         if not outputs:
-            raise ValueError(f"The model never calls its layer {layer!r}. Name one of that layer's children.")
+            raise UserError(f"The model never calls its layer {layer!r}. Name one of that layer's children.")
         return outputs[-1] if isinstance(outputs[-1], Tensor) else outputs[-1][0]
 
     @contextmanager
@@ -173,7 +175,7 @@ class DefendedModel(nn.Module):
     def _checked(self, logits: Tensor) -> Tensor:
         one_logit_for_two = self.nb_classes == 2 and logits.shape[1] == 1
         if logits.dim() != 2 or not (logits.shape[1] == self.nb_classes or one_logit_for_two):
-            raise ValueError(
+            raise UserError(
                 f"`nb_classes` is {self.nb_classes}, but the model returns shape {tuple(logits.shape)}. "
                 "It must return one score for each class."
             )

@@ -12,6 +12,7 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
 from art_vit.checks import check_choice
+from art_vit.errors import UserError
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier, ComposedModule, outputs
@@ -43,9 +44,7 @@ def check_compatible(members: Sequence[PyTorchClassifier]) -> None:
     }
     for name, values in traits.items():
         if any(value != values[0] for value in values):
-            raise ValueError(
-                f"The models must share their images and labels, but they have different {name}: {values}."
-            )
+            raise UserError(f"The models must share their images and labels, but they have different {name}: {values}.")
 
 
 def tally(logits: Tensor, rule: str) -> Tensor:
@@ -76,7 +75,8 @@ class _EnsembleModule(ComposedModule):
         return self._as_logits[index](scores).to(x.device)
 
     def forward(self, x: Tensor) -> Tensor:
-        M, x = len(self.estimators), x.float()
+        M = len(self.estimators)
+        x = x.float()
         if self.rule != "random":
             return tally(torch.stack([self.member_logits(index, x) for index in range(M)]), self.rule)
         generator = self._stream.generator(torch.device("cpu"))
@@ -108,13 +108,14 @@ class Ensemble(ComposedClassifier):
     ) -> None:
         check_choice("rule", rule, RULES)
         if not isinstance(members, Sequence) or not members:
-            raise ValueError("`members` must be a list of at least one classifier.")
+            raise UserError("`members` must be a list of at least one classifier.")
         views = [as_tensor_classifier(member) for member in members]
         if any(view.reject_class is not None for view in views):
-            raise ValueError("A member must always answer, so it cannot be a consensus ensemble itself.")
+            raise UserError("A member must always answer, so it cannot be a consensus ensemble itself.")
         check_compatible(views)
         first = views[0]
-        shape, nb_classes = tuple(input_shape or first.input_shape), first.nb_classes + (rule == "consensus")
+        shape = tuple(input_shape or first.input_shape)
+        nb_classes = first.nb_classes + (rule == "consensus")
         super().__init__(_EnsembleModule(views, rule, seed), nn.CrossEntropyLoss(), shape, nb_classes)
         self.members = list(members)
         self.input_shapes = [self.input_shape, *(tuple(view.input_shape) for view in views)]
@@ -136,7 +137,7 @@ class Ensemble(ComposedClassifier):
                 "`VisionClassifier.from_pretrained`."
             )
         if models is not None and len(models) != stored.nb_members:
-            raise ValueError(f"`models` needs a module or None for each of the {stored.nb_members} members.")
+            raise UserError(f"`models` needs a module or None for each of the {stored.nb_members} members.")
         members = []
         for index in range(stored.nb_members):
             member = folder / member_folder(index)

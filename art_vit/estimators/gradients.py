@@ -7,6 +7,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, nn
 
+from art_vit.errors import UserError
+
 _weights_left_out: ContextVar[bool] = ContextVar("art_vit_weights_left_out", default=False)
 
 
@@ -14,7 +16,7 @@ class GradientError(Exception):
     """The gradient with respect to the images cannot be used."""
 
 
-class MissingGradientError(GradientError, ValueError):
+class MissingGradientError(GradientError, UserError):
     """No gradient reaches the images."""
 
 
@@ -67,7 +69,8 @@ def wants_weight_gradients(x: Tensor) -> bool:
         return False
     if not x.requires_grad or isinstance(x, nn.Parameter):
         return not x.requires_grad
-    waiting, seen = [x.grad_fn], set()
+    waiting = [x.grad_fn]
+    seen = set()
     while waiting:
         node = waiting.pop()
         if isinstance(getattr(node, "variable", None), nn.Parameter):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from art_vit.errors import UserError
 from art_vit.estimators.interface import Classifier
 from art_vit.plurals import counted
 
@@ -38,7 +39,7 @@ def check_shape(estimator: Classifier, shape: tuple[int, ...]) -> None:
         cure = "The axes are in another order: transpose the images, or check `channels_first`."
     else:
         cure = "Resize the images, or correct `input_shape`."
-    raise ValueError(f"The estimator takes images of shape (N, {', '.join(map(str, expected))}), not {shape}. {cure}")
+    raise UserError(f"The estimator takes images of shape (N, {', '.join(map(str, expected))}), not {shape}. {cure}")
 
 
 def check_pixels(estimator: Classifier, x: np.ndarray | Tensor, tolerance: float = 1e-5) -> None:
@@ -47,10 +48,11 @@ def check_pixels(estimator: Classifier, x: np.ndarray | Tensor, tolerance: float
         return
     least, most = map(float, x.detach().aminmax() if isinstance(x, Tensor) else (x.min(), x.max()))
     if not np.isfinite([least, most]).all():
-        raise ValueError("The images hold NaN or infinite values. Check how they were read and scaled.")
+        raise UserError("The images hold NaN or infinite values. Check how they were read and scaled.")
     if estimator.clip_values is None:
         return
-    low, high = float(np.min(estimator.clip_values[0])), float(np.max(estimator.clip_values[1]))
+    low = float(np.min(estimator.clip_values[0]))
+    high = float(np.max(estimator.clip_values[1]))
     slack = tolerance * (high - low)
     if (least < low - slack or most > high + slack) and not _art_was_given_pixels(low - slack, high + slack):
         if least >= 0 and most > 20 * high:
@@ -59,7 +61,7 @@ def check_pixels(estimator: Classifier, x: np.ndarray | Tensor, tolerance: float
             cure = "They look normalised: pass the pixels and give mean and std as `preprocessing`."
         else:
             cure = "Scale or clip them."
-        raise ValueError(
+        raise UserError(
             f"The images range from {least:.6g} to {most:.6g}, outside `clip_values` ({low:g}, {high:g}). {cure} "
             "If the model does take such values, pass their range as `clip_values`, or None."
         )
@@ -67,7 +69,8 @@ def check_pixels(estimator: Classifier, x: np.ndarray | Tensor, tolerance: float
 
 def art_callers() -> list[FrameType]:
     """ART's own functions among the callers, outermost first."""
-    frame, found = inspect.currentframe(), []
+    frame = inspect.currentframe()
+    found = []
     while frame is not None:
         # ART puts a wrapper around our methods too.
         if frame.f_globals.get("__name__", "").startswith("art.") and frame.f_code.co_name != "replacement_function":
@@ -107,35 +110,35 @@ def check_one_label_each(rows: np.ndarray | Tensor) -> None:
     """Refuse rows of zeros and ones that mark several classes. Soft labels and scores pass."""
     several = ((rows == 0) | (rows == 1)).all(1) & (rows.sum(1) > 1)
     if several.any():
-        raise ValueError(f"Row {int((several * 1).argmax())} of the labels marks several classes. {_ONE_LABEL}")
+        raise UserError(f"Row {int((several * 1).argmax())} of the labels marks several classes. {_ONE_LABEL}")
 
 
 def class_indices(y: Any, nb_classes: int, nb_images: int) -> np.ndarray:
     """Labels given as (N,), (N, 1) or one row of scores an image, as int64 (N,)."""
     if isinstance(y, list | tuple) and len({np.shape(label) for label in y}) > 1:
-        raise ValueError(f"Some images have more labels than others. {_ONE_LABEL}")
+        raise UserError(f"Some images have more labels than others. {_ONE_LABEL}")
     y = y.numpy(force=True) if isinstance(y, Tensor) else np.asarray(y)
     if y.ndim not in (1, 2) or len(y) != nb_images:
-        raise ValueError(
+        raise UserError(
             f"The labels have shape {y.shape}, which does not fit {counted(nb_images, 'image')}. Give one label for "
             "each image."
         )
     if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
-        raise ValueError("The labels must be class indices or one-hot rows, with no names or NaN among them.")
+        raise UserError("The labels must be class indices or one-hot rows, with no names or NaN among them.")
     if y.ndim == 2 and y.shape[1] > 1:
         # One more column is a consensus ensemble's, for rejections.
         if y.shape[1] not in (nb_classes, nb_classes + 1):
-            raise ValueError(
+            raise UserError(
                 f"The one-hot labels have {y.shape[1]} columns, but the model has {nb_classes} classes. {_ONE_LABEL}"
             )
         check_one_label_each(y)
         if not y.any(1).all():
-            raise ValueError(f"Row {int(y.any(1).argmin())} of the one-hot labels marks no class.")
+            raise UserError(f"Row {int(y.any(1).argmin())} of the one-hot labels marks no class.")
         y = y.argmax(1)
     y = y.reshape(-1)
     wrong = (y < 0) | (y >= nb_classes) | (y != y.astype(np.int64))
     if wrong.any():
-        raise ValueError(
+        raise UserError(
             f"Label {y[wrong][0]} is not a class of the model: use whole numbers from 0 to {nb_classes - 1}."
         )
     return y.astype(np.int64)

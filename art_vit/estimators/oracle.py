@@ -47,14 +47,16 @@ class Oracle:
         :param exact: Answer in float32.
         :param within_budget: The caller has made sure of that from `left`, which spares the host a wait for a GPU.
         """
-        repeats, batch_size = self._budget.repeats, self._budget.batch_size
+        repeats = self._budget.repeats
+        batch_size = self._budget.batch_size
         if within_budget or not len(ids):
             allowed = torch.ones_like(ids, dtype=torch.bool)
         else:
             turn = torch.arange(len(ids), device=ids.device) - torch.searchsorted(ids, ids)
             allowed = turn < self.left()[ids]
             if len(rows := allowed.nonzero()[:, 0]) < len(ids):
-                ids, points = ids[rows], points[rows]
+                ids = ids[rows]
+                points = points[rows]
         if not len(ids):
             return allowed, points.new_zeros(0, repeats, self._answers.nb_classes)
         self.spent.index_add_(0, ids, torch.full_like(ids, repeats))

@@ -113,9 +113,11 @@ def probe_images(shape: tuple[int, ...], low: Tensor, high: Tensor, count: int) 
     """Fixed images of noise, from dark to bright, and from faint to full contrast."""
     generator = np.random.default_rng(0)
     each = (count, *[1] * len(shape))
-    brightness, contrast = (np.arange(count).reshape(each) + 0.5) / count, generator.uniform(0.05, 1, each)
+    brightness = (np.arange(count).reshape(each) + 0.5) / count
+    contrast = generator.uniform(0.05, 1, each)
     images = (1 - contrast) * brightness + contrast * generator.random((count, *shape))
-    low, high = low.nan_to_num(neginf=0), high.nan_to_num(posinf=1)
+    low = low.nan_to_num(neginf=0)
+    high = high.nan_to_num(posinf=1)
     return low + (high - low) * torch.from_numpy(images.astype(np.float32)).to(low.device)
 
 

@@ -96,7 +96,9 @@ class Runner:
             # Always a copy: some models normalise their input in place.
             if chunk_size is None or len(x) <= chunk_size:
                 return run(x.to(self.dtype, copy=True), draw_afresh)
-            draws, start, parts = BatchDraws(len(x)), 0, []
+            draws = BatchDraws(len(x))
+            start = 0
+            parts = []
             for chunk in x.split(chunk_size):
                 parts.append(run(chunk.to(self.dtype, copy=True), draws.for_chunk(start, len(chunk))))
                 start += len(chunk)

@@ -12,6 +12,7 @@ from art.preprocessing.standardisation_mean_std import StandardisationMeanStd, S
 from pydantic import ValidationError
 from torch import Tensor
 
+from art_vit.errors import UserError
 from art_vit.estimators.base import TensorClassifier, has_own_predict
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import Ensemble
@@ -50,7 +51,7 @@ def check_whole(classifier: TensorClassifier) -> None:
     if has_own_predict(classifier):
         raise TypeError(f"This {name} has a `predict` of its own, which would be lost. Move that logic into a defence.")
     if isinstance(classifier, Ensemble) and (classifier.preprocessing_operations or classifier.postprocessing_defences):
-        raise ValueError("Processors that were set on the ensemble itself would be lost. Give them to its members.")
+        raise UserError("Processors that were set on the ensemble itself would be lost. Give them to its members.")
 
 
 def _bare(classifier: VisionClassifier) -> VisionClassifier:
@@ -69,7 +70,7 @@ def save_classifier(classifier: TensorClassifier, folder: Path, own_module: bool
         try:
             _write(classifier, new, own_module)
         except ValidationError as error:
-            raise ValueError(f"The classifier cannot be saved. {first_problem(error)}") from error
+            raise UserError(f"The classifier cannot be saved. {first_problem(error)}") from error
 
 
 def _describes_a_model(path: Path) -> bool:
@@ -108,10 +109,10 @@ def _write_one(classifier: VisionClassifier, folder: Path, own_module: bool) -> 
             loaded = load_pretrained(folder)
             bare = _bare(classifier)
             if not _same(bare.logits, _opened(loaded, classifier, defences=None).logits, any_images(bare, _NB_PROBES)):
-                raise ValueError("Built again from its settings, it gives other logits.")
+                raise UserError("Built again from its settings, it gives other logits.")
         except (ValueError, TypeError, AttributeError, RuntimeError) as error:
             reason = str(error).replace(str(folder), "The copy")
-            raise ValueError(
+            raise UserError(
                 f"Nothing was saved, since {library} cannot rebuild this {type(described.module).__name__}. Save it "
                 f"with `own_module=True`, and load it with `from_pretrained(folder, model=module)`. {reason:.300}"
             ) from error
@@ -119,7 +120,8 @@ def _write_one(classifier: VisionClassifier, folder: Path, own_module: bool) -> 
 
 
 def estimator_settings(classifier: VisionClassifier) -> EstimatorSettings:
-    loss, bounds = type(classifier.loss).__name__, classifier.clip_values
+    loss = type(classifier.loss).__name__
+    bounds = classifier.clip_values
     settings = {
         "clip_values": None if bounds is None else np.asarray(bounds).tolist(),
         "channels_first": classifier.channels_first,
@@ -132,7 +134,8 @@ def estimator_settings(classifier: VisionClassifier) -> EstimatorSettings:
 def _described(classifier: VisionClassifier) -> Pretrained:
     module = getattr(classifier.model.plain, "_orig_mod", classifier.model.plain)
     mean, std = _normalisation(classifier)
-    width, settings = output_width(classifier), estimator_settings(classifier)
+    width = output_width(classifier)
+    settings = estimator_settings(classifier)
     return Pretrained(module, nb_classes=width, mean=mean, std=std, estimator=settings, **_images_of(classifier))
 
 
@@ -148,7 +151,7 @@ def _images_of(classifier: TensorClassifier) -> dict[str, Any]:
 def _normalisation(classifier: VisionClassifier) -> list[tuple[Any, ...]]:
     step = classifier.preprocessing
     if step is not None and type(step) not in NORMALISERS:
-        raise ValueError(
+        raise UserError(
             f"`preprocessing` is a {type(step).__name__}, and only a mean and a std are stored. Make it the last of "
             "the `preprocessing_defences`."
         )
@@ -183,7 +186,7 @@ def _check_defences(classifier: VisionClassifier, loaded: Pretrained) -> None:
     stages = (classifier.logits, restored.logits, images), (postprocessed(classifier), postprocessed(restored), logits)
     for original, again, x in stages:
         if not _same(original, again, x):
-            raise ValueError(
+            raise UserError(
                 f"Nothing was saved, since the classifier answers differently once it is loaded. Its defences "
                 f"({', '.join(kind.__name__ for kind in classes) or 'none'}) must keep their arguments unchanged."
             )

@@ -7,6 +7,8 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from art_vit.errors import UserError
+
 _CALLS_BETWEEN_CHECKS = 64
 _unchecked: ContextVar[list[Tensor] | None] = ContextVar("art_vit_unchecked_scores", default=None)
 
@@ -50,7 +52,7 @@ def _checked_now(scores: Tensor) -> Tensor:
 
 def check_one_score_per_class(scores: Tensor) -> Tensor:
     if scores.dim() != 2 or scores.shape[1] < 2:
-        raise ValueError(
+        raise UserError(
             f"The model returns shape {tuple(scores.shape)}, but this needs one score for each class. "
             "A single score is enough only where `nb_classes` is 2."
         )

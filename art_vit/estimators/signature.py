@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from art_vit.checks import check_choice
+from art_vit.errors import UserError
 from art_vit.estimators.black_box import to_8_bits
 from art_vit.models.shapes import check_input_shape
 
@@ -23,7 +24,7 @@ class TensorSpec(NamedTuple):
 
 def checked_input_shape(shape: Sequence[int] | None) -> tuple[int, int, int]:
     if shape is None or len(shape) != 3 or shape[0] not in (1, 3):
-        raise ValueError(f"Give `input_shape` as (1 or 3 channels, height, width), such as (3, 224, 224), not {shape}.")
+        raise UserError(f"Give `input_shape` as (1 or 3 channels, height, width), such as (3, 224, 224), not {shape}.")
     check_input_shape(shape)
     channels, height, width = map(int, shape)
     return channels, height, width
@@ -31,7 +32,7 @@ def checked_input_shape(shape: Sequence[int] | None) -> tuple[int, int, int]:
 
 def only_input(inputs: Sequence[TensorSpec]) -> TensorSpec:
     if len(inputs) != 1:
-        raise ValueError(f"The model must declare one input, the image, but it has {[spec.name for spec in inputs]}.")
+        raise UserError(f"The model must declare one input, the image, but it has {[spec.name for spec in inputs]}.")
     return inputs[0]
 
 
@@ -45,7 +46,7 @@ def chosen_output(outputs: Sequence[TensorSpec], name: str | None) -> TensorSpec
         return outputs[0]
     if len(wide) == 1 and wide[0].dtype.kind == "f":
         return wide[0]
-    raise ValueError(f"The model declares the outputs {[spec.name for spec in outputs]}. Name one as `output`.")
+    raise UserError(f"The model declares the outputs {[spec.name for spec in outputs]}. Name one as `output`.")
 
 
 @dataclass(frozen=True)
@@ -65,16 +66,16 @@ class ImageInput:
     ) -> Self:
         check_choice("layout", layout, (None, "NCHW", "NHWC"))
         if len(spec.shape) not in (3, 4) or not (spec.dtype.kind == "f" or spec.dtype == np.uint8):
-            raise ValueError(
+            raise UserError(
                 f"The input {spec.name!r} is {spec.dtype} of shape {spec.shape}, but images need floats or uint8, "
                 "with axes for the channels, the height and the width."
             )
         if spec.dtype == np.uint8 and preprocessing is not None:
-            raise ValueError(f"The input {spec.name!r} takes 8-bit pixels as they are. Leave out `preprocessing`.")
+            raise UserError(f"The input {spec.name!r} takes 8-bit pixels as they are. Leave out `preprocessing`.")
         given = None if input_shape is None else checked_input_shape(input_shape)
         channels_last, declared = _layout(spec, given, layout)
         if given is None and None in declared:
-            raise ValueError(f"The input {spec.name!r} has the free shape {spec.shape}. Give `input_shape`.")
+            raise UserError(f"The input {spec.name!r} has the free shape {spec.shape}. Give `input_shape`.")
         shape = given or checked_input_shape([size or 0 for size in declared])
         batch = spec.shape[0] if len(spec.shape) == 4 else 1
         return cls(spec, shape, channels_last, batch, *_mean_and_std(preprocessing, shape[0]))
@@ -102,11 +103,11 @@ def _layout(
     ]
     if not fitting:
         wanted = f"images of (channels, height, width) = {given}" if given else "images with 1 or 3 channels"
-        raise ValueError(f"The input {spec.name!r} has shape {spec.shape}, which does not fit {wanted}.")
+        raise UserError(f"The input {spec.name!r} has shape {spec.shape}, which does not fit {wanted}.")
     if len(fitting) > 1:
         fitting = [name for name in fitting if readings[name][0] is not None]
     if len(fitting) != 1:
-        raise ValueError(f'The shape {spec.shape} does not tell where the channels are. Give layout="NCHW" or "NHWC".')
+        raise UserError(f'The shape {spec.shape} does not tell where the channels are. Give layout="NCHW" or "NHWC".')
     return fitting[0] == "NHWC", readings[fitting[0]]
 
 
@@ -118,7 +119,7 @@ def _mean_and_std(preprocessing: MeanAndStd | None, channels: int) -> tuple[np.n
             for part in ((0, 1) if preprocessing is None else preprocessing)
         )
     except (TypeError, ValueError):
-        raise ValueError(problem) from None
+        raise UserError(problem) from None
     if not (math.isfinite(mean.sum() + std.sum()) and (std > 0).all()):
-        raise ValueError(problem)
+        raise UserError(problem)
     return mean, std

@@ -13,6 +13,7 @@ from art_vit import defences
 from art_vit.checks import suggestion
 from art_vit.defences import Defence, InputDefence
 from art_vit.defences.foreign import ClassLabels, OnProbabilities, StandInGradient, stock_defences
+from art_vit.errors import UserError
 from art_vit.models import ModelLoadError
 from art_vit.models.stored import StoredDefence
 
@@ -46,7 +47,7 @@ def stored_defence(defence: Defence) -> StoredDefence:
             if hasattr(defence, key) and _encoded(key, getattr(defence, key)) != _encoded(key, getattr(usual, key)):
                 settings[key] = _encoded(key, getattr(defence, key))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"The defence {kind.__name__} cannot be saved: {error}") from error
+        raise UserError(f"The defence {kind.__name__} cannot be saved: {error}") from error
     return StoredDefence(name=name, settings=settings)
 
 
@@ -68,7 +69,7 @@ def restored_defence(stored: StoredDefence, own_classes: Sequence[type] = ()) ->
         )
     try:
         if any(map(_is_seed, stored.settings)):
-            raise ValueError("a folder may not fix a seed, since whoever reads it would know the draws.")
+            raise UserError("a folder may not fix a seed, since whoever reads it would know the draws.")
         return _built(classes[stored.name], stored.settings, own_classes)
     except ModelLoadError:
         raise
@@ -111,7 +112,7 @@ def _setting(defence: object, name: str) -> object:
     for attribute in (name, f"_{name}"):
         if hasattr(defence, attribute):
             return getattr(defence, attribute)
-    raise ValueError(f"it does not keep its argument `{name}`. Set `self.{name}` in its constructor.")
+    raise UserError(f"it does not keep its argument `{name}`. Set `self.{name}` in its constructor.")
 
 
 def _encoded(name: str, value: object) -> Any:
@@ -126,7 +127,7 @@ def _encoded(name: str, value: object) -> Any:
         return {"tensor" if isinstance(value, Tensor) else "array": array.tolist(), "dtype": array.dtype.name}
     if isinstance(value, Defence):
         return {"defence": stored_defence(value).model_dump()}
-    raise ValueError(
+    raise UserError(
         f"`{name}` is a {type(value).__name__}, and only numbers, text, lists and arrays are stored. Save the model "
         "without this defence, and pass it in `defences` when you load."
     )
@@ -143,12 +144,12 @@ def _decoded(value: Any, own_classes: Sequence[type]) -> Any:
         case {"defence": inner}:
             return restored_defence(StoredDefence.model_validate(inner), own_classes)
         case dict():
-            raise ValueError("one of its settings is an object of no known kind.")
+            raise UserError("one of its settings is an object of no known kind.")
     return value
 
 
 def _number_type(name: str) -> np.dtype:
     dtype = np.dtype(name)
     if dtype.kind not in "biuf":
-        raise ValueError(f"an array must hold numbers, not {name!r}.")
+        raise UserError(f"an array must hold numbers, not {name!r}.")
     return dtype

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from art_vit.checks import check_count
 from art_vit.defences import InputDefence
+from art_vit.errors import UserError
 from art_vit.estimators.base import Classifier, TensorClassifier
 from art_vit.estimators.composed import ComposedClassifier, ComposedModule
 from art_vit.estimators.ensemble import check_compatible, resized
@@ -52,7 +53,7 @@ def wrapped(estimator: Classifier) -> Iterator[TensorClassifier]:
 
 def _with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:
     if value.shape != stand_in.shape:
-        raise ValueError(
+        raise UserError(
             f"BPDA cannot use a stand-in of shape {tuple(stand_in.shape)} for a step whose result has shape "
             f"{tuple(value.shape)}. Give a `substitute` whose result has that shape."
         )
@@ -100,7 +101,7 @@ class BPDA(_Surrogate):
             return
         skipped = [step for step in true.preprocessing_defences or [] if not isinstance(step, InputDefence)]
         if not skipped:
-            raise ValueError("The estimator has no preprocessor for BPDA to skip. Give a differentiable `substitute`.")
+            raise UserError("The estimator has no preprocessor for BPDA to skip. Give a differentiable `substitute`.")
         super().__init__(_IdentityBackward(true, skipped))
 
 

@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from art_vit.errors import UserError
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.inputs import clip_bounds
 from art_vit.estimators.precision import DTYPES, full_precision
@@ -26,8 +27,10 @@ def try_out(classifier: TensorClassifier, may_fall_back: bool) -> None:
     With `may_fall_back`, a model that fails in half precision, or answers differently in it, gets float32.
     """
     model = classifier.model
-    options, model.compile_options = model.compile_options, None
-    graphs, model.cuda_graphs = model.cuda_graphs, False
+    options = model.compile_options
+    model.compile_options = None
+    graphs = model.cuda_graphs
+    model.cuda_graphs = False
     images = any_images(classifier, 2)
     if classifier.defences:
         with seeded(0, "try out"), full_precision():
@@ -40,13 +43,15 @@ def try_out(classifier: TensorClassifier, may_fall_back: bool) -> None:
                 classifier.scores(images)
     except (RuntimeError, FloatingPointError, ValueError) as error:
         if not may_fall_back:
-            raise ValueError(f'The model fails in {model.precision}; try "float32". {error}') from error
+            raise UserError(f'The model fails in {model.precision}; try "float32". {error}') from error
         model.use_float32()
-    model.compile_options, model.cuda_graphs = options, graphs
+    model.compile_options = options
+    model.cuda_graphs = graphs
 
 
 def _agrees_with_float32(classifier: TensorClassifier, images: Tensor) -> bool:
-    plain, dtype = classifier.model.plain, DTYPES[classifier.precision]
+    plain = classifier.model.plain
+    dtype = DTYPES[classifier.precision]
     # An overflow may silence a channel that these two images happen not to need. Masks are meant to be very negative.
     stored = [t for t in itertools.chain(plain.parameters(), plain.buffers()) if t.is_floating_point() and t.numel()]
     if any(torch.finfo(dtype).max < tensor.max() < torch.inf for tensor in stored):

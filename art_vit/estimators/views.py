@@ -9,6 +9,7 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
 from art_vit.checks import check_count
+from art_vit.errors import UserError
 from art_vit.estimators.base import Classifier, TensorClassifier, has_own_predict
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier
@@ -129,7 +130,8 @@ class Answers:
         count = max(nb_probes(x[0].size), len(x) // 16)
         second, first = np.partition(scores, -2, axis=1)[:, -2:].T
         rows = np.union1d(np.argsort(first - second)[:count], np.linspace(0, len(x) - 1, count).astype(int))
-        before, again = scores[rows], self._exact_scores(x[rows], batch_size)
+        before = scores[rows]
+        again = self._exact_scores(x[rows], batch_size)
         # Another batch is rounded in another way.
         rounding = 1e-4 * np.abs(before[np.isfinite(before)]).max(initial=0)
         return np.array_equal(again.argmax(1), before.argmax(1)) and np.allclose(again, before, 0, rounding)
@@ -148,7 +150,7 @@ class Answers:
             answered = np.array(ask_black_box(predict, x.numpy().copy()))
             scores = check_scores(to_tensor(answered[:, None] if answered.ndim == 1 else answered, self.device))
         if len(scores) != len(x):
-            raise ValueError(
+            raise UserError(
                 f"The estimator gives {len(scores)} answers for {counted(len(x), 'image')}, which happens with an EoT "
                 "preprocessor. Attack with this estimator, but judge on one with `nb_samples=1`."
             )

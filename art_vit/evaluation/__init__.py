@@ -1,21 +1,17 @@
 """From attacks to figures that can be trusted."""
 
-import importlib
-from typing import Any
-
-from art_vit import moved_modules
 from art_vit.evaluation.attackers import attackers_of
 from art_vit.evaluation.audits import Audit, audit
-from art_vit.evaluation.constraint import Constraint
 from art_vit.evaluation.curves import QueryCurve, accuracy_by_queries, accuracy_by_radius
 from art_vit.evaluation.ensembles import compare_ensemble_attacks, ensemble_outcome, search_saga_weights
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, paired_p_value
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.results import Evaluation
 from art_vit.evaluation.strength import compare_defences, strongest_setting, trade_off
 from art_vit.evaluation.transfer import Transfer, transfer_matrix
 from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge
+from art_vit.threats.constraint import Constraint
+from art_vit.threats.goal import Goal
 
 __all__ = [
     "Audit",
@@ -35,7 +31,6 @@ __all__ = [
     "compare_ensemble_attacks",
     "ensemble_outcome",
     "evaluate",
-    "finetune",
     "judge",
     "paired_p_value",
     "search_saga_weights",
@@ -43,10 +38,3 @@ __all__ = [
     "trade_off",
     "transfer_matrix",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    # A released name. Training judges through this package, so it cannot be imported above.
-    if name == "finetune":
-        return importlib.import_module("art_vit.training").finetune
-    return moved_modules.moved_attribute(__name__, name)

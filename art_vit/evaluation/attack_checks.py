@@ -11,13 +11,13 @@ from art_vit.estimators.inputs import to_tensor
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import AsLogits, margins
 from art_vit.estimators.views import Answers
-from art_vit.evaluation.constraint import GREY_LEVELS
 from art_vit.evaluation.faults import SOUND, UNCHECKED, Sample, fault_columns, void_reasons
 from art_vit.evaluation.gradient_checks import Survivors, gradient_faults
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.loss_check import loss_faults
 from art_vit.evaluation.stand_in_check import stand_in_excess
 from art_vit.randomness import seeded
+from art_vit.threats.constraint import GREY_LEVELS
 
 
 def check_attack(
@@ -27,9 +27,13 @@ def check_attack(
 
     :param held: For each image, the share of the draws on which the attack failed.
     """
-    columns, sample, declaration = fault_columns(len(held)), Sample.of(held), declaration_of(attack)
-    faults, weights = columns["fault"], columns["fault_weight"]
-    faults[sample.rows], weights[sample.rows] = SOUND, sample.weights
+    columns = fault_columns(len(held))
+    sample = Sample.of(held)
+    declaration = declaration_of(attack)
+    faults = columns["fault"]
+    weights = columns["fault_weight"]
+    faults[sample.rows] = SOUND
+    weights[sample.rows] = sample.weights
     with seeded(0, "checks"), full_precision():
         for start in range(0, len(sample.rows), batch_size):
             rows = sample.rows[start : start + batch_size]
@@ -41,10 +45,12 @@ def check_attack(
         if declaration.takes_gradients:
             has_no_fault = (faults == SOUND) | (faults == UNCHECKED)
             excess = stand_in_excess(attack, judge, x_adv, held * has_no_fault, batch_size)
-            faults[excess > 0], weights[excess > 0] = "weak stand-in", excess[excess > 0]
+            faults[excess > 0] = "weak stand-in"
+            weights[excess > 0] = excess[excess > 0]
         if declaration.takes_gradients and not void_reasons(columns):
             fault, excess = loss_faults(attack, judge, x_adv, held, sample, batch_size)
-            faults[excess > 0], weights[excess > 0] = fault, excess[excess > 0]
+            faults[excess > 0] = fault
+            weights[excess > 0] = excess[excess > 0]
     faults[(held > 0) & ~np.isfinite(x_adv).all(tuple(range(1, x_adv.ndim)))] = "no example"
     weights[faults == SOUND] = 0
     return columns
@@ -53,10 +59,14 @@ def check_attack(
 @torch.no_grad()
 def _scores_are_flat(attack: EvasionAttack, survivors: Survivors) -> np.ndarray:
     """Whether the image, its example and a random point of the radius all get the same score."""
-    answers, as_logits, constraint, goal = Answers(attack.estimator), AsLogits(), survivors.constraint, survivors.goal
+    answers = Answers(attack.estimator)
+    as_logits = AsLogits()
+    constraint = survivors.constraint
+    goal = survivors.goal
     size = max(survivors.pixel_radius, constraint.span / GREY_LEVELS if math.isfinite(constraint.span) else 0)
     corner = np.clip(survivors.x + size * np.random.choice([-1, 1], survivors.x.shape), constraint.low, constraint.high)
-    classes, readings = torch.tensor(goal.classes, device=answers.device), []
+    classes = torch.tensor(goal.classes, device=answers.device)
+    readings = []
     for points in (survivors.x, survivors.x_adv, corner):
         # Under equal draws, so that noise on top of a label does not pass for a score.
         with seeded(0, "flat scores"):

@@ -14,6 +14,7 @@ from art_vit.attacks.gradient.rival_descent import RivalDescent
 from art_vit.attacks.transfer.transfer_attack import Surrogates
 from art_vit.checks import check_choice, check_count, check_number
 from art_vit.defences import AAA
+from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import Ensemble
 from art_vit.estimators.inputs import real_classes
@@ -87,7 +88,7 @@ def without_defences(estimator: Classifier) -> PyTorchClassifier:
     if isinstance(view, Ensemble):
         return Ensemble([without_defences(member) for member in view.members], view.rule, input_shape=view.input_shape)
     if not isinstance(view, VisionClassifier):
-        raise ValueError(
+        raise UserError(
             f"The defences of {type(view).__name__} cannot be taken off. Pass the model without its defences as "
             "`undefended`."
         )
@@ -104,7 +105,8 @@ def _label_attackers(estimator: Classifier, settings: dict[str, Any]) -> Attacke
 
 
 def _score_attackers(estimator: Classifier, settings: dict[str, Any]) -> Attackers:
-    budget, side = settings["max_queries"], sorted(estimator.input_shape)[1]
+    budget = settings["max_queries"]
+    side = sorted(estimator.input_shape)[1]
     pixel_eps = settings["eps"] / math.prod(estimator.input_shape) ** (1 / settings["norm"])
     aware = {**settings, "margin": _PUSH_ON, "aaa_period": _aaa_period(estimator)}
     probing = partial(attacks.NES, estimator, nb_samples=max(2, budget // 20), **aware)
@@ -124,12 +126,12 @@ def _surrogate_attackers(
 ) -> Attackers:
     models = list(surrogates) if isinstance(surrogates, Sequence) else [surrogates]
     if not models:
-        raise ValueError("The threat model 'surrogate' needs other models for the same task, as `surrogates=[...]`.")
+        raise UserError("The threat model 'surrogate' needs other models for the same task, as `surrogates=[...]`.")
     aware = {**settings, "aaa_period": _aaa_period(estimator)}
     guided = attacks.GFCS(estimator, models, transfer_steps=steps, nb_copies=nb_gradients, **aware)
     channels = 0 if models[0].channels_first else -1
     if models[0].input_shape[channels] != estimator.input_shape[channels]:
-        raise ValueError(
+        raise UserError(
             "The `surrogates` must order their image axes as the attacked model does. Check their `channels_first`."
         )
     is_as_the_target = len(models) == 1 and tuple(models[0].input_shape) == tuple(estimator.input_shape)

@@ -10,11 +10,11 @@ from art.estimators.classification import PyTorchClassifier
 
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.attacks.transfer.transfer_attack import Surrogates
+from art_vit.errors import UserError
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
 from art_vit.estimators.interface import Classifier
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS, DEFAULT_THREAT_MODELS, PLAIN_SQUARE, attackers_of
 from art_vit.evaluation.attackers import without_defences as without_defences
-from art_vit.evaluation.constraint import Constraint
 from art_vit.evaluation.intervals import paired_p_value
 from art_vit.evaluation.results import Evaluation, radius_text
 from art_vit.evaluation.sanity import model_warnings
@@ -29,6 +29,7 @@ from art_vit.evaluation.verdicts import (
 from art_vit.plurals import counted
 from art_vit.progress import progress
 from art_vit.randomness import derive_seed
+from art_vit.threats.constraint import Constraint
 
 THREAT_MODELS = {name: ALL_THREAT_MODELS[name] for name in DEFAULT_THREAT_MODELS}  # as released
 _VERDICT_COLUMNS = ("label", "clean_correct", "held", "distance", "valid", "target", "target_hit")
@@ -68,7 +69,8 @@ class ThreatModelResult:
     def worst_case(self) -> Evaluation:
         """For each image, the attack that does best on it. Its `queries` are those of all attacks together."""
         names = sorted(self.selection, key=lambda name: self.selection[name].sum())
-        choice, results = np.argmin([self.selection[name] for name in names], axis=0), [self.attacks[n] for n in names]
+        choice = np.argmin([self.selection[name] for name in names], axis=0)
+        results = [self.attacks[n] for n in names]
         images = np.arange(len(choice))
         columns = [column for column in _VERDICT_COLUMNS if column in results[0].records]
         records = {
@@ -170,11 +172,11 @@ def audit(
     x = checked_images(estimator, x)
     labels = class_indices(y, real_classes(estimator), len(x))
     if isinstance(threat_models, str):
-        raise ValueError(f"`threat_models` must be a list, such as [{threat_models!r}].")
+        raise UserError(f"`threat_models` must be a list, such as [{threat_models!r}].")
     if not len(x) or not threat_models:
-        raise ValueError("An audit needs at least one image and one threat model.")
+        raise UserError("An audit needs at least one image and one threat model.")
     if surrogates and "surrogate" not in threat_models:
-        raise ValueError("Only the threat model 'surrogate' uses `surrogates`. Add it to `threat_models`.")
+        raise UserError("Only the threat model 'surrogate' uses `surrogates`. Add it to `threat_models`.")
     aims = None if targets is None else class_indices(targets, real_classes(estimator), len(x))
     common: dict[str, Any] = {"eps": eps, "norm": norm, "batch_size": batch_size}
     means: dict[str, Any] = {"max_queries": max_queries, "max_iter": max_iter, "nb_gradients": nb_gradients}
@@ -190,7 +192,8 @@ def audit(
             result = evaluate(estimator, attack, x, labels, seed=derive_seed(seed, threat, name), **judging)
         assert result.x_adv is not None
         again = judge(estimator, x, result.x_adv, labels, seed=derive_seed(seed, threat, name, "choice"), **judging)
-        threats[threat].attacks[name], threats[threat].selection[name] = result, _missed(again)
+        threats[threat].attacks[name] = result
+        threats[threat].selection[name] = _missed(again)
         if declaration_of(attack).probes_leave_radius:
             threats[threat].leave_radius.append(name)
     return Audit.of(threats, max_queries, real_classes(estimator), notes)
@@ -201,7 +204,8 @@ def _beaten(name: str, worst_cases: dict[str, Evaluation]) -> list[str]:
     included, cause = _INCLUDED.get(name, ((), ""))
     own = _missed(worst_cases[name])
     for other in sorted(worst_cases.keys() & included, key=lambda other: (_missed(worst_cases[other]).sum(), other)):
-        missed, draws = _missed(worst_cases[other]), worst_cases[other].draws
+        missed = _missed(worst_cases[other])
+        draws = worst_cases[other].draws
         if missed.sum() < own.sum() and paired_p_value(missed, own) < 0.05:
             return [
                 f"The attacker under the threat model {other!r} fails on {missed.mean() / draws:.1%} of the images. "

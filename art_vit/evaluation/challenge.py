@@ -9,13 +9,13 @@ from art.attacks import EvasionAttack
 from torch import Tensor
 
 from art_vit.attacks.adapters.stock import declaration_of
-from art_vit.attacks.geometry import steepest
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.inputs import to_tensor
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.gradient_checks import Margin, Survivors
 from art_vit.evaluation.judging import Judge
 from art_vit.randomness import seeded
+from art_vit.threats.geometry import steepest
+from art_vit.threats.goal import Goal
 
 _MOST_STEPS = 8
 
@@ -72,14 +72,17 @@ def stepped(points: Tensor, gradient: Tensor, size: float, survivors: Survivors)
 
 def _descend(margin: Margin, survivors: Survivors, nb_steps: int) -> np.ndarray:
     """The points with the least margin, among the attack's own and those of a short descent."""
-    model, constraint = margin.model, survivors.constraint
-    points, best = to_tensor(survivors.x, model.device), to_tensor(survivors.x_adv, model.device).clone()
+    model = margin.model
+    constraint = survivors.constraint
+    points = to_tensor(survivors.x, model.device)
+    best = to_tensor(survivors.x_adv, model.device).clone()
     least = margin(best)
     for step in range(nb_steps):
         size = constraint.eps * (1 + math.cos(math.pi * step / nb_steps))
         points = stepped(points, margin.gradient(points, step), size, survivors)
         found = margin(points)
-        best[found < least], least = points[found < least], torch.minimum(found, least)
+        best[found < least] = points[found < least]
+        least = torch.minimum(found, least)
     return best.numpy(force=True)
 
 

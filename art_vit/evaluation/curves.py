@@ -10,16 +10,17 @@ from numpy.typing import ArrayLike
 
 from art_vit.attacks import QueryAttack
 from art_vit.attacks.adapters.stock import declaration_of
-from art_vit.attacks.geometry import norm_order, within_radius
 from art_vit.checks import check_number
+from art_vit.errors import UserError
 from art_vit.estimators.inputs import checked_images, real_classes
 from art_vit.evaluation.attack_checks import check_attack
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.results import Evaluation
 from art_vit.evaluation.verdicts import EvaluationWarning, attack_warnings, constraint_of, craft, review
 from art_vit.randomness import seeded
+from art_vit.threats.geometry import norm_order, within_radius
+from art_vit.threats.goal import Goal
 
 
 def accuracy_by_radius(
@@ -44,25 +45,28 @@ def accuracy_by_radius(
     :param radii: In the attack's norm. The results hold no images.
     """
     if declaration_of(attack).has_radius:
-        raise ValueError(
+        raise UserError(
             f"{type(attack).__name__} keeps to one radius, and would be too weak at the others. Use a minimum-norm "
             "attack such as FMN or HopSkipJump, or call `evaluate` for each radius."
         )
     if bool(getattr(attack, "targeted", False)) != (targets is not None):
-        raise ValueError(
+        raise UserError(
             "Pass `targets` if the attack is targeted, and leave it out if it is not. `y` always holds the true labels."
         )
     ascending = _ascending(radii)
     x = checked_images(estimator, x)
-    goal, widest = Goal.of(estimator, len(x), y, targets), constraint_of(attack, estimator, ascending[-1], None, mask)
+    goal = Goal.of(estimator, len(x), y, targets)
+    widest = constraint_of(attack, estimator, ascending[-1], None, mask)
     with seeded(seed, "clean"):
         judge = Judge.of(estimator, x, goal, widest, draws=draws, batch_size=batch_size)
     with seeded(seed, "attack"):
         found = craft(attack, judge, batch_size)
-    chosen, success = x.copy(), np.zeros(len(x))
+    chosen = x.copy()
+    success = np.zeros(len(x))
     with seeded(seed, "choice"):
         _improve(judge, chosen, success, x)
-    distance, results = widest.measure(x, found)[0], []
+    distance = widest.measure(x, found)[0]
+    results = []
     for radius in ascending:
         judge.constraint = replace(widest, eps=radius)
         scale = np.divide(radius, distance, out=np.ones(len(x)), where=distance > 0).reshape(-1, *[1] * (x.ndim - 1))
@@ -83,7 +87,7 @@ def accuracy_by_radius(
 
 def _ascending(radii: ArrayLike) -> list[float]:
     if np.ndim(radii) != 1 or not np.size(radii):
-        raise ValueError(f"`radii` must be a list of at least one number, not {radii!r}.")
+        raise UserError(f"`radii` must be a list of at least one number, not {radii!r}.")
     for radius in np.asarray(radii).tolist():
         check_number("radii", radius)
     return np.unique(radii).astype(float).tolist()
@@ -93,7 +97,8 @@ def _improve(judge: Judge, chosen: np.ndarray, success: np.ndarray, candidate: n
     """Take the candidates that reach the goal at least as often as the choice so far, and note how often."""
     reached = judge.goal.reached(judge.verdict(candidate).answers).mean(0)
     better = reached >= success
-    chosen[better], success[better] = candidate[better], reached[better]
+    chosen[better] = candidate[better]
+    success[better] = reached[better]
 
 
 @dataclass
@@ -116,13 +121,14 @@ def accuracy_by_queries(attack: QueryAttack, result: Evaluation) -> QueryCurve:
         raise TypeError(f"{type(attack).__name__} keeps no record of queries. Use one of this package's query attacks.")
     columns = ("queries", "first_success")
     if not all(np.array_equal(result.records.get(name, [-1]), getattr(attack, name)) for name in columns):
-        raise ValueError("`result` is not from this attack's last run. Call this right after `evaluate`.")
+        raise UserError("`result` is not from this attack's last run. Call this right after `evaluate`.")
     if norm_order(attack.norm) != result.norm:
-        raise ValueError(
+        raise UserError(
             "The attack recorded its distances in another norm than that of `result`. Call `evaluate` with the "
             "attack's own norm."
         )
-    records, void = result.records, bool(result.void)
+    records = result.records
+    void = bool(result.void)
     unbroken = ~within_radius(attack.distances, result.eps, _pixel_scale(result))
     missed = 1 - records["target_hit"] / result.draws if "target_hit" in records else result.held
     return QueryCurve(attack.checkpoints.copy(), [share(column, void) for column in unbroken.T], share(missed, void))

@@ -12,20 +12,21 @@ from art.attacks import EvasionAttack
 
 from art_vit.attacks import ARC, SAGA, AutoSAGA, BalancedSAGA, white_box
 from art_vit.checks import check_count
+from art_vit.errors import UserError
 from art_vit.estimators.ensemble import Ensemble, at_size, tally
 from art_vit.estimators.inputs import REJECTED, checked_images, class_indices, real_classes, to_tensor
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.surrogates import GradientAveraging
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.attack_checks import check_attack
-from art_vit.evaluation.constraint import Constraint
 from art_vit.evaluation.faults import fault_columns, void_reasons
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.verdicts import EvaluationWarning, craft, warn_of_radius
 from art_vit.progress import progress
 from art_vit.randomness import seeded
+from art_vit.threats.constraint import Constraint
+from art_vit.threats.goal import Goal
 
 
 @dataclass
@@ -89,7 +90,8 @@ def _member_and_rule_labels(ensemble: Ensemble, x: np.ndarray, draws: int, batch
 
 
 def _outcome(held: np.ndarray) -> EnsembleOutcome:
-    members, (majority, consensus) = ~held[:-2], (~held[-2:]).mean(1)
+    members = ~held[:-2]
+    (majority, consensus) = (~held[-2:]).mean(1)
     return EnsembleOutcome(members.mean(1), members.all(0).mean(0), majority, consensus)
 
 
@@ -162,7 +164,8 @@ def ensemble_attacks(
     """
     check_count("nb_gradients", nb_gradients, 2)
     quiet: dict[str, Any] = {"batch_size": batch_size, "verbose": False}
-    attacks, total = {}, nb_gradients * len(ensemble.members)
+    attacks = {}
+    total = nb_gradients * len(ensemble.members)
     for index, member in enumerate(ensemble.members):
         averaged = member if Answers(member).is_deterministic else GradientAveraging(member, nb_draws)
         for name in ("MIM", "PGD"):
@@ -200,7 +203,7 @@ def compare_ensemble_attacks(
     x = checked_images(ensemble, x)
     labels = class_indices(y, real_classes(ensemble), len(x))
     if not len(x):
-        raise ValueError("There are no images to compare the attacks on.")
+        raise UserError("There are no images to compare the attacks on.")
     warn_of_radius(Constraint.of(ensemble, eps), x)
     common: dict[str, Any] = {"nb_draws": nb_draws, "batch_size": batch_size}
     with seeded(seed, "weights"):

@@ -8,7 +8,8 @@ from scipy import stats
 
 from art_vit.plurals import counted
 
-UNCHECKED, SOUND = "", "sound"
+UNCHECKED = ""
+SOUND = "sound"
 FAULT_COLUMNS = ("fault", "fault_weight")
 NB_CHECKED = 16
 # The share of all images by which a fault may overstate a figure before it counts.
@@ -126,5 +127,6 @@ def void_reasons(records: dict[str, np.ndarray]) -> list[str]:
 
 def knows_one_class(records: dict[str, np.ndarray]) -> bool:
     """Whether all images of one class are right, and at least five others, which are all the others, are wrong."""
-    labels, right = records["label"], records["clean_correct"] > 0
+    labels = records["label"]
+    right = records["clean_correct"] > 0
     return bool(right.any() and (~right).sum() >= 5 and (right == (labels == labels[right][0])).all())

@@ -14,7 +14,6 @@ from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
 from art_vit.attacks.adapters.stock import declaration_of
-from art_vit.attacks.geometry import unit
 from art_vit.defences.foreign import StandInGradient
 from art_vit.estimators import BPDA, Ensemble, GradientAveraging
 from art_vit.estimators.base import TensorClassifier
@@ -23,11 +22,12 @@ from art_vit.estimators.inputs import to_tensor
 from art_vit.estimators.scores import AsLogits, margins
 from art_vit.estimators.surrogates import wrapped
 from art_vit.estimators.views import as_tensor_classifier
-from art_vit.evaluation.constraint import Constraint
 from art_vit.evaluation.faults import SOUND
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.judging import Judge
 from art_vit.randomness import seeded
+from art_vit.threats.constraint import Constraint
+from art_vit.threats.geometry import unit
+from art_vit.threats.goal import Goal
 
 _NB_DIRECTIONS = 4
 # Cosines: between the measured and the predicted slopes, and between the gradients of two draws.
@@ -59,7 +59,9 @@ class Margin:
     """One model's distance from the attacker's goal, in logits. Equal `draw`s give a random model equal draws."""
 
     def __init__(self, model: TensorClassifier, goal: Goal) -> None:
-        self.model, self._goal, self._as_logits = model, goal, AsLogits()
+        self.model = model
+        self._goal = goal
+        self._as_logits = AsLogits()
 
     def outputs(self, x: Tensor, draw: int = 0) -> Tensor:
         with seeded(draw, "check"):
@@ -110,7 +112,8 @@ def gradient_faults(attack: EvasionAttack, survivors: Survivors) -> np.ndarray:
     declaration = declaration_of(attack)
     members = members_of(model)
     for member in members:
-        margin, x_adv = Margin(member, survivors.goal), to_tensor(survivors.x_adv, member.device)
+        margin = Margin(member, survivors.goal)
+        x_adv = to_tensor(survivors.x_adv, member.device)
         note_dead(margin.gradient(x_adv))
         if (faults == SOUND).any():
             by_stand_in = has_stand_in(member) or not margin(x_adv).equal(margin(x_adv))
@@ -122,7 +125,8 @@ def gradient_faults(attack: EvasionAttack, survivors: Survivors) -> np.ndarray:
 
 
 def averages_draws(attack: EvasionAttack) -> bool:
-    draws, estimators = declaration_of(attack).draws, [attack.estimator, *wrapped(attack.estimator)]
+    draws = declaration_of(attack).draws
+    estimators = [attack.estimator, *wrapped(attack.estimator)]
     averaged = [each.model.nb_draws for each in estimators if isinstance(each, GradientAveraging)]
     return max([draws(attack) if draws else 1, *averaged]) > 1
 
@@ -168,12 +172,15 @@ def _inside(survivors: Survivors, room: float, device: torch.device) -> Tensor:
 
 def _contradicts_slopes(margin: Margin, survivors: Survivors) -> Tensor:
     """Measured along random directions, at a small scale first. A model that rounds its input agrees only at `eps`."""
-    device, generator = margin.model.device, torch.Generator().manual_seed(0)
+    device = margin.model.device
+    generator = torch.Generator().manual_seed(0)
     span = survivors.constraint.span if math.isfinite(survivors.constraint.span) else max(1.0, np.ptp(survivors.x))
     contradicts = torch.ones(len(survivors.x), dtype=torch.bool, device=device)
     for size in (2e-4 * span, 2e-3 * span, survivors.pixel_radius):
         centre = _inside(survivors, size, device)
-        gradient, measured, predicted = margin.gradient(centre), [], []
+        gradient = margin.gradient(centre)
+        measured = []
+        predicted = []
         for _ in range(_NB_DIRECTIONS):
             change = (size * (torch.randint(2, centre.shape, generator=generator) * 2.0 - 1)).to(device)
             measured.append(margin(centre + change) - margin(centre - change))

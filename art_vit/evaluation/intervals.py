@@ -6,10 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, special, stats
 
-VOID, OUTDATED = "void", "outdated"
+from art_vit.errors import UserError
+
+VOID = "void"
+OUTDATED = "outdated"
 _ENOUGH_TO_JUDGE = 20
 # A verdict's interval may miss 5% of the time in all: at the planned number of images, or at any number before it.
-_MISSES_AT_THE_END, _MISSES_ON_THE_WAY = 0.04, 0.01
+_MISSES_AT_THE_END = 0.04
+_MISSES_ON_THE_WAY = 0.01
 
 
 @dataclass(frozen=True)
@@ -39,8 +43,10 @@ def share(values: np.ndarray, void: bool = False) -> Share:
     n = len(values)
     if not n:
         return Share(math.nan, math.nan, math.nan, 0)
-    p, z = float(np.mean(values)), float(stats.norm.ppf(0.975))
-    centre, reach = p + z**2 / (2 * n), z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
+    p = float(np.mean(values))
+    z = float(stats.norm.ppf(0.975))
+    centre = p + z**2 / (2 * n)
+    reach = z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
     low, high = ((centre + side * reach) / (1 + z**2 / n) for side in (-1, 1))
     return Share(p, min(p, max(0.0, low)), max(p, min(1.0, high)), n, VOID if void else "")
 
@@ -66,7 +72,8 @@ def final_interval(total: float, count: int) -> tuple[float, float]:
 
 def _running_interval(total: float, count: int) -> tuple[float, float]:
     """Robbins's confidence sequence: the means that fit the values at least a hundredth as well as a uniform mix."""
-    floor, mean = special.betaln(total + 1, count - total + 1) + math.log(_MISSES_ON_THE_WAY), total / count
+    floor = special.betaln(total + 1, count - total + 1) + math.log(_MISSES_ON_THE_WAY)
+    mean = total / count
 
     def excess(p: float) -> float:
         return special.xlogy(total, p) + special.xlog1py(count - total, -p) - floor
@@ -94,5 +101,5 @@ def paired_p_value(first: np.ndarray, second: np.ndarray) -> float:
 def survives_repeats(held: np.ndarray, nb_draws: int, repeats: int) -> np.ndarray:
     """For each image, the unbiased estimate of holding `repeats` times running, from `held` of `nb_draws` draws."""
     if not 1 <= repeats <= nb_draws:
-        raise ValueError(f"`repeats` must be from 1 to the {nb_draws} draws that were taken, not {repeats}.")
+        raise UserError(f"`repeats` must be from 1 to the {nb_draws} draws that were taken, not {repeats}.")
     return special.comb(held, repeats) / special.comb(nb_draws, repeats)

@@ -10,10 +10,11 @@ import numpy as np
 from art.estimators.estimator import BaseEstimator
 
 from art_vit.checks import check_count
+from art_vit.errors import UserError
 from art_vit.estimators.views import Answers
-from art_vit.evaluation.constraint import Constraint
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.results import Evaluation
+from art_vit.threats.constraint import Constraint
+from art_vit.threats.goal import Goal
 
 DrawLabels = Callable[[np.ndarray], np.ndarray]
 
@@ -47,8 +48,11 @@ class Judge:
     def __init__(
         self, draw_labels: DrawLabels, x: np.ndarray, goal: Goal, constraint: Constraint, as_png: bool = False
     ) -> None:
-        self.x, self.goal, self.constraint = x, goal, constraint
-        self._draw_labels, self._as_png = draw_labels, as_png
+        self.x = x
+        self.goal = goal
+        self.constraint = constraint
+        self._draw_labels = draw_labels
+        self._as_png = as_png
         self.clean_correct = goal.correct(draw_labels(x))
 
     @classmethod
@@ -68,8 +72,10 @@ class Judge:
 
     def only(self, rows: np.ndarray) -> Self:
         """The same judge, for some of its images."""
-        part, targets = copy.copy(self), self.goal.targets
-        part.x, part.clean_correct = self.x[rows], self.clean_correct[..., rows]
+        part = copy.copy(self)
+        targets = self.goal.targets
+        part.x = self.x[rows]
+        part.clean_correct = self.clean_correct[..., rows]
         part.goal = Goal(self.goal.labels[rows], None if targets is None else targets[rows])
         if self.constraint.mask is not None:
             part.constraint = replace(self.constraint, mask=self.constraint.mask_for(self.x)[rows])
@@ -77,9 +83,10 @@ class Judge:
 
     def verdict(self, x_adv: np.ndarray) -> Verdict:
         """Examples that break the constraint are projected onto it first, since an attacker could do the same."""
-        x, constraint = self.x, self.constraint
+        x = self.x
+        constraint = self.constraint
         if np.shape(x_adv) != x.shape:
-            raise ValueError(f"The examples have shape {np.shape(x_adv)}, but the images have {x.shape}.")
+            raise UserError(f"The examples have shape {np.shape(x_adv)}, but the images have {x.shape}.")
         x_adv = np.asarray(x_adv, np.float32)
         distance, valid = constraint.measure(x, x_adv)
         x_adv = constraint.project(x, x_adv)
@@ -95,7 +102,8 @@ class Judge:
         return Verdict(x_adv, distance, valid, answers, self.goal.held(answers, ever_correct, changed))
 
     def evaluation(self, x_adv: np.ndarray) -> Evaluation:
-        verdict, goal = self.verdict(x_adv), self.goal
+        verdict = self.verdict(x_adv)
+        goal = self.goal
         records = {
             "label": goal.labels,
             "clean_correct": self.clean_correct.sum(0),

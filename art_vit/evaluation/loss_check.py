@@ -16,9 +16,9 @@ from art_vit.estimators.inputs import to_tensor
 from art_vit.estimators.scores import AsLogits, are_probabilities
 from art_vit.evaluation.challenge import OfAllMembers, batches, lost_to_descent, stepped, steps_allowed
 from art_vit.evaluation.faults import NB_CHECKED, SOUND, Sample
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.gradient_checks import Margin, Survivors, members_of, tensor_path, without_averaging
 from art_vit.evaluation.judging import Judge
+from art_vit.threats.goal import Goal
 
 # In float32, a softmax rounds to 1 beyond this margin.
 _SATURATED_MARGIN = 15.0
@@ -36,7 +36,9 @@ def loss_faults(
     attack: EvasionAttack, judge: Judge, x_adv: np.ndarray, held: np.ndarray, sample: Sample, batch_size: int
 ) -> tuple[str, np.ndarray]:
     """The fault, and for each image, by how many images its new example shows the figure to be too high."""
-    model, declaration, excess = tensor_path(attack.estimator), declaration_of(attack), np.zeros(len(held))
+    model = tensor_path(attack.estimator)
+    declaration = declaration_of(attack)
+    excess = np.zeros(len(held))
     if model is None or not len(sample.rows):
         return SOUND, excess
     nb_steps = steps_allowed(attack)
@@ -55,7 +57,8 @@ def loss_faults(
             return np.full(len(rows), True)
         return measured(_lead, rows) > _SATURATED_MARGIN
 
-    doubted, rows = in_doubt(sample.rows), np.flatnonzero(held)
+    doubted = in_doubt(sample.rows)
+    rows = np.flatnonzero(held)
     # Attacks on a healthy ensemble differ by much, in how they weigh its members.
     is_single = len(scores.members) == 1
     if scores.are_squashed or (is_single and doubted.any()):
@@ -65,7 +68,8 @@ def loss_faults(
         excess[sample.rows[doubted]] = sample.weights[doubted]
     elif doubted.any() or scores.confidence < _UNDERCONFIDENT or (is_single and nb_steps > 1 and scores.are_off_scale):
         # Healthy models come here too, so only the images that are seen to fall count.
-        fault, rows = "blunt loss", nearest(rows, max(NB_CHECKED, round(_SHARE_CHALLENGED * len(held))))
+        fault = "blunt loss"
+        rows = nearest(rows, max(NB_CHECKED, round(_SHARE_CHALLENGED * len(held))))
     else:
         return SOUND, excess
     excess[rows] = held[rows]
@@ -79,8 +83,10 @@ class _Scores:
     """
 
     def __init__(self, model: TensorClassifier, judge: Judge, rows: np.ndarray, as_logits: bool) -> None:
-        members, clean = members_of(model), judge.only(rows)
-        self._model, self.members = model, members if len(members) > 1 else [model]
+        members = members_of(model)
+        clean = judge.only(rows)
+        self._model = model
+        self.members = members if len(members) > 1 else [model]
         outputs = [Margin(each, clean.goal).outputs(to_tensor(clean.x, each.device)) for each in self.members]
         outputs = [AsLogits()(each) for each in outputs] if as_logits else outputs
         self._kinds = [_BeforeSquashing if _are_squashed(each) else Margin for each in outputs]
@@ -123,7 +129,8 @@ def _predicted_lead(margin: Margin, survivors: Survivors) -> Tensor:
 
 def _confidence(outputs: Tensor, accuracy: float) -> float:
     """As a share of the accuracy, both counted from chance. Probabilities that are read as logits have none."""
-    confidence, chance = float(outputs.softmax(1).amax(1).mean()), 1 / outputs.shape[1]
+    confidence = float(outputs.softmax(1).amax(1).mean())
+    chance = 1 / outputs.shape[1]
     if are_probabilities(outputs):
         return 0
     return (confidence - chance) / (accuracy - chance) if accuracy > chance else 1

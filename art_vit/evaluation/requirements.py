@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from art_vit.checks import check_choice
+from art_vit.errors import UserError
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS
 from art_vit.evaluation.intervals import Share, final_interval
 from art_vit.plurals import counted
@@ -30,14 +31,15 @@ class Requirement:
             return text
         found = _FORM.fullmatch(text) if isinstance(text, str) else None
         if found is None:
-            raise ValueError(f"Write a requirement as 'labels>=50%', in quotes for the shell, not as {text!r:.60}.")
-        figure, least = re.sub("[ -]", "_", found[1].lower()), float(found[2]) / (100 if found[3] else 1)
+            raise UserError(f"Write a requirement as 'labels>=50%', in quotes for the shell, not as {text!r:.60}.")
+        figure = re.sub("[ -]", "_", found[1].lower())
+        least = float(found[2]) / (100 if found[3] else 1)
         check_choice("require", figure, [CLEAN, *ALL_THREAT_MODELS])
         if least >= 1:
             cure = (
                 "No number of images can prove an accuracy of 100%" if found[3] else f"For per cent, write {found[2]}%"
             )
-            raise ValueError(f"The requirement {text!r} must be below 100%. {cure}.")
+            raise UserError(f"The requirement {text!r} must be below 100%. {cure}.")
         return cls(figure, least)
 
     def __str__(self) -> str:
@@ -78,7 +80,8 @@ class Check:
         """How many images in all would settle it, if the share stayed as it is. None if over a million, or settled."""
         if self.share is None or self.status != "too_few_images":
             return None
-        value, least = self.share.value, self.requirement.least
+        value = self.share.value
+        least = self.requirement.least
 
         def settles(count: int) -> bool:
             low, high = final_interval(value * count, count)

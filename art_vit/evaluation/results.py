@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from art_vit.evaluation.constraint import radius_text as radius_text
 from art_vit.evaluation.intervals import Share, share, survives_repeats
 from art_vit.plurals import counted
+from art_vit.threats.constraint import radius_text as radius_text
 
 MEANINGS = {
     "clean_accuracy": "the share of all images that are right with no attack, averaged over the draws",
@@ -53,7 +53,8 @@ class Evaluation:
     @property
     def shares(self) -> dict[str, Share]:
         """Each figure with its 95% interval, and the number of images that it is a share of."""
-        records, clean = self.records, self.records["clean_correct"] / self.draws
+        records = self.records
+        clean = self.records["clean_correct"] / self.draws
         values = {
             "clean_accuracy": clean,
             "robust_accuracy": self.held,

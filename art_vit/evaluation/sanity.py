@@ -13,7 +13,8 @@ from art_vit.evaluation.results import Evaluation
 
 
 def model_warnings(estimator: Any, x: np.ndarray) -> list[str]:
-    answers, found = Answers(estimator), []
+    answers = Answers(estimator)
+    found = []
     x = x[:16]
     with full_precision():
         first, *others = (answers(to_tensor(x, answers.device)) for _ in range(5))

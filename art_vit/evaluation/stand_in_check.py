@@ -9,9 +9,9 @@ from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.inputs import to_tensor
 from art_vit.estimators.surrogates import wrapped
 from art_vit.evaluation.challenge import OfAllMembers, lost_to_descent
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.gradient_checks import Margin, members_of, tensor_path, without_averaging
 from art_vit.evaluation.judging import Judge
+from art_vit.threats.goal import Goal
 
 _NB_TRIED = 4
 

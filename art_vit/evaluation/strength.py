@@ -10,6 +10,7 @@ from art.attacks import EvasionAttack
 from art_vit.checks import check_choice, check_number
 from art_vit.defences.building import DefenceKind, RangeLike, build_defence, range_of
 from art_vit.defences.foreign import with_gradient
+from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.inputs import checked_images, class_indices
 from art_vit.estimators.training import Images
@@ -41,7 +42,8 @@ def paper_strengths(kind: DefenceKind, image_size: int, count: int = 5) -> list[
 
 def clean_accuracy(classifier: Any, x: Images, y: np.ndarray, *, draws: int = 3, seed: int | None = 0) -> Share:
     """`x` is read in batches, so it may be larger than memory."""
-    labels, right = class_indices(y, classifier.nb_classes, len(x)), [np.zeros(0)]
+    labels = class_indices(y, classifier.nb_classes, len(x))
+    right = [np.zeros(0)]
     with seeded(seed, "clean accuracy"):
         for start in range(0, len(x), 256):
             indices = np.arange(start, min(start + 256, len(x)))
@@ -73,17 +75,20 @@ def strongest_setting(
     """
     check_number("max_drop", max_drop, 0, 1, below=True)
     if not len(x):
-        raise ValueError("There are no images to measure clean accuracy on.")
+        raise UserError("There are no images to measure clean accuracy on.")
     ladder = range_of(kind, strength_range).ladder(*_side_and_span(classifier))
     plain = classifier.with_defences(None)
     undefended = clean_accuracy(plain, x, y, draws=draws, seed=seed)
-    best, low, high = Setting(kind, None, plain, undefended, undefended), 0, len(ladder)
+    best = Setting(kind, None, plain, undefended, undefended)
+    low = 0
+    high = len(ladder)
     while low < high:
         middle = (low + high) // 2
         defended = _defended(classifier, kind, ladder[middle], **options)
         accuracy = clean_accuracy(defended, x, y, draws=draws, seed=seed)
         if undefended.value - accuracy.value <= max_drop + 1e-9:
-            best, low = Setting(kind, ladder[middle], defended, accuracy, undefended), middle + 1
+            best = Setting(kind, ladder[middle], defended, accuracy, undefended)
+            low = middle + 1
         else:
             high = middle
     return best
@@ -111,7 +116,7 @@ def trade_off(
     if strengths is None:
         strengths = range_of(kind, strength_range).spread(5, *_side_and_span(classifier))
     elif strength_range is not None:
-        raise ValueError("Give either a list of `strengths` or a `strength_range`, but not both.")
+        raise UserError("Give either a list of `strengths` or a `strength_range`, but not both.")
     for strength in [None, *strengths]:
         defended = classifier.with_defences(None) if strength is None else _defended(classifier, kind, strength)
         accuracy = clean_accuracy(defended, *(clean or (x, y)), seed=seed)

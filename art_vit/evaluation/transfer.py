@@ -16,12 +16,11 @@ from art_vit.attacks.adapters.presets import RADII, STEPS
 from art_vit.attacks.base import in_pixels
 from art_vit.attacks.declaration import ATTACKS
 from art_vit.checks import check_choice, check_count, check_number
+from art_vit.errors import UserError
 from art_vit.estimators.ensemble import at_size, check_compatible
 from art_vit.estimators.inputs import checked_images
 from art_vit.evaluation.attack_checks import check_attack
-from art_vit.evaluation.constraint import Constraint
 from art_vit.evaluation.faults import fault_columns, void_reasons
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.verdicts import EvaluationWarning, craft, warn_of_radius
@@ -29,6 +28,8 @@ from art_vit.models.backbone import known_models
 from art_vit.plurals import counted
 from art_vit.progress import progress
 from art_vit.randomness import seeded
+from art_vit.threats.constraint import Constraint
+from art_vit.threats.goal import Goal
 
 STRONG_ATTACKS = ("BSR", "MEF")
 
@@ -70,7 +71,8 @@ class Transfer:
 
     def cell(self, source: str, target: str) -> tuple[Share, str]:
         """The best attack's success among the images that both get right, and that attack's name."""
-        i, j = self.names.index(source), self.names.index(target)
+        i = self.names.index(source)
+        j = self.names.index(target)
         outcomes = self.fooled[i, j][:, self.counted[i, j]]
         best = int(outcomes.sum(1).argmax())
         return share(outcomes[best], void=source in self.void), self.attacks[best]
@@ -101,11 +103,12 @@ class Transfer:
         """
         check_count("size", size, 2)
         check_number("min_clean_accuracy", min_clean_accuracy, 0, 1)
-        matrix, accuracy = self.matrix, self.correct.mean(1)
+        matrix = self.matrix
+        accuracy = self.correct.mean(1)
         if clean_accuracy is not None:
             accuracy = np.array([clean_accuracy[name] for name in self.names])
         elif min_clean_accuracy and (self.correct > 0.5).all():
-            raise ValueError(
+            raise UserError(
                 "Every model gets all of these images right, so they cannot show which is more accurate. Pass each "
                 "model's accuracy on other images as `clean_accuracy`."
             )
@@ -121,7 +124,7 @@ class Transfer:
         if not fit:
             best = f" The best reaches {max(o.clean_accuracy for o in options):.1%}." if options else ""
             best += f" The transfer from {', '.join(self.void)} is void." * bool(self.void)
-            raise ValueError(
+            raise UserError(
                 f"No ensemble of {size} of the {counted(len(self.names), 'model')} reaches a clean accuracy of "
                 f"{min_clean_accuracy:.1%}.{best}"
             )
@@ -156,9 +159,10 @@ def transfer_matrix(
     :param copies: Independently trained copies, by the name of their model, for the diagonal.
     :param families: The family of each model. By default, found from its architecture.
     """
-    copies, families = copies or {}, families or {}
+    copies = copies or {}
+    families = families or {}
     if not isinstance(models, Mapping) or not models or not attacks:
-        raise ValueError("`models` must map at least one name to a classifier, and `attacks` must not be empty.")
+        raise UserError("`models` must map at least one name to a classifier, and `attacks` must not be empty.")
     for name in [*copies, *families]:
         check_choice("copies and families", name, models)
     for attack in attacks:
@@ -181,9 +185,11 @@ def transfer_matrix(
         judges = [judge_of(model) for model in sized]
         correct = np.array([judge.clean_correct.mean(0) for judge in judges])
         counted = (correct[:, None] > 0.5) & (correct > 0.5)
-        fooled, faults = np.zeros((len(names), len(names), len(attacks), len(x))), {}
+        fooled = np.zeros((len(names), len(names), len(attacks), len(x)))
+        faults = {}
         for i, name in enumerate(progress(names, "Transfer", unit="source", verbose=verbose)):
-            targets, chosen = list(judges), np.flatnonzero(correct[i] > 0.5)
+            targets = list(judges)
+            chosen = np.flatnonzero(correct[i] > 0.5)
             if name in copies:
                 targets[i] = judge_of(at_size(copies[name], x.shape[1:]))
                 counted[i, i] &= targets[i].clean_correct.mean(0) > 0.5

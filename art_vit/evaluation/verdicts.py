@@ -11,19 +11,20 @@ from numpy.typing import ArrayLike
 from art_vit.attacks import QueryAttack
 from art_vit.attacks.adapters.checked_art import plain_progress
 from art_vit.attacks.adapters.stock import declaration_of, stated_declaration
-from art_vit.attacks.geometry import norm_order
+from art_vit.errors import UserError
 from art_vit.estimators.inputs import checked_images, real_classes
 from art_vit.estimators.precision import full_precision
 from art_vit.evaluation.attack_checks import check_attack
-from art_vit.evaluation.constraint import GREY_LEVELS, Constraint, radius_text
 from art_vit.evaluation.faults import void_reasons
-from art_vit.evaluation.goal import Goal
 from art_vit.evaluation.intervals import is_near_chance
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.judging import drawn_labels as drawn_labels
 from art_vit.evaluation.results import Evaluation
 from art_vit.plurals import counted
 from art_vit.randomness import seeded
+from art_vit.threats.constraint import GREY_LEVELS, Constraint, radius_text
+from art_vit.threats.geometry import norm_order
+from art_vit.threats.goal import Goal
 
 _LARGEST_NORMALISED = 32
 
@@ -62,9 +63,10 @@ def evaluate(
     :param mask: Non-zero where pixels may change, for one image or for each.
     """
     x = checked_images(estimator, x)
-    goal, constraint = Goal.of(estimator, len(x), y, targets), constraint_of(attack, estimator, eps, norm, mask)
+    goal = Goal.of(estimator, len(x), y, targets)
+    constraint = constraint_of(attack, estimator, eps, norm, mask)
     if bool(getattr(attack, "targeted", False)) != (targets is not None):
-        raise ValueError(
+        raise UserError(
             "Pass `targets` if the attack is targeted, and leave it out if it is not. `y` always holds the true labels."
         )
     with seeded(seed, "clean"):
@@ -75,7 +77,8 @@ def evaluate(
         result = bench.evaluation(x_adv)
     result.records |= check_attack(attack, bench, x_adv, result.held, batch_size)
     if isinstance(attack, QueryAttack) and len(x):
-        result.records["queries"], result.records["first_success"] = attack.queries, attack.first_success
+        result.records["queries"] = attack.queries
+        result.records["first_success"] = attack.first_success
         if attack.estimator is estimator:
             result.records["attacker_succeeded"] = attack.succeeded & result.records["valid"]
     review(result, real_classes(estimator), own_radius(attack))
@@ -107,7 +110,8 @@ def judge(
     images that were judged.
     """
     x = checked_images(estimator, x)
-    goal, constraint = Goal.of(estimator, len(x), y, targets), Constraint.of(estimator, eps, norm, mask)
+    goal = Goal.of(estimator, len(x), y, targets)
+    constraint = Constraint.of(estimator, eps, norm, mask)
     with seeded(seed, "clean"):
         bench = Judge.of(estimator, x, goal, constraint, draws=draws, batch_size=batch_size, as_png=as_png)
     with seeded(seed, "verdict"):
@@ -120,20 +124,21 @@ def constraint_of(
     attack: EvasionAttack, estimator: BaseEstimator, eps: float | None, norm: object, mask: ArrayLike | None = None
 ) -> Constraint:
     """The attack's own norm and radius, where the caller gives none."""
-    name, declaration = type(attack).__name__, declaration_of(attack)
+    name = type(attack).__name__
+    declaration = declaration_of(attack)
     if not declaration.norms and norm is None:
-        raise ValueError(
+        raise UserError(
             f"{name} changes a few pixels or moves the image (L0, or no norm at all), so an L∞, L2 or L1 radius does "
             "not describe it. To judge its examples inside such a radius anyway, pass `eps` and `norm`."
         )
     if mask is not None and stated_declaration(attack) and not declaration.takes_mask:
-        raise ValueError(f"{name} does not obey a `mask`. Use an attack that does, such as PGD.")
+        raise UserError(f"{name} does not obey a `mask`. Use an attack that does, such as PGD.")
     own_norm = norm_order(getattr(attack, "norm", declaration.norms[0])) if declaration.norms else None
     order = own_norm if norm is None else norm_order(norm)
     if eps is None and order == own_norm:
         eps = own_radius(attack)
     if eps is None or np.ndim(eps):
-        raise ValueError(
+        raise UserError(
             f"{name} has no radius of its own in this norm. Pass the radius as `eps`, and its norm as `norm`."
         )
     return Constraint.of(estimator, eps, order, mask)
@@ -145,7 +150,9 @@ def own_radius(attack: EvasionAttack) -> float | None:
 
 def craft(attack: EvasionAttack, bench: Judge, batch_size: int) -> np.ndarray:
     """The attack's examples. Where it breaks down for want of a gradient, the images, which the checks then void."""
-    x, declaration, constraint = bench.x, declaration_of(attack), bench.constraint
+    x = bench.x
+    declaration = declaration_of(attack)
+    constraint = bench.constraint
     options = {} if constraint.mask is None else {"mask": constraint.mask_for(x).astype(np.float32)}
     if not len(x):
         return x.copy()
@@ -185,7 +192,8 @@ def attack_warnings(estimator: BaseEstimator, attack: EvasionAttack) -> list[str
 
 def radius_warnings(constraint: Constraint, x: np.ndarray | None = None) -> list[str]:
     """Whether the radius seems to be in other units than the pixels. `x` shows them where no range is stated."""
-    span, eps = constraint.span, constraint.eps
+    span = constraint.span
+    eps = constraint.eps
     if not math.isfinite(span) and x is not None and np.abs(x).max(initial=0) > _LARGEST_NORMALISED:
         span = float(GREY_LEVELS)
     level = span / GREY_LEVELS
@@ -212,7 +220,9 @@ def warn_of_radius(constraint: Constraint, x: np.ndarray) -> None:
 
 def record_warnings(result: Evaluation, nb_classes: int, attack_eps: float | None) -> list[str]:
     """What the records say against the figures."""
-    records, found, radius = result.records, [], radius_text(result.eps, result.norm)
+    records = result.records
+    found = []
+    radius = radius_text(result.eps, result.norm)
     clean = result.shares["clean_accuracy"]
     if is_near_chance(clean.value, clean.count, nb_classes):
         found.append(f"Clean accuracy is {clean.value:.1%}, near chance. Check the labels and the normalisation.")

@@ -6,6 +6,7 @@ from timm.models import VisionTransformer
 from timm.models._input import get_model_args
 from torch import nn
 
+from art_vit.errors import UserError
 from art_vit.models.cifar_resnet import CifarResNet
 
 
@@ -21,11 +22,13 @@ def timm_config(module: Any) -> dict[str, Any]:
     if architecture is not None:
         arguments = get_model_args(module)
     elif type(module) is VisionTransformer:
-        architecture, arguments = "vit_base_patch16_224", _vit_arguments(module)
+        architecture = "vit_base_patch16_224"
+        arguments = _vit_arguments(module)
     elif type(module) is CifarResNet:
-        architecture, arguments = "resnet56_cifar", _cifar_resnet_arguments(module)
+        architecture = "resnet56_cifar"
+        arguments = _cifar_resnet_arguments(module)
     else:
-        raise ValueError("It was not made by `timm.create_model`, so its arguments are not known.")
+        raise UserError("It was not made by `timm.create_model`, so its arguments are not known.")
     arguments.pop("num_classes", None)
     config = {"architecture": architecture, "model_args": arguments}
     epsilons = {layer.eps for layer in module.modules() if isinstance(layer, nn.LayerNorm)}

@@ -95,7 +95,8 @@ class Backbone:
     def mask_patches(self, sampler: Sampler) -> None:
         """`sampler((B, P))` says which patches stay. Shapes stay static, though each image keeps its own number."""
         slots = self.require("tokens")
-        family, draws = self.family, self.draws
+        family = self.family
+        draws = self.draws
         prefix = family.prefix_tokens(self.model)
 
         def choose(tokens: Tensor) -> Tensor:

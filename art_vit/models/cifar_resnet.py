@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
 from torch import Tensor, nn
 
+from art_vit.errors import UserError
+
 
 class _Block(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
@@ -35,7 +37,7 @@ class CifarResNet(nn.Module):
         layers_per_step = 9 if bottleneck else 6
         blocks_per_stage, rest = divmod(depth - 2, layers_per_step)
         if rest or blocks_per_stage < 1:
-            raise ValueError(f"`depth` must be {layers_per_step}n + 2, not {depth}.")
+            raise UserError(f"`depth` must be {layers_per_step}n + 2, not {depth}.")
         self.num_classes = num_classes
         self.stem = nn.Conv2d(in_chans, 16, 3, padding=1, bias=False)
         self.blocks = nn.Sequential()

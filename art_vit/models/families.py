@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from art_vit.errors import UserError
+
 Readout = Literal["class", "class+distillation", "class+mean", "mean", "attention"]
 KeyLayout = Literal["fused", "flat", "heads"]
 
 
-class UnsupportedModelError(ValueError):
+class UnsupportedModelError(UserError):
     """A defence or attention rollout cannot work on this model."""
 
 
@@ -102,7 +104,8 @@ def _needs_full_grid(model: Any) -> dict[str, str]:
 
 
 def _transformers_window(block: Any) -> Window:
-    size, shift = int(block.window_size), int(block.shift_size)
+    size = int(block.window_size)
+    shift = int(block.shift_size)
     return Window(tuple(block.input_resolution), (size, size), (shift, shift), pads_first=True)
 
 

@@ -13,6 +13,8 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
+from art_vit.errors import UserError
+
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
@@ -25,7 +27,7 @@ def write_weights(module: nn.Module, folder: Path) -> None:
     state = module.state_dict()
     for name, value in state.items():
         if not isinstance(value, Tensor):
-            raise ValueError(f"The model's state {name!r} is not a tensor, and is never pickled. Make it a buffer.")
+            raise UserError(f"The model's state {name!r} is not a tensor, and is never pickled. Make it a buffer.")
     # Copies, since safetensors refuses weights that are tied or are views.
     weights = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in state.items()}
     safetensors.torch.save_file(weights, folder / WEIGHTS)
@@ -37,7 +39,8 @@ def replacing_files(folder: Path) -> Iterator[Path]:
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
-    new, old = work / "new", work / "old"
+    new = work / "new"
+    old = work / "old"
     try:
         new.mkdir()
         yield new

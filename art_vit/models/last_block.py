@@ -98,7 +98,9 @@ def _converted(model: Any) -> tuple[Any, list[nn.Module]]:
     layers = [*model.blocks[-1].modules(), *model.norm.modules()]
     if is_shared or not is_stock or not all(map(_acts_on_each_token, layers)):
         return None, []
-    block.__class__, attention.__class__, block.nb_read = _PrefixBlock, _PrefixAttention, model.num_prefix_tokens
+    block.__class__ = _PrefixBlock
+    attention.__class__ = _PrefixAttention
+    block.nb_read = model.num_prefix_tokens
     return block, [model.blocks, *layers]
 
 

@@ -15,6 +15,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from torch import nn
 
 from art_vit.checks import import_extra, suggestion
+from art_vit.errors import UserError
 from art_vit.models import transformers_vit
 from art_vit.models.folders import CONFIG, WEIGHTS
 from art_vit.models.pretrained import Pretrained
@@ -33,7 +34,7 @@ from art_vit.progress import without_transformers_bars
 _FOREIGN_KEYS = ("auto_map", "transformers_weights", "attn_implementation", "quantization_config")
 
 
-class ModelLoadError(ValueError):
+class ModelLoadError(UserError):
     """A model could not be found, downloaded or read."""
 
 
@@ -129,7 +130,8 @@ def _from_repository(
 def _filled(module: nn.Module, repository: str) -> nn.Module:
     """The module stays as it was unless all the weights fit."""
     inner = getattr(module, "_orig_mod", module)
-    weights, state = _weights(repository), inner.state_dict()
+    weights = _weights(repository)
+    state = inner.state_dict()
     misfits = sorted(weights.keys() ^ state.keys()) or [
         name for name, value in state.items() if not nn.parameter.is_lazy(value) and value.shape != weights[name].shape
     ]
@@ -183,7 +185,8 @@ def _from_library(repository: str, config: dict[str, Any], pretrained: bool, mod
 def _from_timm_repository(
     repository: str, config: dict[str, Any], pretrained: bool, model_args: dict[str, Any]
 ) -> Pretrained:
-    source, overlay = "local-dir" if Path(repository).is_dir() else "hf-hub", None
+    source = "local-dir" if Path(repository).is_dir() else "hf-hub"
+    overlay = None
     if pretrained and config.get("model_type") == "timm_wrapper" and _has_safetensors(repository):
         # transformers' `TimmWrapper` may have put its own name before that of each weight.
         weights = {name.removeprefix("timm_model."): value for name, value in _weights(repository).items()}
@@ -197,7 +200,8 @@ def _from_transformers(repository: str, config: dict[str, Any], settings: ImageS
     takes_rgb = list(settings.order) == sorted(settings.order)
     if takes_rgb and transformers_vit.is_convertible(config) and _has_safetensors(repository):
         weights = transformers_vit.timm_weights(_weights(repository))
-        arguments, eps = transformers_vit.timm_arguments(config), config.get("layer_norm_eps", 1e-12)
+        arguments = transformers_vit.timm_arguments(config)
+        eps = config.get("layer_norm_eps", 1e-12)
         module = timm.create_model("vit_base_patch16_224", num_classes=len(weights.get("head.weight", ())), **arguments)
         module.load_state_dict(weights)
         _set_layer_norm_eps(module, eps)
@@ -285,5 +289,6 @@ def _describe_transformers(
 ) -> Pretrained:
     labels = config.get("id2label") or {}
     names = [labels[str(index)] for index in range(nb_classes)] if len(labels) == nb_classes else None
-    shape, geometry = (len(settings.mean), *settings.size), (settings.crop_pct, settings.interpolation)
+    shape = (len(settings.mean), *settings.size)
+    geometry = (settings.crop_pct, settings.interpolation)
     return Pretrained(module.eval(), shape, nb_classes, settings.mean, settings.std, *geometry, names)

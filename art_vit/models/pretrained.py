@@ -46,7 +46,8 @@ class Pretrained:
                 if isinstance(layer[1], nn.Linear) and "classifier" in layer[0]:
                     self.module.set_submodule(layer[0], nn.Linear(layer[1].in_features, nb_classes))
             self.module.num_labels = self.module.config.num_labels = nb_classes
-        self.nb_classes, self.class_names = nb_classes, class_names
+        self.nb_classes = nb_classes
+        self.class_names = class_names
 
     def save(self, folder: str | Path) -> None:
         """Write a folder that `load_pretrained` reads, as does timm or transformers."""
@@ -73,7 +74,8 @@ class Pretrained:
     def _write_with_transformers(self, folder: Path) -> dict[str, Any]:
         with without_transformers_bars():
             self.module.save_pretrained(folder)
-        order, geometry = tuple(range(self.input_shape[0])), (self.crop_pct, self.interpolation)
+        order = tuple(range(self.input_shape[0]))
+        geometry = (self.crop_pct, self.interpolation)
         settings = ImageSettings(self.input_shape[1:], *self._for_unit_range(), order, *geometry)
         write_json(folder / "preprocessor_config.json", processor_config(settings))
         config = json.loads((folder / CONFIG).read_bytes())
@@ -116,5 +118,6 @@ class Pretrained:
 
         low, high = map(by_channel, self.estimator.clip_values or (0, 1))
         low, span = (low, high - low) if np.isfinite(high - low).all() else (0 * by_channel(0), by_channel(1))
-        mean, std = (by_channel(self.mean) - low) / span, by_channel(self.std) / span
+        mean = (by_channel(self.mean) - low) / span
+        std = by_channel(self.std) / span
         return tuple(mean.round(8).tolist()), tuple(std.round(8).tolist())

@@ -15,7 +15,8 @@ from art_vit.models.families import Readout, UnsupportedModelError, Window
 
 def attention_rollout(backbone: Backbone, maps: list[Tensor], size: tuple[int, int]) -> Tensor:
     """How much each pixel reaches the readout: (B, 1, H, W), scaled so that the strongest patch is 1."""
-    family, draws = backbone.family, backbone.draws
+    family = backbone.family
+    draws = backbone.draws
     readout = family.readout(backbone.model)
     expected = backbone.nb_attention_layers + (readout == "attention")
     if len(maps) != expected:
@@ -24,10 +25,12 @@ def attention_rollout(backbone: Backbone, maps: list[Tensor], size: tuple[int, i
         )
     if family.windows is not None:
         windows = [family.windows(block) for block in backbone.blocks]
-        mass, grid = _through_windows(maps, windows, draws.nb_images).flatten(1), windows[0].grid
+        mass = _through_windows(maps, windows, draws.nb_images).flatten(1)
+        grid = windows[0].grid
     else:
         nb_patches = maps[0].shape[-1] - family.prefix_tokens(backbone.model)
-        mass, grid = _through_sequence(maps, readout, nb_patches, draws.kept), None
+        mass = _through_sequence(maps, readout, nb_patches, draws.kept)
+        grid = None
     for index, nb_patches in reversed(draws.routes):
         mass = mass.new_zeros(len(mass), nb_patches).scatter_(1, index, mass)
     mass = mass / mass.amax(1, keepdim=True).clamp_min(torch.finfo(mass.dtype).tiny)
@@ -57,13 +60,17 @@ def _through_sequence(maps: list[Tensor], readout: Readout, nb_patches: int, kep
 def _through_windows(maps: list[Tensor], windows: list[Window], B: int) -> Tensor:
     mass = maps[0].new_ones(B, *windows[-1].grid)
     for weights, window in zip(reversed(maps), reversed(windows), strict=True):
-        (H, W), (h, w), shift = window.grid, window.size, window.shift
+        (H, W) = window.grid
+        (h, w) = window.size
+        shift = window.shift
         if mass.shape[1:] != (H, W):
             mass = (mass / 4).repeat_interleave(2, 1).repeat_interleave(2, 2)[:, :H, :W]
-        rows, columns = math.ceil(H / h), math.ceil(W / w)
+        rows = math.ceil(H / h)
+        columns = math.ceil(W / w)
         if weights.shape != (B * rows * columns, h * w, h * w) or mass.shape[1:] != (H, W):
             raise UnsupportedModelError("Rollout on Swin needs images of the size that the model was built for.")
-        padding, against = (0, columns * w - W, 0, rows * h - H), (-shift[0], -shift[1])
+        padding = (0, columns * w - W, 0, rows * h - H)
+        against = (-shift[0], -shift[1])
         if window.pads_first:
             cut = F.pad(mass, padding).roll(against, (1, 2))
         else:

@@ -30,7 +30,8 @@ class BatchDraws:
         turns = itertools.count()
 
         def source(sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
-            turn, rows = next(turns), shape[0] // count
+            turn = next(turns)
+            rows = shape[0] // count
             if turn == len(self._drawn):
                 self._drawn.append(sampler((rows * self._nb_images, *shape[1:])))
             return self._drawn[turn][rows * start : rows * (start + count)]
@@ -71,7 +72,8 @@ class Draws:
         if self._taken is None:
             self._taken = []
         source, start = (self._taken, len(self._taken)) if self.prepared is None else (list(self.prepared), 0)
-        nb_images, kept = self.nb_images, self.kept
+        nb_images = self.nb_images
+        kept = self.kept
 
         @contextmanager
         def again() -> Iterator[None]:

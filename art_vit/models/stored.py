@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt, ValidationError, model_validator
 
+from art_vit.errors import UserError
 from art_vit.models.shapes import check_input_shape
 
 KEY = "art_vit"
@@ -44,7 +45,7 @@ class EstimatorSettings(_Record):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.clip_values is not None and not np.all(np.less(*map(_numbers, self.clip_values))):
-            raise ValueError("`clip_values` must be the lowest and the highest pixel value")
+            raise UserError("`clip_values` must be the lowest and the highest pixel value")
         return self
 
 
@@ -73,13 +74,14 @@ class StoredClassifier(_Stored):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        mean, std = _numbers(self.mean), _numbers(self.std)
+        mean = _numbers(self.mean)
+        std = _numbers(self.std)
         if not (mean.size and std.size and np.isfinite(mean).all() and np.isfinite(std).all() and std.all()):
-            raise ValueError("`mean` and `std` must be finite numbers, and `std` not 0")
+            raise UserError("`mean` and `std` must be finite numbers, and `std` not 0")
         if mean.shape != std.shape or (mean.size > 1 and mean.shape[-1] not in (1, *self.input_shape)):
-            raise ValueError(f"`mean` and `std` must have one shape, which fits images of {self.input_shape}")
+            raise UserError(f"`mean` and `std` must have one shape, which fits images of {self.input_shape}")
         if self.class_names is not None and len(self.class_names) not in (self.nb_classes, max(2, self.nb_classes)):
-            raise ValueError(f"there are {len(self.class_names)} `class_names` for {self.nb_classes} classes")
+            raise UserError(f"there are {len(self.class_names)} `class_names` for {self.nb_classes} classes")
         return self
 
 
@@ -101,13 +103,13 @@ def read_stored(config: dict[str, Any]) -> StoredClassifier | StoredEnsemble | N
         return None
     stored = config[KEY]
     if not isinstance(stored, dict):
-        raise ValueError(f"`{KEY}` in its config.json is damaged: it must be an object.")
+        raise UserError(f"`{KEY}` in its config.json is damaged: it must be an object.")
     if isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
-        raise ValueError(f"it has format {stored['format']}, and this art-vit reads format {FORMAT}. Upgrade art-vit.")
+        raise UserError(f"it has format {stored['format']}, and this art-vit reads format {FORMAT}. Upgrade art-vit.")
     try:
         return (StoredEnsemble if stored.get("kind") == "ensemble" else StoredClassifier).model_validate(stored)
     except ValidationError as error:
-        raise ValueError(f"`{KEY}` in its config.json is damaged. {first_problem(error)}") from error
+        raise UserError(f"`{KEY}` in its config.json is damaged. {first_problem(error)}") from error
 
 
 def first_problem(error: ValidationError) -> str:

@@ -9,6 +9,7 @@ from PIL import Image
 from torch import nn
 
 from art_vit.checks import import_extra
+from art_vit.errors import UserError
 from art_vit.models.shapes import check_input_shape
 
 _VIT = {"size": 224, "resample": 2, "image_mean": 0.5, "image_std": 0.5, "do_center_crop": False}
@@ -55,7 +56,7 @@ def read_processor(repository: str, config: dict[str, Any], stored: dict[str, An
     try:
         return _observed(processor, channels, config.get("image_size"))
     except (AttributeError, TypeError) as error:
-        raise ValueError(f"its image processor fails with the settings in preprocessor_config.json: {error}") from error
+        raise UserError(f"its image processor fails with the settings in preprocessor_config.json: {error}") from error
 
 
 def processor_config(settings: ImageSettings) -> dict[str, Any]:
@@ -76,7 +77,8 @@ def processor_config(settings: ImageSettings) -> dict[str, Any]:
 @torch.no_grad()
 def taking_rgb(module: nn.Module, settings: ImageSettings) -> ImageSettings:
     """Reorder the weights of the first convolution, so that a model that takes BGR takes RGB from now on."""
-    order, rgb = list(settings.order), np.argsort(settings.order).tolist()
+    order = list(settings.order)
+    rgb = np.argsort(settings.order).tolist()
     if order == sorted(order):
         return settings
     x = torch.rand(1, len(order), *settings.size, generator=torch.Generator()).to(next(module.parameters()))
@@ -84,7 +86,7 @@ def taking_rgb(module: nn.Module, settings: ImageSettings) -> ImageSettings:
     for layer in [m for m in module.modules() if isinstance(m, nn.Conv2d) and m.weight.shape[1] == len(order)][:1]:
         layer.weight.copy_(layer.weight[:, rgb])
     if (module(x).logits - expected).abs().max() > 8 * torch.finfo(x.dtype).eps ** 0.5 * expected.abs().max():
-        raise ValueError("its image processor reorders the channels, and the model's first layer cannot undo that")
+        raise UserError("its image processor reorders the channels, and the model's first layer cannot undo that")
     mean, std = (tuple(values[channel] for channel in rgb) for values in (settings.mean, settings.std))
     return settings._replace(mean=mean, std=std, order=tuple(sorted(order)))
 
@@ -119,7 +121,7 @@ def _observed(processor: Any, channels: int, model_size: Any) -> ImageSettings:
         pixels = np.broadcast_to(pixels, (_SIDE, _SIDE, channels)).astype(np.uint8)
         values = processor(Image.fromarray(pixels.squeeze()), return_tensors="pt").get("pixel_values")
         if values is None or values.dim() != 4 or values.shape[1] != channels:
-            raise ValueError(
+            raise UserError(
                 f"its {type(processor).__name__} does not turn an image into an image of {channels} channels"
             )
         return values[0].double().numpy()
@@ -127,11 +129,12 @@ def _observed(processor: Any, channels: int, model_size: Any) -> ImageSettings:
     black = processed(np.zeros(1))[:, :1, :1]
     gains = np.stack([(processed(255 * colour) - black)[:, 0, 0] for colour in np.eye(channels)], axis=1)
     order = np.abs(gains).argmax(1)
-    gain, colour = gains[range(channels), order][:, None, None], np.arange(channels) * 50 + 40
+    gain = gains[range(channels), order][:, None, None]
+    colour = np.arange(channels) * 50 + 40
     if len(set(order)) < channels or not np.allclose(
         processed(colour), black + gain * colour[order, None, None] / 255, atol=1e-3 * np.abs(gain).max()
     ):
-        raise ValueError(f"its {type(processor).__name__} does more than to resize, crop and scale each channel")
+        raise UserError(f"its {type(processor).__name__} does more than to resize, crop and scale each channel")
     ramp = ((processed(np.linspace(0, 255, _SIDE).round()[:, None, None]) - black) / gain)[0]
     size = ramp.shape
     if size == (_SIDE, _SIDE):

@@ -17,7 +17,8 @@ from art_vit.reports.verdict import ATTACKERS, Bar, Panel, Verdict
 from art_vit.reports.verdict_files import write_verdict_files
 from art_vit.studies.environment import versions
 
-_MOST_CLASSES, _MOST_EXAMPLES = 8, 4
+_MOST_CLASSES = 8
+_MOST_EXAMPLES = 4
 
 
 class _Class(NamedTuple):
@@ -38,7 +39,8 @@ def write_assessment(
 
     :param method: Further lines for the page's section on the method.
     """
-    folder, verdict = Path(out).expanduser(), verdict_of(result, name, commands or Commands())
+    folder = Path(out).expanduser()
+    verdict = verdict_of(result, name, commands or Commands())
     facts = {key: getattr(result, key) for key in ("stopped", "passes", "calls")}
     observed = {key: getattr(result.traits, key) for key in ("is_random", "has_gradients", "answers")}
     write_verdict_files(
@@ -114,7 +116,8 @@ def _examples(result: Assessment) -> list[dict[str, Any]]:
 
 
 def _method(result: Assessment) -> dict[str, str]:
-    plan, spent = result.plan, f"{counted(result.passes, 'pass')} through a model"
+    plan = result.plan
+    spent = f"{counted(result.passes, 'pass')} through a model"
     if result.calls is not None:
         spent = counted(result.calls, "call")
     takes_gradients = result.threat_models.keys() - {"labels", "queries"} or result.traits.has_gradients

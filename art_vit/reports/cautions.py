@@ -41,7 +41,8 @@ def _of_run(run: Run) -> Iterator[str]:
             f"This run is partial: {unfinished} of its {counted(len(run.results), 'measurement')} did not finish. Run "
             "the study again, into the same folder, to complete it."
         )
-    found, wanted = len(manifest["image_sets"]["attacked"]["indices"]), manifest["study"]["data"]["images"]
+    found = len(manifest["image_sets"]["attacked"]["indices"])
+    wanted = manifest["study"]["data"]["images"]
     if found < wanted:
         yield (
             f"The study asks for {wanted:,} images to attack, but only {found:,} qualified, so the intervals are wider."

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from matplotlib.figure import Figure
 
 from art_vit.checks import check_choice
+from art_vit.errors import UserError
 from art_vit.evaluation import Evaluation, QueryCurve
-from art_vit.evaluation.constraint import norm_text
 from art_vit.reports.plots import Curve, plot_curves
+from art_vit.threats.constraint import norm_text
 
 
 def plot_accuracy_by_radius(
@@ -18,10 +19,10 @@ def plot_accuracy_by_radius(
     :param measure: A key of `Evaluation.shares`, such as `"target_hit_rate"`.
     """
     if not isinstance(results, Mapping) or not results or not all(results.values()):
-        raise ValueError('Give each line a name and at least one evaluation, as in `{"no defence": results}`.')
+        raise UserError('Give each line a name and at least one evaluation, as in `{"no defence": results}`.')
     norms = {result.norm for line in results.values() for result in line}
     if len(norms) > 1:
-        raise ValueError("Radii in different norms cannot share an axis. Make a plot for each norm.")
+        raise UserError("Radii in different norms cannot share an axis. Make a plot for each norm.")
     curves = []
     for style, (name, line) in enumerate(results.items()):
         for result in line:
@@ -36,10 +37,11 @@ def plot_accuracy_by_radius(
 def plot_accuracy_by_queries(results: Mapping[str, QueryCurve], *, title: str | None = None) -> Figure:
     """One line for each name, from `accuracy_by_queries`. Where fresh draws give another figure, a point shows it."""
     if not isinstance(results, Mapping) or not results:
-        raise ValueError('Give each line a name, as in `{"Square": curve}`.')
+        raise UserError('Give each line a name, as in `{"Square": curve}`.')
     curves = []
     for style, (name, result) in enumerate(results.items()):
-        seen, fresh = [s.value for s in result.attacker_view], result.fresh_draws
+        seen = [s.value for s in result.attacker_view]
+        fresh = result.fresh_draws
         if fresh.is_void:
             curves.append(Curve(f"{name} (void)", style, [], []))
             continue

@@ -54,7 +54,8 @@ class Finding:
 
 def scope(run: Run) -> str:
     """What the figures are shares of."""
-    study, sets = run.manifest["study"], run.manifest["image_sets"]
+    study = run.manifest["study"]
+    sets = run.manifest["image_sets"]
     kind = "saved" if any(result.cell.saved for result in run.results) else "undefended"
     which = f"the {kind} model gets" if len(study["models"]) == 1 else f"all the {kind} models get"
     correct = study["data"]["select"] == "correct"
@@ -93,8 +94,10 @@ def _of_group(run: Run, group: list[CellResult], attacks: str) -> list[Finding]:
 
 
 def _of_defences(run: Run, results: list[CellResult], attacks: str) -> Finding:
-    cell, limit = results[0].cell, _points(run.manifest["study"]["max_clean_cost"])
-    subject, everyone = f"{cell.model} under {attacks}", best_of_each_defence(run, results)
+    cell = results[0].cell
+    limit = _points(run.manifest["study"]["max_clean_cost"])
+    subject = f"{cell.model} under {attacks}"
+    everyone = best_of_each_defence(run, results)
     ranked = [contender for contender in everyone if is_affordable(run, contender)]
     if is_useless(run, cell.model):
         detail = "Its robustness therefore means nothing. Check its weights, the labels and the normalisation."
@@ -123,12 +126,14 @@ def _of_defences(run: Run, results: list[CellResult], attacks: str) -> Finding:
 
 
 def _verdict(ranked: list[Contender], several_attacks: bool) -> tuple[str, list[str]]:
-    first, plain = ranked[0], next((each for each in ranked if each.result.cell.defence == NO_DEFENCE), None)
+    first = ranked[0]
+    plain = next((each for each in ranked if each.result.cell.defence == NO_DEFENCE), None)
     name = first.name[0].upper() + first.name[1:] if first is plain else first.name
     kept = _kept(name, first.held, first.result, several_attacks)
     if len(ranked) == 1:
         return f"{name} keeps {first.held.mean():.1%} of the attacked images.", [kept]
-    second, p = ranked[1], paired_p_value(first.held, ranked[1].held)
+    second = ranked[1]
+    p = paired_p_value(first.held, ranked[1].held)
     runner_up = _also_kept(second.held, second.result)
     if first is plain:
         return f"No defence does better than {first.name}.", [kept, f"The best defence, {second.name}, {runner_up}."]
@@ -193,8 +198,10 @@ def _of_models(run: Run, models: list[list[CellResult]], attacks: str) -> Findin
         return Finding(subject, "There is no ranking.", f"{''.join(alone)}{left_out}".strip())
     held = {result.cell.model: held_of_all_images(run, result) for result in worst}
     first, second, *_ = sorted(worst, key=lambda result: -held[result.cell.model].mean())
-    leader, runner_up = first.cell.model, second.cell.model
-    ahead, behind = held[leader], held[runner_up]
+    leader = first.cell.model
+    runner_up = second.cell.model
+    ahead = held[leader]
+    behind = held[runner_up]
     if not any(map(_robust_accuracy, worst)):
         lost = [f"{r.cell.model} loses every attacked image to {r.cell.attack} at {r.cell.radius}." for r in worst]
         return Finding(subject, "No model keeps any robust accuracy.", " ".join(lost) + left_out)
@@ -224,7 +231,8 @@ def _robust_accuracy(result: CellResult) -> float:
 
 
 def _attack_text(result: CellResult) -> str:
-    cell, budget = result.cell, query_budget(result.cell)
+    cell = result.cell
+    budget = query_budget(result.cell)
     return f"{cell.attack} at {cell.radius}" + (f" with at most {counted(budget, 'query')} an image" if budget else "")
 
 
@@ -235,7 +243,8 @@ def _points(fraction: float) -> str:
 def _cost_text(losses: np.ndarray) -> str:
     if len(losses) < 2:
         return "Its cost in clean accuracy has not been measured yet."
-    cost, reach = losses.mean(), stats.t.ppf(0.975, len(losses) - 1) * losses.std(ddof=1) / np.sqrt(len(losses))
+    cost = losses.mean()
+    reach = stats.t.ppf(0.975, len(losses) - 1) * losses.std(ddof=1) / np.sqrt(len(losses))
     start = f"On the {len(losses):,} images that measure clean accuracy, the defence costs"
     if not losses.any():
         return f"{start} nothing."
@@ -276,7 +285,8 @@ def _of_audit(result: CellResult) -> Finding:
 
 
 def _of_transfer(run: Run, result: CellResult) -> Finding:
-    transfer, subject = result.value, f"Transfer at {result.cell.radius}"
+    transfer = result.value
+    subject = f"Transfer at {result.cell.radius}"
     matrix = np.where(np.eye(len(transfer.names), dtype=bool), np.nan, transfer.matrix)
     if np.isnan(matrix).all():
         return Finding(

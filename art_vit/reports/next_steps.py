@@ -30,9 +30,11 @@ class Commands:
 
 def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) -> list[NextStep]:
     """The one or two that matter most."""
-    checks, steps = panel.checks, []
+    checks = panel.checks
+    steps = []
     failed = {check.requirement.figure for check in checks if check.status == "failed"}
-    clean, weakest = next((bar.share for bar in panel.bars if bar.figure == CLEAN), None), panel.weakest
+    clean = next((bar.share for bar in panel.bars if bar.figure == CLEAN), None)
+    weakest = panel.weakest
     is_fragile = not checks and clean is not None and weakest is not None and weakest.share.high < clean.value * 0.75
     if CLEAN in failed:
         steps.append(

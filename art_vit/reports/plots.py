@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from art_vit.errors import UserError
 from art_vit.evaluation import Share, Transfer
 from art_vit.evaluation.strength import Setting
 
@@ -108,14 +109,14 @@ def plot_trade_off(
     for name, settings in curves.items() if isinstance(curves, Mapping) else [(None, curves)]:
         for setting in settings:
             if setting.result is None or measure not in setting.result.shares:
-                raise ValueError(
+                raise UserError(
                     f"A setting has no result for {measure!r}. Pass the settings that `trade_off` returns, and a key "
                     "of `Evaluation.shares` as `measure`."
                 )
             label = UNDEFENDED if setting.strength is None else name or getattr(setting.kind, "__name__", "defence")
             series.setdefault(label, []).append((setting.clean_accuracy, setting.result.shares[measure]))
     if not series:
-        raise ValueError("There are no settings to plot.")
+        raise UserError("There are no settings to plot.")
     drawn = [trade_off_curve(UNDEFENDED, None, [p]) for p in series.pop(UNDEFENDED, [])[:1]]
     drawn += [trade_off_curve(label, style, points) for style, (label, points) in enumerate(series.items())]
     return plot_curves(drawn, "Clean accuracy", measure.replace("_", " ").capitalize(), x_kind="percent", title=title)
@@ -124,7 +125,9 @@ def plot_trade_off(
 def plot_transfer(transfer: Transfer, *, title: str | None = None) -> Figure:
     """A heat map of attack success, with lines between the families. White-box cells are in brackets."""
     order = sorted(range(len(transfer.names)), key=lambda i: transfer.families.index(transfer.families[i]))
-    names, matrix, n = [transfer.names[i] for i in order], transfer.matrix[np.ix_(order, order)], len(order)
+    names = [transfer.names[i] for i in order]
+    matrix = transfer.matrix[np.ix_(order, order)]
+    n = len(order)
     side = 2.2 + 0.5 * n + 0.06 * max(map(len, names))
     with _canvas(side + 0.9, side, title) as (figure, axes):
         image = axes.imshow(matrix, cmap="Blues", vmin=0, vmax=1)
@@ -136,7 +139,9 @@ def plot_transfer(transfer: Transfer, *, title: str | None = None) -> Figure:
         axes.set_xticks(range(n), names, rotation=40, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(n), names)
         axes.set(xlabel="Tried on", ylabel="Crafted on")
-        start, centres, families = 0, [], []
+        start = 0
+        centres = []
+        families = []
         for family, members in itertools.groupby(transfer.families[i] for i in order):
             size = len(list(members))
             if start:

@@ -47,10 +47,12 @@ def best_of_each_defence(run: Run, results: list[CellResult]) -> list[Contender]
     common = functools.reduce(np.intersect1d, (result.columns["image"] for each in complete for result in each))
     if not len(common):
         return []
-    clean, contenders = clean_results(run), []
+    clean = clean_results(run)
+    contenders = []
     for each in complete:
         held = [result.value.held[np.isin(result.columns["image"], common)] for result in each]
-        worst, cell = int(np.argmin([values.mean() for values in held])), each[0].cell
+        worst = int(np.argmin([values.mean() for values in held]))
+        cell = each[0].cell
         losses = _clean_losses(clean.get((cell.model, NO_DEFENCE)), clean.get((cell.model, cell.setting)))
         contenders.append(Contender(each[worst], held[worst], losses))
 

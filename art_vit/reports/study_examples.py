@@ -34,10 +34,12 @@ def _first_image(run: Run) -> int:
 
 def _row(run: Run, result: CellResult) -> tuple[str, list[Picture]]:
     example = result.example or {}
-    row, names = int(example["row"]), run.manifest["class_names"]
+    row = int(example["row"])
+    names = run.manifest["class_names"]
     shown = slice(None) if len(example["clean"]) in (1, 3) else slice(1)
     clean, change = (example[key][shown].astype(np.float32) for key in ("clean", "change"))
-    label, (before, after) = result.columns["label"][row], example["answers"]
+    label = result.columns["label"][row]
+    (before, after) = example["answers"]
 
     def called(answer: int) -> str:
         if answer >= result.nb_classes:

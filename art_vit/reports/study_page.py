@@ -118,7 +118,8 @@ def _write(path: Path, text: str) -> None:
 def _saved(figures: study_plots.Figures, folder: Path, kind: str) -> list[_Drawn]:
     drawn = []
     for number, (title, figure) in enumerate(itertools.islice(figures, MAX_FIGURES_OF_A_KIND), 1):
-        stem, svg = re.sub(r"[^a-z0-9]+", "-", f"{kind} {number} {title}".lower())[:70].strip("-"), io.BytesIO()
+        stem = re.sub(r"[^a-z0-9]+", "-", f"{kind} {number} {title}".lower())[:70].strip("-")
+        svg = io.BytesIO()
         # Publishers refuse Matplotlib's default Type 3 fonts.
         with matplotlib.rc_context({"pdf.fonttype": 42, "text.parse_math": False}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -139,8 +140,10 @@ def _origin(model: dict[str, Any]) -> str:
 
 
 def _method(run: Run) -> dict[str, str]:
-    manifest, study = run.manifest, run.manifest["study"]
-    shards, prints = [facts for result in run.results for facts in result.facts], manifest["fingerprints"]
+    manifest = run.manifest
+    study = run.manifest["study"]
+    shards = [facts for result in run.results for facts in result.facts]
+    prints = manifest["fingerprints"]
 
     def distinct(key: str) -> str:
         return "; ".join(dict.fromkeys(str(facts[key]) for facts in shards))

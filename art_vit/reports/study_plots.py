@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import numpy as np
 from matplotlib.figure import Figure
 
-from art_vit.attacks.geometry import within_radius
 from art_vit.evaluation.intervals import share
 from art_vit.reports.plots import UNDEFENDED, Curve, plot_curves, plot_transfer, trade_off_curve
 from art_vit.reports.ranking import best_of_each_defence
@@ -14,12 +13,14 @@ from art_vit.reports.study_tables import attack_title, clean_results, grouped
 from art_vit.studies import Run
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
+from art_vit.threats.geometry import within_radius
 
 Figures = Iterator[tuple[str, Figure]]
 
 
 def trade_offs(run: Run) -> Figures:
-    clean, styles = clean_results(run), _styles(run)
+    clean = clean_results(run)
+    styles = _styles(run)
     measured = [r for r in _sound(run) if (r.cell.model, r.cell.setting) in clean]
     for title, results in grouped(measured, _title).items():
         curves = []
@@ -52,12 +53,15 @@ def success_by_radius(run: Run) -> Figures:
     """From attacks that were run at several radii, or else from those that look for the least distance."""
     styles = _styles(run)
     for title, results in grouped(_sound(run), lambda r: f"{r.cell.model}: {r.cell.attack}").items():
-        axis, settings = f"{results[0].cell.radius.split()[0]} radius", grouped(results, lambda r: r.cell.setting)
-        curves, best = [], _best_settings(run, results)
+        axis = f"{results[0].cell.radius.split()[0]} radius"
+        settings = grouped(results, lambda r: r.cell.setting)
+        curves = []
+        best = _best_settings(run, results)
         if len({result.cell.radius for result in results}) > 1:
             for result in best:
                 points = sorted(settings[result.cell.setting], key=lambda r: r.value.eps)
-                success, radii = [share(1 - r.value.held) for r in points], [r.value.eps for r in points]
+                success = [share(1 - r.value.held) for r in points]
+                radii = [r.value.eps for r in points]
                 style = styles[result.cell.defence]
                 curves.append(Curve(_label(result), style, radii, [s.value for s in success], success))
             yield title, plot_curves(curves, axis, "Attack success on fresh draws")

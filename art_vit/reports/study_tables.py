@@ -89,7 +89,8 @@ def has_defences(results: list[CellResult]) -> bool:
 
 def summary_tables(run: Run) -> list[Table]:
     """One for each group of `comparisons`, and one for the clean accuracy of whatever is in none."""
-    clean, tables = {key: result.value for key, result in clean_results(run).items()}, []
+    clean = {key: result.value for key, result in clean_results(run).items()}
+    tables = []
     note = (
         "Each attack's column gives the robust accuracy, which is the share of the attacked images on which the attack "
         "fails. For a random model it is a mean over fresh draws, which are passes that the attacker has not seen. The "
@@ -98,7 +99,8 @@ def summary_tables(run: Run) -> list[Table]:
     )
     unshown = dict(clean)
     for number, group in enumerate(comparisons(run), 1):
-        titles, rows = list(grouped(group, lambda r: attack_title(r.cell))), []
+        titles = list(grouped(group, lambda r: attack_title(r.cell)))
+        rows = []
         for key, results in grouped(group, lambda r: (r.cell.model, r.cell.setting)).items():
             figures = {attack_title(r.cell): robust(r.value, r) for r in results if r.facts}
             unshown.pop(key, None)
@@ -119,7 +121,9 @@ def _budgets(results: list[CellResult]) -> str:
 def detail_table(run: Run) -> Table:
     rows: list[list[Value]] = []
     for result in run.select("attack"):
-        cell, shares, spent = result.cell, result.value.shares, result.columns.get("queries")
+        cell = result.cell
+        shares = result.value.shares
+        spent = result.columns.get("queries")
         defence = cell.shown_setting if cell.saved else cell.defence
         names: list[Value] = [cell.model, defence, cell.strength, cell.attack, cell.radius, result.nb_images]
         figures = [marked(shares[key], result) if key in shares else None for key in _FIGURES]
@@ -169,7 +173,8 @@ def transfer_table(result: CellResult, number: int) -> Table:
 
 
 def ensemble_table(result: CellResult, number: int) -> Table:
-    cell, weights = result.cell, result.cell.work["weights"]
+    cell = result.cell
+    weights = result.cell.work["weights"]
     rows: list[list[Value]] = [
         [named_members(attack, cell), *(marked(share, result) for share in outcome.shares.values())]
         for attack, outcome in result.value.items()
@@ -187,7 +192,8 @@ def ensemble_table(result: CellResult, number: int) -> Table:
 
 
 def audit_table(result: CellResult, number: int) -> Table:
-    cell, rows = result.cell, []
+    cell = result.cell
+    rows = []
     for name, threat in result.value.threat_models.items():
         worst = threat.worst_case
         found: dict[str, Share] = {attack: robust(each, result) for attack, each in threat.attacks.items()}

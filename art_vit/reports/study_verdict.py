@@ -48,7 +48,8 @@ def study_verdict(run: Run, warnings: list[str], commands: Commands | None = Non
     panels: list[tuple[Panel, CellResult]] = []
     for results in grouped(cells, lambda result: (result.cell.model, result.cell.setting)).values():
         radii = list(grouped(results, lambda result: result.cell.radius).values())
-        own, cell = [_panel(run, each) for each in radii], results[0].cell
+        own = [_panel(run, each) for each in radii]
+        cell = results[0].cell
         if cell.shown_setting != NO_DEFENCE or cell.model not in defended:
             _add_checks(run, own, radii, requirements)
         panels += [(panel, results[0]) for panel in own]
@@ -86,8 +87,10 @@ def _attempts(result: CellResult) -> Iterator[_Attempt]:
 
 
 def _panel(run: Run, results: list[CellResult]) -> Panel:
-    cell, complete = results[0].cell, [result for result in results if result.facts and result.is_complete]
-    attempts, bars = [attempt for result in complete for attempt in _attempts(result)], []
+    cell = results[0].cell
+    complete = [result for result in results if result.facts and result.is_complete]
+    attempts = [attempt for result in complete for attempt in _attempts(result)]
+    bars = []
     if attempts:
         first = attempts[0].found
         useless = [CONSTANT] if knows_one_class(first.records) else [_USELESS] * is_useless(run, cell.model)
@@ -105,7 +108,8 @@ def _panel(run: Run, results: list[CellResult]) -> Panel:
     )
     budgets = [r.cell.work["max_queries"] if r.cell.kind == "audit" else query_budget(r.cell) for r in results]
     only_correct = run.manifest["study"]["data"]["select"] == "correct"
-    eps, norm = cell.work["eps"], float(cell.work.get("norm", "inf"))
+    eps = cell.work["eps"]
+    norm = float(cell.work.get("norm", "inf"))
     return Panel(subject, eps, norm, bars, untested, [], only_correct, max(filter(None, budgets), default=None))
 
 
@@ -122,7 +126,8 @@ def _bar(threat: str, attempts: list[_Attempt], useless: list[str]) -> Bar:
 
 def _add_checks(run: Run, panels: list[Panel], radii: list[list[CellResult]], requirements: list[Requirement]) -> None:
     """A requirement is checked at every radius that has its figure, and the clean one once, on the clean images."""
-    cell, is_complete = radii[0][0].cell, all(result.is_complete for results in radii for result in results)
+    cell = radii[0][0].cell
+    is_complete = all(result.is_complete for results in radii for result in results)
     for requirement in requirements:
         found = [(panel, bar) for panel in panels for bar in panel.bars if bar.figure == requirement.figure]
         clean = clean_results(run).get((cell.model, cell.setting))

@@ -68,7 +68,8 @@ class Table:
 
     def without_empty_columns(self) -> "Table":
         kept = [i for i in range(len(self.columns)) if any(row[i] not in (None, "") for row in self.rows)]
-        columns, rows = [self.columns[i] for i in kept], [[row[i] for i in kept] for row in self.rows]
+        columns = [self.columns[i] for i in kept]
+        rows = [[row[i] for i in kept] for row in self.rows]
         return Table(self.name, self.title, self.note, columns, rows)
 
     def as_csv(self) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from art_vit.evaluation import Share
-from art_vit.evaluation.constraint import GREY_LEVELS
 from art_vit.evaluation.requirements import CLEAN, Check
 from art_vit.studies.planning import radius_label
+from art_vit.threats.constraint import GREY_LEVELS
 
 
 class Attacker(NamedTuple):

@@ -82,7 +82,8 @@ def as_junit(verdict: Verdict) -> str:
     for panel in verdict.panels:
         for check in panel.checks:
             names = {"classname": f"{panel.subject} at {panel.radius}", "name": str(check.requirement)}
-            case, message = ElementTree.SubElement(suite, "testcase", names), f"{check.headline}. {check.explanation}"
+            case = ElementTree.SubElement(suite, "testcase", names)
+            message = f"{check.headline}. {check.explanation}"
             if check.status == "met":
                 ElementTree.SubElement(case, "system-out").text = message
             else:

@@ -12,11 +12,12 @@ from art.attacks import EvasionAttack, evasion
 from art_vit.attacks import StockGeoDA, TorchAttack
 from art_vit.attacks.adapters.stock import declaration_of, stated_declaration
 from art_vit.attacks.declaration import ATTACKS, Declaration, NamedAttack
-from art_vit.attacks.geometry import norm_order
 from art_vit.checks import suggestion
-from art_vit.evaluation.constraint import norm_text
+from art_vit.errors import UserError
 from art_vit.studies import plug_ins
 from art_vit.studies.spelling import canonical
+from art_vit.threats.constraint import norm_text
+from art_vit.threats.geometry import norm_order
 
 LIBRARIES = ("art", "torchattacks")
 # ART refuses a larger batch for these.
@@ -28,10 +29,10 @@ def attack_name(name: str) -> str:
     library, colon, stock = name.partition(":")
     if colon and library in LIBRARIES:
         if stock not in stock_classes(library):
-            raise ValueError(f"{library} has no attack {stock!r}.{suggestion(stock, stock_classes(library))}")
+            raise UserError(f"{library} has no attack {stock!r}.{suggestion(stock, stock_classes(library))}")
         declaration = stated_declaration(stock_classes(library)[stock])
         if declaration is None or not declaration.norms:
-            raise ValueError(
+            raise UserError(
                 f"{name} does not work inside an L∞ or L2 radius, so a study would discard its examples. "
                 "Run it from Python."
             )
@@ -65,8 +66,9 @@ def named_attack(name: str) -> NamedAttack:
 def plugged_in(kind: Any, name: str) -> NamedAttack:
     """Any ART attack. Where it declares nothing, its arguments tell its norm and whether it has a budget."""
     if not (inspect.isclass(kind) and issubclass(kind, EvasionAttack)):
-        raise ValueError(f"{name} is not an attack class. Subclass `art.attacks.EvasionAttack`.")
-    declaration, arguments = declaration_of(kind), inspect.signature(kind).parameters
+        raise UserError(f"{name} is not an attack class. Subclass `art.attacks.EvasionAttack`.")
+    declaration = declaration_of(kind)
+    arguments = inspect.signature(kind).parameters
     if stated_declaration(kind) is None:
         declaration = replace(declaration, has_budget="max_queries" in arguments)
     default = arguments["norm"].default if "norm" in arguments else getattr(kind, "norm", None)
@@ -90,9 +92,9 @@ def make_attack(
     except TypeError as error:
         unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if unknown is None:
-            raise ValueError(f"{name} cannot be used with these settings: {error}") from error
+            raise UserError(f"{name} cannot be used with these settings: {error}") from error
         known = [*getattr(attack.make, "attack_params", ["max_iter", "eps_step"]), "eps", "models", "preset"]
-        raise ValueError(f"{name} has no option {unknown[1]!r}.{suggestion(unknown[1], known)}") from error
+        raise UserError(f"{name} has no option {unknown[1]!r}.{suggestion(unknown[1], known)}") from error
 
 
 def stock_classes(library: str) -> dict[str, type]:
@@ -112,7 +114,9 @@ def _keywords(kind: Any) -> set[str]:
 def _fitted(
     kind: type, declaration: Declaration, settings: dict[str, Any], options: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    offered, options, keywords = {"targeted": False, **settings}, dict(options), _keywords(kind)
+    offered = {"targeted": False, **settings}
+    options = dict(options)
+    keywords = _keywords(kind)
     if not hasattr(kind, "declaration") and stated_declaration(kind):
         if "eps" in settings:
             # ART's own default, a step of 0.1, would overshoot most radii.
@@ -122,7 +126,7 @@ def _fitted(
     if "norm" in options:
         order = norm_order(options.pop("norm"))
         if declaration.has_radius and order not in declaration.norms:
-            raise ValueError(
+            raise UserError(
                 f"{kind.__name__} does not work in the {norm_text(order)} norm. `art-vit list attacks` shows each "
                 "attack's norms."
             )

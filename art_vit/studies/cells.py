@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from art_vit.errors import UserError
 from art_vit.studies.planning import Planner
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import NO_DEFENCE, Cell, digest
@@ -14,7 +15,7 @@ def check_size(study: Study) -> None:
     """Refuse a study that is too large, before any model is loaded."""
     total = sum(protocol.count(study) for protocol in PROTOCOLS.values())
     if total > MAX_CELLS:
-        raise ValueError(
+        raise UserError(
             f"The study has {total:,} cells, and the limit is {MAX_CELLS:,}. A cell is one measurement, such as one "
             "attack on one model with one defence. Split the study into several."
         )
@@ -27,7 +28,7 @@ def plan_cells(planner: Planner) -> list[Cell[Any]]:
         cell.saved = planner.saved_setting(cell.model) if cell.defence == NO_DEFENCE else ""
         first = unique.setdefault((cell.kind, cell.model, cell.setting, cell.attack, cell.radius), cell)
         if digest(first.work) != digest(cell.work):
-            raise ValueError(
+            raise UserError(
                 f"Two different measurements of the study are both called '{cell}'. Give one of the attacks or "
                 "defences a `label`, or remove it."
             )

@@ -8,6 +8,7 @@ import numpy as np
 
 from art_vit.data import select_balanced
 from art_vit.data.streams import ImageStream
+from art_vit.errors import UserError
 from art_vit.estimators.views import Answers
 from art_vit.randomness import seeded
 from art_vit.studies.model_sources import description_of
@@ -29,7 +30,10 @@ class Changes:
     """Refuses a folder whose models or images have changed. Settles the `fingerprints` of those that have not."""
 
     def __init__(self, materials: Materials, folder: RunFolder, earlier: dict[str, Any], data: str) -> None:
-        self._materials, self._folder, self._earlier, self._data = materials, folder, earlier, data
+        self._materials = materials
+        self._folder = folder
+        self._earlier = earlier
+        self._data = data
         self._before = earlier.get("fingerprints", {"data": data, "models": {}})
         self._changed: list[str] = []
         self.notes: list[str] = []
@@ -40,13 +44,14 @@ class Changes:
             for name in materials.models:
                 self._compare_model(name)
         if self._changed:
-            raise ValueError(
+            raise UserError(
                 f"Since the run in {folder.path} began, these have changed: {'; '.join(self._changed)}. Its results "
                 "describe the old ones. Restore them, or choose another folder."
             )
 
     def _compare_images(self) -> None:
-        data, before = self._materials.data, self._before["data"]
+        data = self._materials.data
+        before = self._before["data"]
 
         def digests() -> dict[str, str]:
             return {name: each[:16] for name, each in zip(data.names, data.digests(), strict=True)}
@@ -57,13 +62,15 @@ class Changes:
             self.notes.append(_IMAGES_MENDED)
             self._folder.remembered("images", self._data, digests)
         else:
-            old, new = self._folder.recalled("images", before), digests()
+            old = self._folder.recalled("images", before)
+            new = digests()
             names = [name for name in old | new if old.get(name) != new.get(name)] if old else []
             listed = ", ".join(names[:_NB_NAMED]) + f" and {len(names) - _NB_NAMED:,} more" * (len(names) > _NB_NAMED)
             self._changed.append("the images or their labels" + f" ({listed})" * bool(names))
 
     def _compare_model(self, name: str) -> None:
-        model, before = self._materials.models[name], self._before["models"].get(name)
+        model = self._materials.models[name]
+        before = self._before["models"].get(name)
         if model.members:
             members = [self.fingerprints[member] for member in model.members]
             self.fingerprints[name] = _hashed(digest(members, model.rule, model.input_shape))
@@ -83,8 +90,11 @@ class Changes:
 
     def _recognised(self, name: str, before: str | None) -> str:
         """The fingerprint of a recorded model that behaves like this one, or else a new one."""
-        materials, folder = self._materials, self._folder
-        estimator, section, own = materials.targets.plain(name), materials.sections[name], materials.fingerprints[name]
+        materials = self._materials
+        folder = self._folder
+        estimator = materials.targets.plain(name)
+        section = materials.sections[name]
+        own = materials.fingerprints[name]
         # A checkpoint's weights are the same to the bit everywhere. What a factory computes is not.
         description = digest(description_of(materials.models[name], section), None if section.factory else own)
         weights = weight_sketch(materials.models[name].module) if section.factory else np.zeros((0, 2))
@@ -104,7 +114,8 @@ class Changes:
 
     def _repeats_its_stored_answers(self, name: str) -> bool:
         """For a folder of the first release, which has no probes: the results on clean images stand in for them."""
-        earlier, plain = self._earlier, self._materials.targets.plain(name)
+        earlier = self._earlier
+        plain = self._materials.targets.plain(name)
         cells = (Cell(**cell) for cell in earlier["cells"] if cell["work"]["target"] == plain_target(name))
         sizes = earlier["image_sets"], earlier["study"]["shard_size"], earlier["nb_classes"]
         results = (read_cell(self._folder, cell, *sizes) for cell in cells if cell.kind in ("clean", "attack"))
@@ -122,7 +133,8 @@ class Changes:
         return bool(abs(moved.mean()) <= 3 / math.sqrt(len(moved)))
 
     def _may_have_been_misread(self, name: str) -> bool:
-        config, section = self._materials.models[name].config, self._materials.sections[name]
+        config = self._materials.models[name].config
+        section = self._materials.sections[name]
         is_of_transformers = config is None or "layer_norm_eps" in config
         return is_of_transformers and not (section.factory or section.weights)
 

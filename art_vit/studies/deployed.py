@@ -10,13 +10,15 @@ import numpy as np
 
 from art_vit.checks import suggestion
 from art_vit.data import DataError, Dataset
+from art_vit.errors import UserError
 from art_vit.estimators import OnnxClassifier, RemoteClassifier, VisionClassifier, open_onnx
 from art_vit.estimators.remote.address import Address, public_url
 from art_vit.estimators.remote.open_inference import MODEL_PATH
 
 # The options that decide how an endpoint is called, and not what it answers.
 PACING = ("max_calls", "concurrency", "rate", "timeout", "retries", "max_wait", "token_env", "token_header")
-_NB_MEASURED, _LARGEST_SIDE = 32, 1024
+_NB_MEASURED = 32
+_LARGEST_SIDE = 1024
 # A classifier needs two classes, and the data may have one.
 _ANY_OTHER = "(any other class)"
 _URL = re.compile(r"https?://|env:", re.IGNORECASE)
@@ -72,7 +74,7 @@ def open_onnx_file(
 def _check_options(options: dict[str, Any], opener: Callable[..., object], kind: str) -> None:
     known = [name for name, each in inspect.signature(opener).parameters.items() if each.kind is each.KEYWORD_ONLY]
     for name in options.keys() - known:
-        raise ValueError(f"`{name}` does not apply to {kind}.{suggestion(name, known)} It takes {', '.join(known)}.")
+        raise UserError(f"`{name}` does not apply to {kind}.{suggestion(name, known)} It takes {', '.join(known)}.")
 
 
 def _usual_shape(data: Dataset) -> tuple[int, int, int]:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from art_vit.data import open_dataset
+from art_vit.errors import UserError
 from art_vit.estimators import VisionClassifier
 from art_vit.estimators.inputs import real_classes
 from art_vit.studies.deployed import is_url, open_endpoint, open_onnx_file
@@ -17,9 +18,10 @@ from art_vit.studies.study_model import StudyModel
 
 def load_deployed(section: Weights, data: Data, others: Mapping[str, StudyModel]) -> StudyModel:
     """`others` are the models that are loaded already, whose classes this one must share."""
-    source, options = str(section.source), dict(section.args)
+    source = str(section.source)
+    options = dict(section.args)
     if section.weights or section.defence_classes or not section.saved_defences:
-        raise ValueError(
+        raise UserError(
             "A URL or an ONNX file is taken as it is. Leave out `weights`, `saved_defences` and `defence_classes`."
         )
     if section.mean or section.std:
@@ -34,7 +36,8 @@ def load_deployed(section: Weights, data: Data, others: Mapping[str, StudyModel]
         estimator = open_endpoint(source, images, section.input_shape, names, **options)
     else:
         estimator = open_onnx_file(source, section.input_shape, section.class_names, **options | {"device": "cpu"})
-    estimator.crop_pct, channels = section.crop_pct or estimator.crop_pct, estimator.input_shape[0]
+    estimator.crop_pct = section.crop_pct or estimator.crop_pct
+    channels = estimator.input_shape[0]
     described = estimator.input_shape, real_classes(estimator), (0.0,) * channels, (1.0,) * channels
     model = StudyModel(nn.Module(), *described, estimator.crop_pct, estimator.interpolation, estimator.class_names)
     # A plain module would forget that the file rounds its images, or that its last score is a rejection.

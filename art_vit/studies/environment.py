@@ -19,7 +19,8 @@ def hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     if device.type != "cpu":
         return device.type
-    name, threads = torch.cpu.get_capabilities().get("cpu_name") or platform.machine(), torch.get_num_threads()
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    threads = torch.get_num_threads()
     return f"CPU ({name}), {threads} thread{'s' * (threads > 1)}"
 
 

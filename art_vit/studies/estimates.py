@@ -23,11 +23,14 @@ _BISECTIONS = 8
 def dry_run(study: StudyLike, *, device: str | None = None) -> str:
     """Validate a study, and list its cells with their queries, gradients and time. Nothing is written."""
     materials = validated(load_study(study), device)
-    wanted, size = materials.study.data, len(materials.data)
+    wanted = materials.study.data
+    size = len(materials.data)
     counts = {"attacked": min(wanted.images, size)}
     counts["clean"] = size if wanted.clean_images == "all" else min(wanted.clean_images, size)
     clock = _Clock(materials)
-    lines, totals, unknown = [f"{'Images':>7} {'Queries':>13} {'Gradients':>11} {'Time':>10}  Cell"], np.zeros(3), 0
+    lines = [f"{'Images':>7} {'Queries':>13} {'Gradients':>11} {'Time':>10}  Cell"]
+    totals = np.zeros(3)
+    unknown = 0
     for cell in materials.draft:
         protocol = PROTOCOLS[cell.kind]
         images = counts[protocol.image_set]
@@ -68,7 +71,8 @@ class _Clock:
     def __call__(self, target: Target) -> Rates:
         key = str([target.get("rule"), *((m["model"], [d["name"] for d in m["defences"]]) for m in target["members"])])
         if key not in self._known:
-            estimator, study = self._materials.targets.estimator(target), self._materials.study
+            estimator = self._materials.targets.estimator(target)
+            study = self._materials.study
             # A few large images keep a CPU as busy as a whole batch does.
             enough = study.batch_size if estimator.device.type != "cpu" else 300_000 // np.prod(estimator.input_shape)
             size = max(1, min(int(enough), study.batch_size, study.data.images, len(self._materials.data)))

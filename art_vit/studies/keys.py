@@ -15,7 +15,8 @@ def keyed(cell: Cell[Any], materials: Materials, data: str, folder: RunFolder, i
 
     :param data: The data's fingerprint.
     """
-    study, protocol = materials.study, PROTOCOLS[cell.kind]
+    study = materials.study
+    protocol = PROTOCOLS[cell.kind]
     work, save = protocol.key_parts(cell.work, materials.targets, study)
     weights = [materials.fingerprints[name] for name in protocol.model_names(cell.work)]
     parts = cell.kind, without_paths(work), weights, data, [study.seed, study.batch_size, study.precision, save]

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from art_vit.errors import UserError
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.runner import logits_of
 from art_vit.models import ModelLoadError, Pretrained, load_pretrained
@@ -57,7 +58,7 @@ def load_models(
     for name, section in {substitute_name(section): section for section in substitutes}.items():
         loaded += _load(name, section)
         if loaded[-1][1].members:
-            raise ValueError(f"A substitute is one model, but {section.source} holds an ensemble.")
+            raise UserError(f"A substitute is one model, but {section.source} holds an ensemble.")
         if loaded[-1][1].nb_classes != nb_classes:
             with seeded(0, "new head"):
                 loaded[-1][1].replace_head(nb_classes)
@@ -72,11 +73,11 @@ def _load(name: str, section: Weights) -> list[tuple[str, StudyModel, Weights]]:
         if not isinstance(stored, StoredEnsemble):
             return [(name, _load_one(section), section)]
         if fixed := [key for key in _OF_ONE_MODEL if getattr(section, key)]:
-            raise ValueError(f"`{fixed[0]}` is for one model, but {folder} holds an ensemble. Remove it.")
+            raise UserError(f"`{fixed[0]}` is for one model, but {folder} holds an ensemble. Remove it.")
         members = {f"{name} (member {i})": folder / member_folder(i) for i in range(stored.nb_members)}
         for member in members.values():
             if not member.is_dir() or member.resolve().parent != folder.resolve():
-                raise ValueError(f"{member} is missing, or is a link that leaves the ensemble's folder.")
+                raise UserError(f"{member} is missing, or is a link that leaves the ensemble's folder.")
     except (ValueError, TypeError) as error:
         raise ModelLoadError(f"Model {name!r}: {error}") from error
     loaded = []
@@ -84,7 +85,8 @@ def _load(name: str, section: Weights) -> list[tuple[str, StudyModel, Weights]]:
         loaded += _load(member_name, section.model_copy(update={"source": str(path)}))
         # An ensemble takes its images as its first member does.
         model = loaded[-1][1]
-        model.crop_pct, model.interpolation = section.crop_pct or stored.crop_pct, stored.interpolation
+        model.crop_pct = section.crop_pct or stored.crop_pct
+        model.interpolation = stored.interpolation
         model.class_names = section.class_names or stored.class_names
     whole = replace(model, module=nn.Module(), input_shape=cast(Any, stored.input_shape), estimator=None, defences=[])
     return [*loaded, (name, replace(whole, members=list(members), rule=stored.rule), section)]
@@ -111,7 +113,7 @@ def _refuse_to_drop_defences(weights: Path) -> None:
     except ModelLoadError:
         return  # The file lies in no model's folder.
     if isinstance(stored, StoredClassifier) and stored.estimator.defences:
-        raise ValueError(
+        raise UserError(
             f"{weights} was saved with defences, which the file alone does not hold. Name its folder instead, or set "
             "saved_defences = false."
         )
@@ -120,12 +122,12 @@ def _refuse_to_drop_defences(weights: Path) -> None:
 def _from_source(section: Weights) -> Pretrained:
     assert section.source is not None
     if Path(section.source).is_file():
-        raise ValueError(
+        raise UserError(
             f"{section.source} holds only weights. Give it as `weights` (--weights), with the architecture's timm "
             "name as the source."
         )
     if Path(section.source).is_absolute() and not Path(section.source).exists():
-        raise ValueError(f"There is no folder {section.source}.")
+        raise UserError(f"There is no folder {section.source}.")
     return load_pretrained(section.source, **{"pretrained": section.weights is None, **section.args})
 
 
@@ -134,22 +136,20 @@ def _from_factory(section: Weights) -> Pretrained:
     try:
         made = factory(**section.args)
     except Exception as error:  # The user's code may raise anything.
-        raise ValueError(
-            f"{section.factory} raised {type(error).__name__}: {error}. Mend it, or its `args`."
-        ) from error
+        raise UserError(f"{section.factory} raised {type(error).__name__}: {error}. Mend it, or its `args`.") from error
     if isinstance(made, Pretrained):
         return load_pretrained(str(section.weights), model=made.module) if _fills_a_factory(section) else made
     if not isinstance(made, nn.Module):
-        raise ValueError(f"The factory must return a torch module, not {type(made).__name__}.")
+        raise UserError(f"The factory must return a torch module, not {type(made).__name__}.")
     if isinstance(made, DefendedModel) and made.defences:
-        raise ValueError(
+        raise UserError(
             "The factory returns the module inside a defended classifier, which may lack some of the defences. Save "
             "the classifier with `save_pretrained`, and give that folder as the `source`."
         )
     if _fills_a_factory(section):
         return load_pretrained(str(section.weights), model=made)
     if section.input_shape is None:
-        raise ValueError(
+        raise UserError(
             "A model from a `factory` needs `input_shape`. It also needs `mean` and `std`, unless it takes pixels in "
             "0…1."
         )
@@ -159,13 +159,13 @@ def _from_factory(section: Weights) -> Pretrained:
         with torch.no_grad():
             nb_classes = logits_of(made.eval()(like.new_zeros(1, *section.input_shape))).shape[1]
     except Exception as error:
-        raise ValueError(f"The module fails on images of shape {section.input_shape}: {error}") from error
+        raise UserError(f"The module fails on images of shape {section.input_shape}: {error}") from error
     return Pretrained(made, section.input_shape, nb_classes, (0.0,) * channels, (1.0,) * channels)
 
 
 def _load_weights(module: nn.Module, path: Path) -> None:
     if not path.is_file():
-        raise ValueError(f"There is no file {path}.")
+        raise UserError(f"There is no file {path}.")
     state: Any
     try:
         if path.suffix == ".safetensors":
@@ -173,12 +173,12 @@ def _load_weights(module: nn.Module, path: Path) -> None:
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, safetensors.SafetensorError) as error:
-        raise ValueError(
+        raise UserError(
             f"{path} is damaged, or holds more than tensors. Other objects are never unpickled, because that could run "
             "code. Save `model.state_dict()`."
         ) from error
     if not isinstance(state, Mapping):
-        raise ValueError(f"{path} holds no state dict. Save `model.state_dict()`.")
+        raise UserError(f"{path} holds no state dict. Save `model.state_dict()`.")
     state = next(
         (state[k] for k in ("state_dict", "model_state_dict", "model") if isinstance(state.get(k), dict)), state
     )
@@ -187,7 +187,7 @@ def _load_weights(module: nn.Module, path: Path) -> None:
     try:
         module.load_state_dict(state)
     except RuntimeError as error:
-        raise ValueError(f"{path} does not fit the model. Check `args`, such as num_classes. {error!s:.400}") from error
+        raise UserError(f"{path} does not fit the model. Check `args`, such as num_classes. {error!s:.400}") from error
 
 
 def _described(model: StudyModel, section: Weights) -> StudyModel:
@@ -196,7 +196,7 @@ def _described(model: StudyModel, section: Weights) -> StudyModel:
     for key, values in {"mean": section.mean, "std": section.std}.items():
         if values is not None:
             if len(values) not in (1, channels):
-                raise ValueError(f"`{key}` needs one number, or one for each of the {channels} channels.")
+                raise UserError(f"`{key}` needs one number, or one for each of the {channels} channels.")
             changes[key] = tuple(values) * (channels // len(values))
     return replace(model, **changes)
 
@@ -204,11 +204,11 @@ def _described(model: StudyModel, section: Weights) -> StudyModel:
 def _check_same_classes(models: dict[str, StudyModel]) -> None:
     counts = {name: model.nb_classes for name, model in models.items()}
     if len(set(counts.values())) > 1:
-        raise ValueError(f"The models of a study share its labels, but their numbers of classes differ: {counts}.")
+        raise UserError(f"The models of a study share its labels, but their numbers of classes differ: {counts}.")
     named = [(name, model.class_names) for name, model in models.items() if model.class_names]
     for name, names in named[1:]:
         if names != named[0][1] and sorted(names) == sorted(named[0][1]):
-            raise ValueError(
+            raise UserError(
                 f"{name} and {named[0][0]} have the same classes in another order, so they cannot share the study's "
                 "labels. Put them in separate studies."
             )

@@ -9,6 +9,7 @@ from art_vit.checks import suggestion
 from art_vit.defences import DeclaredDefence, Defence
 from art_vit.defences.building import DefenceKind, build_defence, strength_argument
 from art_vit.defences.foreign import stock_defences
+from art_vit.errors import UserError
 from art_vit.studies import plug_ins
 from art_vit.studies.spelling import canonical
 from art_vit.studies.spelling import parse_number as parse_number
@@ -26,9 +27,7 @@ def defence_name(name: str) -> str:
     name = name.strip()
     if name.startswith(_STOCK):
         if (stock := name.removeprefix(_STOCK)) not in stock_defences():
-            raise ValueError(
-                f"ART has no preprocessor or postprocessor {stock!r}.{suggestion(stock, stock_defences())}"
-            )
+            raise UserError(f"ART has no preprocessor or postprocessor {stock!r}.{suggestion(stock, stock_defences())}")
         return name
     if plug_ins.is_reference(name):
         return name
@@ -61,9 +60,10 @@ def sized_options(kind: DefenceKind, image_size: int, options: dict[str, Any]) -
 def make_defence(name: str | DefenceKind, strength: Any, image_size: int, **options: Any) -> Defence:
     """Without a strength, at its default for images of that size."""
     kind = defence_kind(name) if isinstance(name, str) else name
-    called, argument = name if isinstance(name, str) else kind.__name__, strength_argument(kind)
+    called = name if isinstance(name, str) else kind.__name__
+    argument = strength_argument(kind)
     if argument in options and strength is not None:
-        raise ValueError(
+        raise UserError(
             f"The strength of {called} is given twice: as its strength, and as the option `{argument}`. Leave one out."
         )
     if strength is None:
@@ -71,9 +71,9 @@ def make_defence(name: str | DefenceKind, strength: Any, image_size: int, **opti
     try:
         made = build_defence(kind, parsed_strength(strength), **sized_options(kind, image_size, options))
     except TypeError as error:
-        raise ValueError(f"{called} cannot be made with these options ({', '.join(options)}): {error}") from error
+        raise UserError(f"{called} cannot be made with these options ({', '.join(options)}): {error}") from error
     if not isinstance(made, Defence):
-        raise ValueError(
+        raise UserError(
             f"{called} is not a defence. Subclass InputDefence, ModelDefence, or one of ART's pre- or postprocessors."
         )
     return made

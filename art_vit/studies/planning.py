@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from art_vit.defences.building import RangeLike, range_of, strength_argument
-from art_vit.evaluation.constraint import GREY_LEVELS, norm_text
+from art_vit.errors import UserError
 from art_vit.studies import plug_ins
 from art_vit.studies.names import defence_kind, defence_reference, make_defence, parsed_strength, split_defences
 from art_vit.studies.records import NO_DEFENCE, Cell, DefencePart, DefendedMember, Target, Work
 from art_vit.studies.sections import DefenceSection, Settings
 from art_vit.studies.study_model import StudyModel, saved_defences
+from art_vit.threats.constraint import GREY_LEVELS, norm_text
 
 NB_USUAL_STRENGTHS = 5
 # From an estimator, images, labels and a batch size to a result that JSON holds.
@@ -40,7 +41,9 @@ class Planner:
     """Without a `tuner`, default settings stand in for those that need measurements."""
 
     def __init__(self, study: Settings, models: Mapping[str, StudyModel], tuner: Tuner | None = None) -> None:
-        self.study, self.models, self.tuner = study, models, tuner
+        self.study = study
+        self.models = models
+        self.tuner = tuner
         self.notes: list[str] = []
         self.searches: set[tuple[str, str, float]] = set()
 
@@ -94,7 +97,7 @@ class Planner:
         if norm == math.inf:
             return self.study.eps
         if norm != 2:
-            raise ValueError(f"The {norm_text(norm)} norm has no default radius. Give the attack `eps`.")
+            raise UserError(f"The {norm_text(norm)} norm has no default radius. Give the attack `eps`.")
         shape = target.get("input_shape") or self.models[target["members"][0]["model"]].input_shape
         # An L2 radius of 5 at 3×224×224, and the same change per pixel at other sizes.
         return self.study.eps_l2 or float(f"{5 * math.sqrt(math.prod(shape) / 150_528):.2g}")
@@ -105,7 +108,7 @@ class Planner:
         usable = [name for name in self.study.models if self.models[name].has_gradients]
         if others := [name for name in usable if not {name, *self.models[name].members} & set(own)]:
             return others
-        raise ValueError(
+        raise UserError(
             f"This attack on {' + '.join(own)} needs another model to make its examples on. Add one to the study, or "
             "name it in `surrogates`."
         )
@@ -122,8 +125,10 @@ class Planner:
         """`strength` goes to the parts that have none, and `options` to the first part."""
         parts = []
         for position, (name, own) in enumerate(split_defences(text)):
-            kind, given = defence_kind(name), dict(options or {}) if position == 0 else {}
-            wanted, argument = strength if own is None else own, strength_argument(kind) or ""
+            kind = defence_kind(name)
+            given = dict(options or {}) if position == 0 else {}
+            wanted = strength if own is None else own
+            argument = strength_argument(kind) or ""
             made = make_defence(name, wanted, self._side(model), **given)
             asked = parsed_strength(given.pop(argument, wanted))
             # Ours hold their strength as it is stored. Another's attribute of that name may hold anything.
@@ -144,13 +149,13 @@ class Planner:
         if section.max_drop is None:
             spreads = [each.spread(NB_USUAL_STRENGTHS, self._side(model)) for each in ranges]
             if any(other != spreads[0] for other in spreads):
-                raise ValueError(
+                raise UserError(
                     f"The defences that are combined in {section.name} have different ranges of strength. List the "
                     "`strengths` yourself."
                 )
             return spreads[0]
         if model in self.study.ensembles or self.models[model].members:
-            raise ValueError(f"`max_drop` works on single models, and {model} is an ensemble. Give `strengths`.")
+            raise UserError(f"`max_drop` works on single models, and {model} is an ensemble. Give `strengths`.")
         weakest = ranges[0].spread(2, self._side(model))[0]
         self.searches.add((model, section.name, section.max_drop))
         if self.tuner is None:
@@ -180,7 +185,7 @@ def class_named(wanted: int | str, class_names: list[str] | None, nb_classes: in
     found = [index for index, each in enumerate(spellings) if str(wanted).casefold() in each]
     if len(found) != 1:
         problem = f"fits the classes {found}" if found else "is not a class of the model"
-        raise ValueError(f"The target {wanted!r} {problem}. Give its index, from 0 to {nb_classes - 1}.")
+        raise UserError(f"The target {wanted!r} {problem}. Give its index, from 0 to {nb_classes - 1}.")
     return found[0]
 
 

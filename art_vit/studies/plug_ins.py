@@ -14,9 +14,11 @@ from types import ModuleType
 from typing import Any
 
 from art_vit.checks import suggestion
+from art_vit.errors import UserError
 from art_vit.studies.records import PlugInStamp
 
-ATTACK_GROUP, DEFENCE_GROUP = "art_vit.attacks", "art_vit.defences"
+ATTACK_GROUP = "art_vit.attacks"
+DEFENCE_GROUP = "art_vit.defences"
 _FILE_MODULE_PREFIX = "art_vit_file_"
 _REFERENCE = re.compile(r"(.+\.py|\w+(\.\w+)*):[^\W\d]\w*")
 
@@ -55,7 +57,7 @@ def load(reference: str) -> Any:
         _imported[place] = module, _code_hash(module)
     module = _imported[place][0]
     if not callable(getattr(module, name, None)):
-        raise ValueError(f"{place} has no class or function {name!r}.{suggestion(name, dir(module))}")
+        raise UserError(f"{place} has no class or function {name!r}.{suggestion(name, dir(module))}")
     return getattr(module, name)
 
 
@@ -71,7 +73,8 @@ def users_modules() -> list[ModuleType]:
 
 def own_modules(root: ModuleType) -> list[ModuleType]:
     """The module, and what it imports, in any number of steps, from its own package or from no installed one."""
-    found, package = [root], root.__name__.partition(".")[0]
+    found = [root]
+    package = root.__name__.partition(".")[0]
     for module in found:
         for other in filter(None, map(sys.modules.get, _imported_names(module))):
             is_own = other.__name__.partition(".")[0] == package or not _is_installed(other)
@@ -83,12 +86,12 @@ def own_modules(root: ModuleType) -> list[ModuleType]:
 def _import(place: str) -> ModuleType:
     is_file = place.endswith(".py")
     if is_file and not Path(place).is_file():
-        raise ValueError(f"There is no file {place}.")
+        raise UserError(f"There is no file {place}.")
     try:
         with _on_the_path(Path(place).parent if is_file else Path.cwd()):
             return _run_file(Path(place)) if is_file else importlib.import_module(place)
     except Exception as error:
-        raise ValueError(f"{place} cannot be imported. {type(error).__name__}: {error}") from error
+        raise UserError(f"{place} cannot be imported. {type(error).__name__}: {error}") from error
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -8,6 +8,7 @@ import numpy as np
 from art_vit.data import DataError, select_balanced
 from art_vit.data.streams import ImageStream
 from art_vit.defences.building import RangeLike
+from art_vit.errors import UserError
 from art_vit.estimators.inputs import REJECTED
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import strongest_setting
@@ -29,7 +30,8 @@ _NB_TRIED = 32
 
 class _Subset:
     def __init__(self, images: ImageStream, indices: list[int]) -> None:
-        self._images, self._indices = images, np.array(indices)
+        self._images = images
+        self._indices = np.array(indices)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -42,8 +44,11 @@ class Preparation:
     """Each result is kept in the run folder, so a resumed run does not measure it again."""
 
     def __init__(self, materials: Materials, folder: RunFolder, data_fingerprint: str) -> None:
-        self._materials, self._folder, self._study = materials, folder, materials.study
-        data, wanted = materials.data, self._study.data
+        self._materials = materials
+        self._folder = folder
+        self._study = materials.study
+        data = materials.data
+        wanted = self._study.data
         self._strata = np.zeros(len(data), np.int64) if data.labels is None else data.labels
         labeller = materials.fingerprints[materials.first] if data.labels is None else None
         self._common = [data_fingerprint, labeller, self._study.seed]
@@ -72,7 +77,8 @@ class Preparation:
             images[index[None]]
 
     def strength(self, model: str, part: DefencePart, drop: float, limits: RangeLike | None) -> float | None:
-        plain, clean = self._materials.targets.plain(model), self.image_sets["clean"]
+        plain = self._materials.targets.plain(model)
+        clean = self.image_sets["clean"]
         kind = self._materials.targets.defence_kind(part)
         options = sized_options(kind, min(plain.input_shape[1:]), part["options"])
 
@@ -87,7 +93,7 @@ class Preparation:
             except DataError:
                 raise
             except Exception as error:
-                raise ValueError(
+                raise UserError(
                     f"{model} failed while the strength of {part['name']} was searched for. {type(error).__name__}: "
                     f"{str(error).rstrip('.')}. Mend that, or give `strengths` in place of `max_drop`."
                 ) from error
@@ -101,7 +107,8 @@ class Preparation:
             log.info(f"Searching for {name} on {counted(count, 'held-out image')}")
             images = self._select(count, self._judges, without=self.image_sets["attacked"]["indices"])
             estimator = self._materials.targets.estimator(target)
-            x, y = ImageStream(self._materials.data, estimator)[np.array(images["indices"])], np.array(images["labels"])
+            x = ImageStream(self._materials.data, estimator)[np.array(images["indices"])]
+            y = np.array(images["labels"])
 
             def attempt(batch_size: int) -> Any:
                 with seeded(self._seed(name)):
@@ -124,15 +131,19 @@ class Preparation:
         return derive_seed(self._study.seed, role)
 
     def _select(self, count: int, judges: list[str], without: list[int] | None = None) -> dict[str, list[int]]:
-        seen, right, warned = 0, dict.fromkeys(judges, 0), set()
+        seen = 0
+        right = dict.fromkeys(judges, 0)
+        warned = set()
         nb_classes = self._materials.nb_classes
         # By class, since the search goes on asking about the classes that the models find hardest.
-        asked, hits = np.zeros(nb_classes), {name: np.zeros(nb_classes) for name in judges}
+        asked = np.zeros(nb_classes)
+        hits = {name: np.zeros(nb_classes) for name in judges}
 
         def accept(indices: np.ndarray) -> np.ndarray:
             nonlocal seen
             seen += len(indices)
-            kept, labels = ~np.isin(indices, without or []), self._labels(indices)
+            kept = ~np.isin(indices, without or [])
+            labels = self._labels(indices)
             np.add.at(asked, labels, 1)
             for name in judges:
                 correct = self._answers(name, indices) == labels
@@ -157,7 +168,7 @@ class Preparation:
         if not len(indices):
             scores = "".join(f" {name} gets {number} of {seen} right." for name, number in right.items())
             cure = "Lower `images` or `held_out`." if without else "Check the labels and the normalisation."
-            raise ValueError(f"No image is left to attack.{scores} {cure}")
+            raise UserError(f"No image is left to attack.{scores} {cure}")
         return {"indices": indices.tolist(), "labels": self._labels(indices).tolist()}
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
@@ -166,7 +177,7 @@ class Preparation:
             return labels[indices]
         answers = self._answers(self._materials.first, indices)
         if (answers == REJECTED).any():
-            raise ValueError(
+            raise UserError(
                 f"The images have no labels, so the answers of {self._materials.first} would serve as labels, but it "
                 "rejects some of the images. Give labels."
             )
@@ -186,13 +197,14 @@ class Preparation:
         except DataError:
             raise
         except Exception as error:  # The user's model may raise anything.
-            raise ValueError(
+            raise UserError(
                 f"{model} failed on {self._culprit(model, indices)} while the images were chosen. "
                 f"{type(error).__name__}: {str(error).rstrip('.')}. Mend the model, and run the same command again."
             ) from error
 
     def _culprit(self, model: str, indices: np.ndarray) -> str:
-        data, plain = self._materials.data, self._materials.targets.plain(model)
+        data = self._materials.data
+        plain = self._materials.targets.plain(model)
         for index in indices:
             try:
                 Answers(plain).labels(ImageStream(data, plain)[index[None]], 1)

@@ -28,7 +28,9 @@ _SKETCH_WIDTH = 16
 _DRAWS = 16
 _PERMUTATIONS = 50_000
 # Shares of the largest score, of an image's gradient and of a weight tensor. Other machines round by far less.
-_SCORE_TOLERANCE, _GRADIENT_TOLERANCE, _WEIGHT_TOLERANCE = 1e-3, 0.1, 1e-5
+_SCORE_TOLERANCE = 1e-3
+_GRADIENT_TOLERANCE = 0.1
+_WEIGHT_TOLERANCE = 1e-5
 _JITTER = 1e-6
 _FAILED = -1e9
 
@@ -56,7 +58,8 @@ def observe(estimator: VisionClassifier, probes: np.ndarray) -> Observation:
             return torch.autograd.grad(logits, x, _signs(logits.shape[1]).to(logits).expand_as(logits))[0]
 
     scores = Answers(estimator) if has_own_predict(estimator) else estimator.scores
-    first, second = seen(scores, 0), seen(scores, 0)
+    first = seen(scores, 0)
+    second = seen(scores, 0)
     follows_seed = bool(_within_rounding(first, second, 0))
     draws = range(1, 1 if follows_seed and estimator.is_deterministic else _DRAWS)
     return {
@@ -104,7 +107,8 @@ def _could_be_one_distribution(before: np.ndarray, now: np.ndarray) -> bool:
     if len(before) != len(now):
         return False  # One of the two is not random.
     draws = np.concatenate([before, now]).reshape(2 * len(now), -1)
-    distances, sides = cdist(draws, draws), np.repeat([1.0, -1.0], len(now))
+    distances = cdist(draws, draws)
+    sides = np.repeat([1.0, -1.0], len(now))
     regrouped = np.random.default_rng(0).permuted(np.tile(sides, (_PERMUTATIONS, 1)), axis=1)
     # Where most draws are equal, rounding alone would set two machines apart.
     rounding = 0.1 * _SCORE_TOLERANCE * np.linalg.norm(draws[0][draws[0] != _FAILED]) * distances.size

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from art_vit.checks import import_extra
+from art_vit.errors import UserError
 from art_vit.plurals import counted
 from art_vit.studies import plug_ins
 from art_vit.studies.deployed import is_url
@@ -33,7 +34,7 @@ def ray_session(address: str | None, nb_cpus: int | None = None, device: str | N
     ray = import_extra("ray", "ray")
     if ray.is_initialized():
         if address != "auto":
-            raise ValueError('This process is connected to Ray already. Pass ray_address="auto" to use that cluster.')
+            raise UserError('This process is connected to Ray already. Pass ray_address="auto" to use that cluster.')
         yield ray
         return
     is_local = address is None or address.startswith(("127.", "localhost"))
@@ -92,11 +93,13 @@ def compute_on_ray(
 ) -> Generator[tuple[Task, Outcome], None, None]:
     """Outcomes in the order in which they finish. Images are read only for the shards that are under way."""
     with ray_session(address, None if workers is None else max(workers, torch.get_num_threads()), device) as ray:
-        resources, machines = ray.cluster_resources(), sum(node["Alive"] for node in ray.nodes())
-        gpus, cpus = 0 if device == "cpu" else int(resources.get("GPU", 0)), int(resources.get("CPU", 1))
+        resources = ray.cluster_resources()
+        machines = sum(node["Alive"] for node in ray.nodes())
+        gpus = 0 if device == "cpu" else int(resources.get("GPU", 0))
+        cpus = int(resources.get("CPU", 1))
         count = workers or gpus or machines
         if count > (gpus or cpus):
-            raise ValueError(
+            raise UserError(
                 f"You asked for {counted(count, 'worker')}, but Ray has "
                 f"{counted(gpus or cpus, 'GPU' if gpus else 'CPU')}. Ask for fewer, or give Ray more."
             )
@@ -112,7 +115,8 @@ def _shipped_models(ray: Any, materials: Materials) -> dict[str, Any]:
     for module in plug_ins.users_modules():
         if sys.modules.get(module.__name__) is module:
             ray.cloudpickle.register_pickle_by_value(module)
-    shipped, has_endpoints = {}, any(is_url(section.source or "") for section in materials.sections.values())
+    shipped = {}
+    has_endpoints = any(is_url(section.source or "") for section in materials.sections.values())
     for name, model in materials.models.items():
         device = materials.targets.plain(name).device
         model.module.cpu()
@@ -143,7 +147,8 @@ def _dispatch(
         if not again and (fresh := next(work, None)):
             again.append((*fresh, 1))
         if again and idle:
-            worker, job = idle.pop(), again.popleft()
+            worker = idle.pop()
+            job = again.popleft()
             calls[worker.compute.remote(*job[:2])] = worker, job
             continue
         if not again and all(job is None for _, job in calls.values()):

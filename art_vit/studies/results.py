@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from art_vit.errors import UserError
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell, Stored, WorkType
 from art_vit.studies.store import RunFolder, read_arrays, tasks_of
@@ -32,7 +33,8 @@ class CellResult(Stored[WorkType]):
     @cached_property
     def is_outdated(self) -> bool:
         """Whether code that has been corrected since computed it, and might now give another result."""
-        protocol, cell = PROTOCOLS[self.cell.kind], self.cell
+        protocol = PROTOCOLS[self.cell.kind]
+        cell = self.cell
         is_stored = bool(cell.key and self.facts)
         return is_stored and cell.revision < protocol.revision(cell.work) and protocol.would_differ(self)
 
@@ -64,7 +66,7 @@ def load_run(path: str | Path) -> Run:
     folder = RunFolder(path)
     manifest = folder.manifest()
     if manifest is None:
-        raise ValueError(f"{path} holds no run.json. Give the folder that `art-vit run` wrote to.")
+        raise UserError(f"{path} holds no run.json. Give the folder that `art-vit run` wrote to.")
     sizes = manifest["image_sets"], manifest["study"]["shard_size"], manifest["nb_classes"]
     return Run(folder.path, manifest, [read_cell(folder, Cell(**cell), *sizes) for cell in manifest["cells"]])
 
@@ -75,6 +77,7 @@ def read_cell(
     tasks = tasks_of(cell, image_sets, shard_size)
     shards = [folder.read_shard(task) for task in tasks if folder.shard_path(task).is_file()]
     columns = {name: np.concatenate([shard[0][name] for shard in shards]) for name in (shards[0][0] if shards else ())}
-    facts, planned = [shard[1] for shard in shards], sum(len(task.indices) for task in tasks)
+    facts = [shard[1] for shard in shards]
+    planned = sum(len(task.indices) for task in tasks)
     example = folder.shard_path(tasks[0]).with_suffix(".example.npz")
     return CellResult(cell, columns, facts, planned, nb_classes, folder.failure(cell), example)

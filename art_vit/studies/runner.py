@@ -16,6 +16,7 @@ import numpy as np
 from art_vit.checks import check_count, import_extra
 from art_vit.data import DataError, DataWarning
 from art_vit.data.streams import ImageStream
+from art_vit.errors import UserError
 from art_vit.estimators import RemoteClassifier
 from art_vit.plurals import counted
 from art_vit.progress import progress
@@ -51,17 +52,18 @@ def run_study(
     :param ray: Start Ray on this machine, on loopback only. `ray_address` joins a cluster instead.
     :param workers: Ray's workers. By default one for each GPU, or with no GPU, one for each machine.
     """
-    study, folder = load_study(study), RunFolder(out)
+    study = load_study(study)
+    folder = RunFolder(out)
     on_ray = ray or ray_address is not None
     if on_ray:
         import_extra("ray", "ray")
     if workers is not None:
         check_count("workers", workers)
         if not on_ray:
-            raise ValueError("`workers` counts Ray's workers, but Ray is not in use. Add --ray or --ray-address.")
+            raise UserError("`workers` counts Ray's workers, but Ray is not in use. Add --ray or --ray-address.")
     folder.check_usable()
     if ray_address is not None and (device or "").startswith("cuda:"):
-        raise ValueError(
+        raise UserError(
             f"A Ray cluster hands out its own GPUs, so the device cannot be {device}. Give the device as `cuda`, or "
             "use --ray to run on this machine."
         )
@@ -104,7 +106,9 @@ def _data_warnings() -> Iterator[list[str]]:
 
 def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str]) -> list[Task]:
     """Settle the images and the cells, write them down, and list the shards that are missing."""
-    study, earlier, data = materials.study, folder.manifest() or {}, materials.data.fingerprint()
+    study = materials.study
+    earlier = folder.manifest() or {}
+    data = materials.data.fingerprint()
     with _data_warnings() as of_images:
         changes = Changes(materials, folder, earlier, data)
         materials.fingerprints = changes.fingerprints
@@ -181,12 +185,15 @@ class _Ledger:
     """Reads each task's images, and writes its outcome. After a failure, the rest of that cell is passed over."""
 
     def __init__(self, materials: Materials, folder: RunFolder, bar: Any) -> None:
-        self._materials, self._folder, self._bar = materials, folder, bar
+        self._materials = materials
+        self._folder = folder
+        self._bar = bar
         self._failed: set[str] = set()
 
     def loaded(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, np.ndarray]]:
         for _, same_images in itertools.groupby(tasks, _turn):
-            geometry, x = None, np.empty(0)
+            geometry = None
+            x = np.empty(0)
             for task in same_images:
                 if task.cell.key in self._failed:
                     self._bar.update()
@@ -195,7 +202,8 @@ class _Ledger:
                 wanted = estimator.input_shape, estimator.crop_pct, estimator.interpolation
                 try:
                     if wanted != geometry:
-                        x, geometry = ImageStream(self._materials.data, estimator)[task.indices], wanted
+                        x = ImageStream(self._materials.data, estimator)[task.indices]
+                        geometry = wanted
                 except DataError as error:
                     self.record(task, Outcome.failure(error))
                 else:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import BeforeValidator, create_model, model_validator
 
+from art_vit.errors import UserError
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.sections import STUDY_KEYS, Settings, listed
 
@@ -23,7 +24,7 @@ class Study(_WithProtocols):
             for section in protocol.sections(self):
                 protocol.check(section, self)
         if not any(protocol.sections(self) for protocol in _ASKED_FOR):
-            raise ValueError(f"The study attacks nothing. Add one of: {', '.join(p.key for p in _ASKED_FOR)}.")
+            raise UserError(f"The study attacks nothing. Add one of: {', '.join(p.key for p in _ASKED_FOR)}.")
         return self
 
 

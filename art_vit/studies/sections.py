@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from art_vit.attacks.adapters.presets import RADII
 from art_vit.checks import check_choice, suggestion
 from art_vit.data.spelling import writable
+from art_vit.errors import UserError
 from art_vit.evaluation.requirements import Requirement
 from art_vit.models.shapes import check_input_shape
 from art_vit.studies import plug_ins
@@ -48,7 +49,7 @@ def _data_source(source: str, info: ValidationInfo) -> str:
 def _model_source(source: str, info: ValidationInfo) -> str:
     if is_url(source):
         if shown(source) != source:
-            raise ValueError(
+            raise UserError(
                 "A URL in a study may have no credentials and no query string, because the run folder stores the "
                 'study. Put the URL in an environment variable, and give the source as "env:NAME".'
             )
@@ -59,13 +60,13 @@ def _model_source(source: str, info: ValidationInfo) -> str:
 
 def _factory(text: str, info: ValidationInfo) -> str:
     if not plug_ins.is_reference(text):
-        raise ValueError(f"Write a factory as FILE.py:FUNCTION or MODULE:FUNCTION, not {text!r}.")
+        raise UserError(f"Write a factory as FILE.py:FUNCTION or MODULE:FUNCTION, not {text!r}.")
     return plug_ins.beside(study_folder(info), text)
 
 
 def _defence_class(text: str, info: ValidationInfo) -> str:
     if not plug_ins.is_reference(text):
-        raise ValueError(f"Write a class as FILE.py:CLASS or MODULE:CLASS, not {text!r}.")
+        raise UserError(f"Write a class as FILE.py:CLASS or MODULE:CLASS, not {text!r}.")
     return plug_ins.beside(study_folder(info), text)
 
 
@@ -87,7 +88,7 @@ def _by_name(name_of: Callable[[Any], str]) -> BeforeValidator:
         if not isinstance(value, list | str):
             return value
         if not all(isinstance(item, str) for item in listed(value)):
-            raise ValueError("Give each model a table of its own, such as [models.vit], or list only their sources.")
+            raise UserError("Give each model a table of its own, such as [models.vit], or list only their sources.")
         short = [name_of(item) for item in listed(value)]
         return dict(zip(short if len(set(short)) == len(short) else map(shown, value), listed(value), strict=True))
 
@@ -125,7 +126,7 @@ class Section(BaseModel):
                 hint = suggestion(key, cls.model_fields)
                 if key in STUDY_KEYS and not issubclass(cls, Settings):
                     hint = " In TOML, the study's own keys go above the first [table]."
-                raise ValueError(f"Unknown key {key!r}.{hint} The keys here are {', '.join(cls.model_fields)}.")
+                raise UserError(f"Unknown key {key!r}.{hint} The keys here are {', '.join(cls.model_fields)}.")
         return {key: str(item) if isinstance(item, Path) else item for key, item in value.items()}
 
     @property
@@ -160,7 +161,7 @@ class Weights(Section):
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
         if (self.source is None) == (self.factory is None):
-            raise ValueError("A model needs either a `source` or a `factory`.")
+            raise UserError("A model needs either a `source` or a `factory`.")
         return self
 
 
@@ -199,19 +200,19 @@ class DefenceSection(Section):
         parts = split_defences(self.name)
         open_parts = [name for name, strength in parts if strength is None]
         if "strength" in self.options:
-            raise ValueError("Unknown key 'strength'. Did you mean 'strengths'?")
+            raise UserError("Unknown key 'strength'. Did you mean 'strengths'?")
         if (self.strengths or self.max_drop is not None) and not open_parts:
-            raise ValueError(
+            raise UserError(
                 f"{self.name!r} states its strength already, which leaves no strength for `strengths` or `max_drop` to "
                 "set. Remove the strength from the name, or remove that key."
             )
         if self.max_drop is not None and (self.strengths or len(parts) > 1):
-            raise ValueError(
+            raise UserError(
                 "`max_drop` finds the strength of one defence, so it cannot go with `strengths` or with several "
                 "defences joined by +. Remove one or the other."
             )
         if self.strength_range and self.max_drop is None and self.strengths != ["paper"]:
-            raise ValueError(
+            raise UserError(
                 '`strength_range` is used only with `max_drop` or with `strengths = "paper"`. Add one of those, or '
                 "remove it."
             )
@@ -258,7 +259,7 @@ class Settings(Section):
         if self.require and "select" not in self.data.model_fields_set:
             self.data.select = "any"
         if self.require and self.data.select != "any":
-            raise ValueError(
+            raise UserError(
                 "A requirement is a share of all images, including those that the model gets wrong with no attack. Set "
                 'select = "any" in the [data] table.'
             )
@@ -267,7 +268,7 @@ class Settings(Section):
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
         for name in set(self.models) & set(self.ensembles):
-            raise ValueError(f"{name!r} names both a model and an ensemble. Rename one.")
+            raise UserError(f"{name!r} names both a model and an ensemble. Rename one.")
         for defence in self.defences:
             self.check_targets(defence.models)
         for member in [member for ensemble in self.ensembles.values() for member in ensemble.members]:

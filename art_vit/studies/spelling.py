@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from art_vit.checks import suggestion
+from art_vit.errors import UserError
 
 _LONGEST_NUMBER = 40
 # An exponent of three digits or more would take Fraction a long time, and fits no float.
@@ -17,7 +18,7 @@ def parse_number(text: Any) -> int | float:
     if isinstance(text, int | float) and not isinstance(text, bool):
         return text
     if len(str(text)) > _LONGEST_NUMBER or _HUGE_EXPONENT.search(str(text)):
-        raise ValueError(
+        raise UserError(
             f"{text!r:.60} is too long or too large. The limits for a number are {_LONGEST_NUMBER} characters and an "
             "exponent of 99."
         )
@@ -25,7 +26,7 @@ def parse_number(text: Any) -> int | float:
     try:
         value = Fraction(top.strip()) / Fraction(bottom.strip() or 1)
     except (ValueError, ZeroDivisionError):
-        raise ValueError(f"{text!r} is not a number. Write it as 0.03, 8/255 or 5%.") from None
+        raise UserError(f"{text!r} is not a number. Write it as 0.03, 8/255 or 5%.") from None
     return int(value) if value.denominator == 1 else float(value)
 
 
@@ -39,7 +40,7 @@ def canonical(name: str, kind: str, spellings: Mapping[str, str]) -> str:
     for spelling, listed in spellings.items():
         if _bare(spelling) == _bare(name):
             return listed
-    raise ValueError(
+    raise UserError(
         f"Unknown {kind} {name!r}.{suggestion(name, spellings)} The {kind}s are "
         f"{', '.join(dict.fromkeys(spellings.values()))}. Write one of your own as FILE.py:CLASS or MODULE:CLASS."
     )

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from art_vit.errors import UserError
 from art_vit.files import replacing
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell, Outcome, Task, digest
@@ -39,10 +40,10 @@ class RunFolder:
 
     def check_usable(self) -> None:
         if self.path.is_file():
-            raise ValueError(f"{self.path} is a file. Give a folder for the run.")
+            raise UserError(f"{self.path} is a file. Give a folder for the run.")
         names = {path.name for path in self.path.iterdir()} if self.path.exists() else set()
         if not names & {".run.lock", "run.json", "prepared"} and any(not name.startswith(".") for name in names):
-            raise ValueError(f"{self.path} is not empty and holds no run. Choose another folder.")
+            raise UserError(f"{self.path} is not empty and holds no run. Choose another folder.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -53,7 +54,7 @@ class RunFolder:
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise ValueError(f"Another run is using {self.path}. Wait for it, or choose another folder.") from None
+            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another folder.") from None
         try:
             yield
         finally:
@@ -69,9 +70,9 @@ class RunFolder:
             if version == FORMAT_VERSION and _MANIFEST_KEYS - set(manifest):
                 raise KeyError
         except (ValueError, KeyError, TypeError, RecursionError):
-            raise ValueError(f"{path} is damaged or is not art-vit's. Delete it and run the study again.") from None
+            raise UserError(f"{path} is damaged or is not art-vit's. Delete it and run the study again.") from None
         if version != FORMAT_VERSION:
-            raise ValueError(
+            raise UserError(
                 f"{self.path} has format {version}, and this art-vit reads format {FORMAT_VERSION}. Upgrade art-vit."
             )
         return manifest
@@ -114,7 +115,7 @@ class RunFolder:
         for fingerprint in sorted(paths, key=lambda each: (each != first, each)):
             record = read_arrays(paths[fingerprint])
             if record is None:
-                raise ValueError(f"{paths[fingerprint]} is damaged. Delete it and run the study again.")
+                raise UserError(f"{paths[fingerprint]} is damaged. Delete it and run the study again.")
             if record["description"] == description:
                 yield fingerprint, record
 
@@ -167,7 +168,7 @@ class RunFolder:
             )
             facts = json.loads(table.schema.metadata[_FACTS])
         except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is damaged ({error}). Delete it and run the study again.") from error
+            raise UserError(f"{path} is damaged ({error}). Delete it and run the study again.") from error
         return {name: _from_arrow(table[name].combine_chunks()) for name in table.column_names}, facts
 
     def write_failure(self, cell: Cell, error: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from art_vit.errors import UserError
 from art_vit.studies.schema import Study
 from art_vit.studies.sections import Data
 
@@ -24,9 +25,13 @@ def load_study(study: StudyLike, **changes: Any) -> Study:
     if isinstance(study, Study):
         study = study.model_dump()
     if isinstance(study, Mapping):
-        content, place, folder = dict(study), "The study", Path()
+        content = dict(study)
+        place = "The study"
+        folder = Path()
     else:
-        content, place, folder = _read(Path(study)), str(study), Path(study).parent
+        content = _read(Path(study))
+        place = str(study)
+        folder = Path(study).parent
     in_data = {key: changes.pop(key) for key in Data.model_fields if key in changes}
     if "source" in in_data:
         in_data["source"] = Data.model_validate(in_data["source"]).source  # From here, not from the study's folder.
@@ -38,27 +43,27 @@ def load_study(study: StudyLike, **changes: Any) -> Study:
     try:
         return Study.model_validate(content, context={"folder": folder})
     except ValidationError as error:
-        raise ValueError("\n  ".join([f"{place} is not valid:", *map(_explained, error.errors()[:10])])) from None
+        raise UserError("\n  ".join([f"{place} is not valid:", *map(_explained, error.errors()[:10])])) from None
 
 
 def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
-        raise ValueError(f"There is no study file {path}.")
+        raise UserError(f"There is no study file {path}.")
     if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is larger than the {MAX_FILE_BYTES:,} bytes that a study file may have.")
+        raise UserError(f"{path} is larger than the {MAX_FILE_BYTES:,} bytes that a study file may have.")
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except RecursionError:
-        raise ValueError(_too_deep(path)) from None
+        raise UserError(_too_deep(path)) from None
     except tomllib.TOMLDecodeError as error:
-        raise ValueError(
+        raise UserError(
             f'{path} is not valid TOML: {error}. Text and fractions need straight quotes, as in eps = "8/255", and '
             "paths need forward slashes."
         ) from None
     except ValueError:
-        raise ValueError(f"{path} has a number of thousands of digits. The limit is {MAX_WHOLE_NUMBER:,}.") from None
+        raise UserError(f"{path} has a number of thousands of digits. The limit is {MAX_WHOLE_NUMBER:,}.") from None
 
 
 def _too_deep(place: object) -> str:
@@ -67,9 +72,9 @@ def _too_deep(place: object) -> str:
 
 def _check_limits(value: Any, place: str, keys: tuple[str, ...] = (), depth: int = 0) -> None:
     if depth > MAX_DEPTH:
-        raise ValueError(_too_deep(place))
+        raise UserError(_too_deep(place))
     if isinstance(value, int) and abs(value) > MAX_WHOLE_NUMBER:
-        raise ValueError(f"{place} is not valid:\n  {' > '.join(keys)}: No number may exceed {MAX_WHOLE_NUMBER:,}.")
+        raise UserError(f"{place} is not valid:\n  {' > '.join(keys)}: No number may exceed {MAX_WHOLE_NUMBER:,}.")
     if isinstance(value, Mapping):
         for key, item in value.items():
             _check_limits(item, place, (*keys, str(key)), depth + 1)

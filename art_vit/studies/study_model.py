@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from art_vit.defences import Defence
+from art_vit.errors import UserError
 from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.stored_defences import restored_defence
 from art_vit.models import ModelLoadError, Pretrained
@@ -41,14 +42,15 @@ def study_model(loaded: Pretrained, keep_defences: bool, defence_classes: Sequen
     model = StudyModel(**vars(loaded))
     if model.nb_classes == 1:  # A single score tells two classes apart.
         names = model.class_names
-        model.nb_classes, model.class_names = 2, [f"not {names[0]}", *names] if names and len(names) == 1 else names
+        model.nb_classes = 2
+        model.class_names = [f"not {names[0]}", *names] if names and len(names) == 1 else names
     if model.estimator and not keep_defences:
         model.estimator = model.estimator.model_copy(update={"defences": ()})
     classes = [plug_ins.load(reference) for reference in defence_classes]
     try:
         model.defences = [restored_defence(stored, classes) for stored in model.stored_defences]
     except ModelLoadError as error:
-        raise ValueError(
+        raise UserError(
             f'{error} In a study, the model\'s table takes defence_classes = ["FILE.py:CLASS"], or saved_defences = '
             "false for the weights alone."
         ) from error
@@ -61,13 +63,15 @@ def _in_unit_range(model: StudyModel) -> StudyModel:
         return model
     bounds = np.concatenate([np.array(each, float).ravel() for each in stored.clip_values or [np.nan]])
     if stored.defences or not stored.channels_first or bounds.size != 2 or not np.isfinite(bounds).all():
-        raise ValueError(
+        raise UserError(
             f"A study's images are (C, H, W) in 0…1, but this model was saved with clip_values={stored.clip_values}, "
             f"channels_first={stored.channels_first} and {counted(len(stored.defences), 'defence')}. Save it for such "
             "images, or use `load_classifier` and `evaluate`."
         )
-    low, span = bounds.min(), np.ptp(bounds)
-    mean, std = (np.array(model.mean) - low) / span, np.array(model.std) / span
+    low = bounds.min()
+    span = np.ptp(bounds)
+    mean = (np.array(model.mean) - low) / span
+    std = np.array(model.std) / span
     unit = stored.model_copy(update={"clip_values": (0.0, 1.0)})
     return replace(model, mean=tuple(mean.tolist()), std=tuple(std.tolist()), estimator=unit)
 

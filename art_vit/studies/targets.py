@@ -8,6 +8,7 @@ import torch
 from art_vit.data import Dataset, open_dataset
 from art_vit.defences import Defence
 from art_vit.defences.foreign import with_gradient
+from art_vit.errors import UserError
 from art_vit.estimators import Ensemble, VisionClassifier
 from art_vit.estimators.ensemble import at_size
 from art_vit.studies import plug_ins
@@ -32,7 +33,10 @@ class Targets:
         device: str | None,
         load_plug_in: Callable[[str], Any] = plug_ins.load,
     ) -> None:
-        self._fetch, self._precision, self._device, self._load_plug_in = fetch, precision, device, load_plug_in
+        self._fetch = fetch
+        self._precision = precision
+        self._device = device
+        self._load_plug_in = load_plug_in
         self.plug_ins: dict[str, Any] = {}
         self._plain: dict[str, Any] = {}
         self._built: dict[str, Any] = {}
@@ -90,7 +94,7 @@ class Targets:
             return [make_defence(self.defence_kind(p), p["strength"], side, **p["options"]) for p in defences]
 
         if defences and self._fetch(model).deployed is not None:
-            raise ValueError(
+            raise UserError(
                 f"No defence can be added to {model}, because it is an endpoint or an ONNX file. In a study file, list "
                 "the other models in the defence's `models`."
             )

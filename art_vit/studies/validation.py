@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from art_vit.data import Dataset, open_dataset
+from art_vit.errors import UserError
 from art_vit.models import UnsupportedModelError
 from art_vit.studies.cells import check_size, plan_cells
 from art_vit.studies.model_sources import fingerprint_of, load_models
@@ -50,7 +51,8 @@ def validated(study: Study, device: str | None) -> Materials:
     data = open_dataset(
         study.data.source, split=study.data.split, labels=study.data.labels, class_names=names, nb_classes=nb_classes
     )
-    targets, planner = Targets(models.__getitem__, study.precision, device), Planner(study, models)
+    targets = Targets(models.__getitem__, study.precision, device)
+    planner = Planner(study, models)
     draft = plan_cells(planner)
     for cell in draft:
         try:
@@ -58,5 +60,5 @@ def validated(study: Study, device: str | None) -> Materials:
         except (ValueError, TypeError, RuntimeError, FloatingPointError) as error:
             misfit = isinstance(error, UnsupportedModelError) and len(study.models) > 1
             cure = (" In a study file, `models` limits a defence to the models that it lists.") * misfit
-            raise ValueError(f"{cell}: {error}{cure}") from error
+            raise UserError(f"{cell}: {error}{cure}") from error
     return Materials(study, models, sections, fingerprints, targets, data, draft, planner.searches)

@@ -19,12 +19,16 @@ from art_vit.studies.targets import Targets, within_memory
 
 class Worker:
     def __init__(self, targets: Targets, seed: int, batch_size: int, save: str) -> None:
-        self._targets, self._seed, self._batch_size, self._save = targets, seed, batch_size, save
+        self._targets = targets
+        self._seed = seed
+        self._batch_size = batch_size
+        self._save = save
         self._smaller_batches: dict[str, int] = {}
         self._kept: dict[str, Any] = {}
 
     def compute(self, task: Task, x: np.ndarray) -> Outcome:
-        cell, start = task.cell, time.perf_counter()
+        cell = task.cell
+        start = time.perf_counter()
         seed = derive_seed(self._seed, cell.kind, seed_role(cell.work), task.number)
 
         def attempt(batch_size: int) -> Outcome:

@@ -35,7 +35,8 @@ class Batches:
     """The positions of each step's images. They follow from the seed and the step alone, so training can resume."""
 
     def __init__(self, positions: np.ndarray, batch_size: int, seed: int) -> None:
-        self._positions, self._seed = positions, seed
+        self._positions = positions
+        self._seed = seed
         # Even batches, since a last one of a single image breaks batch normalisation.
         self.per_epoch = max(1, min(math.ceil(len(positions) / batch_size), len(positions) // min(2, batch_size)))
         self._epoch = -1
@@ -50,7 +51,8 @@ class Batches:
 
 def augmented(x: Tensor, channels_first: bool) -> Tensor:
     x = x if channels_first else x.movedim(3, 1)
-    (B, _, H, W), reach = x.shape, min(x.shape[2:]) // 8
+    (B, _, H, W) = x.shape
+    reach = min(x.shape[2:]) // 8
     padded = F.pad(x, (reach,) * 4, mode="reflect")
     offsets = torch.randint(2 * reach + 1, (B, 2)).tolist()
     x = torch.stack(

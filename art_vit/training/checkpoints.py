@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.training import Trainer
 from art_vit.files import replacing
@@ -74,25 +75,26 @@ class Checkpoint:
 
     def resume(self) -> tuple[list[float], dict[str, Any] | None]:
         """Restore the model and the optimizer. Return each step's loss so far, and the state of the watch."""
-        path, trainer = self._path, self._trainer
+        path = self._path
+        trainer = self._trainer
         if path is None or not path.exists():
             return [], None
         try:
             state = torch.load(path, map_location="cpu", weights_only=True)
         except (RuntimeError, EOFError, OSError, IndexError, KeyError, pickle.UnpicklingError) as error:
-            raise ValueError(f"{path} is damaged, or is not a checkpoint. Move it away to start again.") from error
+            raise UserError(f"{path} is damaged, or is not a checkpoint. Move it away to start again.") from error
         if not isinstance(state, dict) or state.get("format") != CHECKPOINT_FORMAT:
-            raise ValueError(
+            raise UserError(
                 f"{path} is not a fine-tuning checkpoint in format {CHECKPOINT_FORMAT}. Choose another file."
             )
         names = {**self._settings, **state["settings"]}
         changed = [name for name in names if state["settings"].get(name) != self._settings.get(name)]
         if changed:
-            raise ValueError(
+            raise UserError(
                 f"{path} was made with other values of {', '.join(changed)}. Restore them, or choose another file."
             )
         if _shapes(state["model"]) != _shapes(trainer.classifier.model.state_dict()):
-            raise ValueError(f"{path} was made with another model. Choose another file.")
+            raise UserError(f"{path} was made with another model. Choose another file.")
         trainer.optimizer.load_state_dict(state["optimizer"])
         trainer.classifier.model.load_state_dict(state["model"])
         if state["scaler"]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from art_vit.checks import check_count, check_number
+from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.inputs import checked_images, class_indices, to_tensor
@@ -75,7 +76,7 @@ def finetune(
     check_number("learning_rate", learning_rate, above=True)
     check_number("weight_decay", weight_decay)
     if not len(x):
-        raise ValueError("There are no images to train on.")
+        raise UserError("There are no images to train on.")
     x = checked_images(classifier, x) if isinstance(x, np.ndarray | Tensor) else x
     labels = None if y is None else class_indices(y, classifier.nb_classes, len(x))
     classes = np.zeros(len(x), np.int64) if labels is None else labels
@@ -92,7 +93,7 @@ def finetune(
         held_out=held_out,
     )
     if recipe is not None and recipe.method == "fare" and last_blocks == 0:
-        raise ValueError("FARE trains the layers before the head, so `last_blocks` must be at least 1.")
+        raise UserError("FARE trains the layers before the head, so `last_blocks` must be at least 1.")
     settings = {
         "nb_epochs": nb_epochs,
         "batch_size": batch_size,
@@ -157,7 +158,7 @@ def _trainer(
     """The trainer, and its highest learning rate."""
     weights = [weight for weight in classifier.model.parameters() if weight.requires_grad]
     if not weights:
-        raise ValueError("There is no weight to train: `requires_grad` is off for all of them.")
+        raise UserError("There is no weight to train: `requires_grad` is off for all of them.")
     if recipe is None:
         return Trainer(classifier, adamw(weights, float(weight_decay))), float(learning_rate)
     optimizer = Muon(classifier.model.plain, classifier.nb_classes, float(weight_decay))

@@ -40,8 +40,12 @@ class Hardening(list[float]):
         self, losses: Iterable[float], before: Evaluation, after: Evaluation, held_out: np.ndarray, watch: Watch
     ) -> None:
         super().__init__(losses)
-        self.before, self.after, self.held_out = before, after, held_out
-        self.checks, self.kept_step, self.collapsed = watch.checks, watch.kept_step, watch.collapsed
+        self.before = before
+        self.after = after
+        self.held_out = held_out
+        self.checks = watch.checks
+        self.kept_step = watch.kept_step
+        self.collapsed = watch.collapsed
 
 
 def before_and_after(before: Evaluation, after: Evaluation) -> str:
@@ -66,15 +70,21 @@ class Hardener:
         batch_size: int,
         seed: int,
     ) -> None:
-        self._classifier, self._trainer, self._recipe = trainer.classifier, trainer, recipe
-        self._images, self._labels = images, labels
-        self._total, self._batch_size, self._seed = total, batch_size, seed
+        self._classifier = trainer.classifier
+        self._trainer = trainer
+        self._recipe = recipe
+        self._images = images
+        self._labels = labels
+        self._total = total
+        self._batch_size = batch_size
+        self._seed = seed
         self.watch = Watch(copied_weights(trainer.classifier))
         self._heads = heads(trainer.classifier) if recipe.method == "fare" else []
 
     def step(self, x: Tensor, labels: Tensor, step: int) -> float:
         """FARE does not read the `labels`."""
-        ramp, losses = min(1, (step + 1) / (_WARM_UP * self._total)), Losses(self._trainer, self._recipe)
+        ramp = min(1, (step + 1) / (_WARM_UP * self._total))
+        losses = Losses(self._trainer, self._recipe)
         if self._recipe.method == "fare":
             with torch.no_grad():
                 original = embedding(self._original_heads, self._original.logits, x)
@@ -88,7 +98,8 @@ class Hardener:
     def steps_to_check(self, nb_epochs: int) -> set[int]:
         """The end of the radius's warm-up, then at least one in each epoch and three in all."""
         by_images = math.ceil(self._total * self._batch_size / nb_epochs / _MOST_IMAGES_BETWEEN_CHECKS) * nb_epochs
-        count, first = max(2, by_images), math.ceil(_WARM_UP * self._total)
+        count = max(2, by_images)
+        first = math.ceil(_WARM_UP * self._total)
         steps = {math.ceil(self._total * index / count) for index in range(1, count + 1)}
         return {max(first, step) for step in (first, *steps)}
 
@@ -97,7 +108,8 @@ class Hardener:
 
     def finish(self, losses: list[float], held_out: np.ndarray, verbose: bool) -> Hardening:
         """Leave the best weights in the model, and measure them beside the starting ones."""
-        classifier, watch = self._classifier, self.watch
+        classifier = self._classifier
+        watch = self.watch
         classifier.model.load_state_dict(watch.kept)
         after = self._examination.of(classifier)
         with with_weights(classifier, watch.start):
@@ -114,7 +126,8 @@ class Hardener:
                 "and did not raise clean accuracy, so the starting weights are kept. Lower the `learning_rate`."
             )
             classifier.model.load_state_dict(watch.start)
-            watch.kept_step, after = 0, before
+            watch.kept_step = 0
+            after = before
         if after.void and not verbose:
             _warn(f"The robust accuracy on the held-out images is void. {' '.join(after.void)}")
         if verbose:

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from art_vit.attacks.geometry import project, steepest, unit
 from art_vit.estimators.gradients import input_gradient
 from art_vit.estimators.inputs import clip_bounds
 from art_vit.estimators.scores import AsLogits
 from art_vit.estimators.training import Trainer
+from art_vit.threats.geometry import project, steepest, unit
 from art_vit.training.recipe import Recipe
 
 # Sharper than cross-entropy, so that the attack goes for the nearest wrong class and not for all at once.
@@ -68,7 +68,9 @@ class Losses:
 
     def examples(self, clean: Tensor, objective: Callable[[Tensor], Tensor], ramp: float) -> Tensor:
         """Raise `objective` from a random start, within the radius and the pixel range."""
-        eps, order, steps = ramp * self.recipe.eps, self.recipe.norm, self.recipe.attack_steps
+        eps = ramp * self.recipe.eps
+        order = self.recipe.norm
+        steps = self.recipe.attack_steps
         bounds = clip_bounds(self.trainer.classifier, clean.device)
         # In L2, a start on the sphere would spend the radius on a direction that does nothing.
         start = 2 * torch.rand_like(clean) - 1 if order == torch.inf else unit(torch.randn_like(clean)) / 4

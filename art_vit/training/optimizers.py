@@ -39,7 +39,8 @@ class Muon(torch.optim.AdamW):
         for weight in group["params"]:
             if weight.grad is None:
                 continue
-            state, renewal = self.state[weight], 1 - group["betas"][0]
+            state = self.state[weight]
+            renewal = 1 - group["betas"][0]
             if not state:
                 # AdamW loads no state that lacks a step.
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))

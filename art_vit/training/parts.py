@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from art_vit.checks import check_count
+from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.runner import weight_dtype
 from art_vit.estimators.trial import any_images
@@ -22,7 +23,7 @@ def heads(classifier: VisionClassifier) -> list[nn.Module]:
     layers = [layer for layer in _in_running_order(classifier) if isinstance(layer, nn.Linear | nn.Conv2d)]
     widths = (2, 1) if classifier.nb_classes == 2 else (classifier.nb_classes,)
     if not layers or len(layers[-1].weight) not in widths:
-        raise ValueError(
+        raise UserError(
             f"The model's head was not found: its last nn.Linear or nn.Conv2d must have {classifier.nb_classes} "
             "outputs, one for each class."
         )
@@ -51,7 +52,8 @@ def training_only(classifier: VisionClassifier, last_blocks: int | None) -> Iter
     check_count("last_blocks", last_blocks, 0)
     plain = classifier.model.plain
     part = nn.ModuleList(_from_last_blocks(classifier, last_blocks) if last_blocks else heads(classifier))
-    layers, weights = set(part.modules()), set(part.parameters())
+    layers = set(part.modules())
+    weights = set(part.parameters())
     frozen = [weight for weight in plain.parameters() if weight.requires_grad and weight not in weights]
     try:
         for weight in frozen:
@@ -90,23 +92,24 @@ def _from_last_blocks(classifier: VisionClassifier, count: int) -> list[nn.Modul
         if path.count(".") == pattern.count(".") and fnmatchcase(path, pattern)
     }
     if not blocks:
-        raise ValueError(
+        raise UserError(
             "The model's blocks are not known. Train only the head, with `last_blocks=0`, or name the blocks with "
             "`art_vit.models.register_family`."
         )
     order = _in_running_order(classifier)
     starts = [position for position, layer in enumerate(order) if layer in blocks]
     if count > len(starts):
-        raise ValueError(f"`last_blocks` is {count}, but the model has {counted(len(starts), 'block')}.")
+        raise UserError(f"`last_blocks` is {count}, but the model has {counted(len(starts), 'block')}.")
     return order[starts[-count] :]
 
 
 def _in_running_order(classifier: VisionClassifier) -> list[nn.Module]:
     """The modules in the order of their first calls, which need not be the order of their definitions."""
     plain = classifier.model.plain
-    modules, called = list(plain.modules()), {}
+    modules = list(plain.modules())
+    called = {}
     if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
-        raise ValueError("The layers of a TorchScript model cannot be followed. Pass the module that it was made from.")
+        raise UserError("The layers of a TorchScript model cannot be followed. Pass the module that it was made from.")
 
     def note(module: nn.Module, _: object) -> None:
         called[module] = True

@@ -8,10 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from art_vit.attacks.base import pixel_span
-from art_vit.attacks.geometry import norm_order
 from art_vit.checks import check_choice, check_count, check_number
+from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.plurals import counted
+from art_vit.threats.geometry import norm_order
 
 # A random start tells TRADES and FARE nothing of the direction, so their attacks need more steps.
 _ATTACK_STEPS = {"fast": 1, "trades": 3, "fare": 3}
@@ -53,9 +54,9 @@ def chosen_recipe(
         options = {"norm": norm, "method": method, "attack_steps": attack_steps, "trades_weight": trades_weight}
         for name, value in {**options, "held_out": held_out}.items():
             if value is not None:
-                raise ValueError(f"`{name}` belongs to adversarial fine-tuning. Give the radius `eps` too.")
+                raise UserError(f"`{name}` belongs to adversarial fine-tuning. Give the radius `eps` too.")
         if not has_labels:
-            raise ValueError("Plain fine-tuning needs labels. Give `y`, or give `eps` to harden the model without any.")
+            raise UserError("Plain fine-tuning needs labels. Give `y`, or give `eps` to harden the model without any.")
         return None
     order = math.inf if norm is None else norm_order(norm)
     check_choice("norm", order, (math.inf, 2))
@@ -64,19 +65,19 @@ def chosen_recipe(
         method = "trades" if trades_weight is not None else "fast" if has_labels else "fare"
     check_choice("method", method, _ATTACK_STEPS)
     if method != "fare" and not has_labels:
-        raise ValueError(f"The method {method!r} needs labels. Without them, use 'fare'.")
+        raise UserError(f"The method {method!r} needs labels. Without them, use 'fare'.")
     if method == "trades":
         trades_weight = _TRADES_WEIGHT if trades_weight is None else trades_weight
         check_number("trades_weight", trades_weight, above=True)
         trades_weight = float(trades_weight)
     elif trades_weight is not None:
-        raise ValueError(f"`trades_weight` belongs to the method 'trades', not to {method!r}.")
+        raise UserError(f"`trades_weight` belongs to the method 'trades', not to {method!r}.")
     attack_steps = _ATTACK_STEPS[method] if attack_steps is None else attack_steps
     check_count("attack_steps", attack_steps)
     held_out = min(_MOST_HELD_OUT, math.ceil(nb_images / 10)) if held_out is None else held_out
     check_count("held_out", held_out)
     if held_out >= nb_images:
-        raise ValueError(
+        raise UserError(
             f"Holding out {held_out} of {counted(nb_images, 'image')} leaves none to train on. Lower `held_out`, or "
             "give more images."
         )
@@ -101,4 +102,4 @@ def _check_radius(classifier: VisionClassifier, eps: float, order: float) -> Non
     span = pixel_span(classifier)
     if eps >= span * math.prod(classifier.input_shape) ** (1 / order):
         cure = f" Did you mean {eps:g}/255?" if span == 1 and order == math.inf else ""
-        raise ValueError(f"The pixels span {span:g}, so a radius `eps` of {eps:g} allows any image.{cure}")
+        raise UserError(f"The pixels span {span:g}, so a radius `eps` of {eps:g} allows any image.{cure}")

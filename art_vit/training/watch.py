@@ -20,7 +20,8 @@ class Effort(NamedTuple):
     draws: int
 
 
-QUICK, THOROUGH = Effort(runs=1, draws=4), Effort(runs=3, draws=10)
+QUICK = Effort(runs=1, draws=4)
+THOROUGH = Effort(runs=3, draws=10)
 _STEPS = 10
 
 
@@ -72,18 +73,21 @@ class Watch:
         self._peak = np.zeros(0)  # what each image scored in the most robust check
 
     def note(self, classifier: VisionClassifier, step: int, result: Evaluation) -> None:
-        held, labels = result.held, result.records["label"]
+        held = result.held
+        labels = result.records["label"]
         self.checks.append(Check(step, result.clean_accuracy, result.robust_accuracy))
         # A model that always names the commonest class is robust on that class, and of no use.
         is_useful = result.clean_accuracy > np.bincount(labels).max() / len(labels)
         if is_useful and not result.void and (not len(self._peak) or held.mean() >= self._peak.mean()):
             self._peak = held
         if len(self._peak):
-            fall, peak = standard_errors_below(held, self._peak), self._peak.mean()
+            fall = standard_errors_below(held, self._peak)
+            peak = self._peak.mean()
             self.collapsed = bool(fall > 2 and held.mean() < min(peak / 2, peak - 0.1))
             if fall > 1 or not is_useful:
                 return
-        self.kept, self.kept_step = copied_weights(classifier), step
+        self.kept = copied_weights(classifier)
+        self.kept_step = step
 
     def state_dict(self) -> dict[str, Any]:
         return {**vars(self), "checks": list(map(tuple, self.checks)), "_peak": torch.tensor(self._peak)}

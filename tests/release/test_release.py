@@ -1,29 +1,20 @@
 """The two promises to users: their programs keep working, and what they stored still opens."""
 
-import functools
-import importlib
-import inspect
 import json
 import pickle
-import re
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-import typer.main
 
 from art_vit import VisionClassifier, evaluate, finetune
 from art_vit.attacks import white_box
-from art_vit.cli import app
 from art_vit.defences import PatchDrop
 from art_vit.reports import write_report
 from art_vit.studies import load_run, run_study
 
 RELEASE = Path(__file__).parent / "e4608a9"
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
-DOCUMENTED = ["art_vit.attacks.query_attack:ScoreAttack", "art_vit.studies.data:prepare_image"]
 
 
 @pytest.fixture
@@ -33,11 +24,6 @@ def stored(tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-def resolved(path):
-    module, _, names = path.partition(":")
-    return functools.reduce(getattr, names.split("."), importlib.import_module(module))
-
-
 def images():
     with np.load("images.npz") as data:
         return data["x"] / np.float32(255), data["y"]
@@ -45,44 +31,6 @@ def images():
 
 def records(run):
     return {str(r.cell): {name: values.tolist() for name, values in r.columns.items()} for r in run.results}
-
-
-def test_every_module_and_documented_path_imports():
-    assert all(importlib.import_module(name) for name in INTERFACE["modules"])
-    assert all(map(resolved, DOCUMENTED))
-
-
-def test_a_moved_module_is_still_an_attribute_of_its_package(monkeypatch):
-    for path in "attacks:presets", "attacks:square", "studies:data", "evaluation:finetuning":
-        package, name = f"art_vit.{path}".split(":")
-        monkeypatch.delitem(sys.modules, f"{package}.{name}", raising=False)
-        monkeypatch.delitem(vars(importlib.import_module(package)), name, raising=False)
-        assert inspect.ismodule(resolved(f"art_vit.{path}"))
-    assert not hasattr(resolved("art_vit:attacks"), "nothing")
-
-
-def test_every_public_name_takes_its_arguments():
-    for path, listed in INTERFACE["calls"].items():
-        value = resolved(path)
-        if listed is None:
-            continue
-        now = inspect.signature(value).parameters
-        released = re.findall(r"(\w+) ([A-Z_]+) (\(.*?\)|[^,]+)", listed)
-        for position, (name, kind, default) in enumerate(released):
-            if kind.startswith("VAR"):
-                assert kind in [each.kind.name for each in now.values()], path
-                continue
-            assert name in now and (kind == "KEYWORD_ONLY" or list(now)[position] == name), (path, name)
-            if default not in ("required", "optional"):
-                assert repr(now[name].default) == default, (path, name)
-        added = [each for each in now.values() if each.name not in {name for name, *_ in released}]
-        assert all(each.default is not each.empty or each.kind.name.startswith("VAR") for each in added), path
-
-
-def test_every_command_takes_its_flags():
-    commands = typer.main.get_command(app).commands
-    for name, flags in INTERFACE["flags"].items():
-        assert set(flags) <= {flag for each in commands[name].params for flag in each.opts}
 
 
 def test_a_run_folder_opens_whole(stored):

@@ -32,7 +32,8 @@ def auto_attack(model: nn.Module, eps: float, norm: str, version: str, n_classes
             torchattacks.Square(model, n_queries=5000, p_init=0.8, resc_schedule=False, **common),
         ]
         attack = torchattacks.MultiAttack(parts)
-    attack.eps, attack.norm = eps, norm
+    attack.eps = eps
+    attack.norm = norm
     return attack
 
 

@@ -15,14 +15,15 @@ from art_vit.attacks.adapters.gradient_watch import GradientWatch
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.attacks.base import checked_mask, pixel_span, refuse_unknown
 from art_vit.attacks.declaration import Cost
-from art_vit.attacks.geometry import norm_order
 from art_vit.checks import check_number
+from art_vit.errors import UserError
 from art_vit.estimators import VisionClassifier
 from art_vit.estimators.base import NonFiniteGradientError
 from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.precision import full_precision
 from art_vit.models.switches import SharedSwitch
 from art_vit.progress import arts_bars_as_lines
+from art_vit.threats.geometry import norm_order
 
 plain_progress = SharedSwitch(arts_bars_as_lines)
 
@@ -31,7 +32,9 @@ class _Watched:
     """Stands in for an estimator during one `generate`. ART itself would turn a NaN gradient into zero."""
 
     def __init__(self, estimator: Any, watch: GradientWatch, targeted: bool) -> None:
-        self._estimator, self._watch, self._targeted = estimator, watch, targeted
+        self._estimator = estimator
+        self._watch = watch
+        self._targeted = targeted
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._estimator, name)
@@ -72,7 +75,8 @@ class _WatchedInUnitRange(_Watched):
 
     def class_gradient(self, x: np.ndarray, **kwargs: Any) -> np.ndarray:
         gradient = self._estimator.class_gradient(x * self.span, **kwargs) * self.span
-        flat, first = _flat_rows(gradient), self._first_was_flat
+        flat = _flat_rows(gradient)
+        first = self._first_was_flat
         if first is not None:
             self._watch.note(int((flat & first).sum()))
         self._first_was_flat = flat if first is None else None
@@ -105,7 +109,8 @@ class CheckedAttack(EvasionAttack):
 
     @differentiating()
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
-        declaration, watch = declaration_of(self), GradientWatch()
+        declaration = declaration_of(self)
+        watch = GradientWatch()
         refuse_unknown(self, kwargs, ("mask",) if declaration.takes_mask else ())
         mask = {} if kwargs.get("mask") is None else {"mask": checked_mask(kwargs["mask"], x).astype(np.float32)}
         with full_precision(not declaration.half_precision), plain_progress():
@@ -178,4 +183,4 @@ class CarliniLInfMethod(CheckedAttack, evasion.CarliniLInfMethod):
     def _check_params(self) -> None:
         super()._check_params()
         if self.targeted:
-            raise ValueError("ART's L∞ C&W discards the examples that reach a target. Use PGD or APGD.")
+            raise UserError("ART's L∞ C&W discards the examples that reach a target. Use PGD or APGD.")

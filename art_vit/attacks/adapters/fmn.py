@@ -20,7 +20,6 @@ from art_vit.attacks.base import (
     refuse_unknown,
 )
 from art_vit.attacks.declaration import Cost, Declaration, register_attack
-from art_vit.attacks.geometry import lengths, norm_order, per_image
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel
 from art_vit.checks import check_choice, check_count, check_number, import_extra
 from art_vit.estimators.gradients import differentiating
@@ -29,6 +28,7 @@ from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import margins
 from art_vit.estimators.views import as_tensor_classifier
 from art_vit.progress import progress
+from art_vit.threats.geometry import lengths, norm_order, per_image
 
 # An example must pass the boundary by this share of its largest logit, so that another batch's rounding keeps it there.
 _ROUNDING = 1e-4
@@ -135,7 +135,8 @@ class FMN(EvasionAttack):
         x = checked_images(self.estimator, x)
         free = None if mask is None else checked_mask(mask, x)
         labels = given_or_predicted_labels(self, x, y)
-        device, x_adv = self.estimator.device, np.empty_like(x)
+        device = self.estimator.device
+        x_adv = np.empty_like(x)
         low, high = clip_bounds(self.estimator, device)
         search = self._search(low, high)
         model = AttackedModel(self.estimator, None, self.nb_draws)
@@ -144,7 +145,8 @@ class FMN(EvasionAttack):
         bar = progress(title="FMN", total=len(starts) * self.max_iter, verbose=self.verbose)
         with bar, full_precision():
             for rows in (slice(start, start + self.batch_size) for start in starts):
-                clean, goals = to_tensor(x[rows], device), torch.from_numpy(labels[rows]).to(device)
+                clean = to_tensor(x[rows], device)
+                goals = torch.from_numpy(labels[rows]).to(device)
                 model.free = None if free is None else to_tensor(free[rows], device)
                 margin = self._margin(goals)
                 noise = _noise(model, margin, clean) if is_random else 0.0
@@ -157,14 +159,16 @@ class FMN(EvasionAttack):
         return lambda logits: margins(logits, goals, self.targeted, getattr(self.estimator, "reject_class", None))
 
     def _search(self, low: Tensor, high: Tensor) -> Any:
-        attacks, order = import_extra("foolbox.attacks", "fmn"), norm_order(self.norm)
+        attacks = import_extra("foolbox.attacks", "fmn")
+        order = norm_order(self.norm)
         step = self.step_size or _FIRST_STEP[order] * pixel_span(self.estimator)
         kind = attacks.LInfFMNAttack if order == math.inf else attacks.L2FMNAttack
         search = kind(steps=self.max_iter, max_stepsize=float(step))
 
         # Foolbox's own projection does nothing in L2, and knows no range for each channel.
         def project(x: Any, x0: Any, epsilon: Any) -> Any:
-            change, radius = x.raw - x0.raw, per_image(epsilon.raw, x.raw)
+            change = x.raw - x0.raw
+            radius = per_image(epsilon.raw, x.raw)
             if order == math.inf:
                 change = change.clamp(-radius, radius)
             else:

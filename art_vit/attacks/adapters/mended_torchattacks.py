@@ -9,8 +9,8 @@ import torchattacks
 from torch import Tensor, nn
 from torchattacks.attack import Attack
 
-from art_vit.attacks.geometry import per_image
 from art_vit.estimators.scores import margins
+from art_vit.threats.geometry import per_image
 
 _LEAST_JUDGING_DRAWS = 16
 # With fewer, luck often lets a weaker attack's example replace a stronger one's.
@@ -21,7 +21,9 @@ class MostOftenWrong:
     """For each image, the point offered so far that fools a random model on the most fresh draws."""
 
     def __init__(self, model: nn.Module, images: Tensor, labels: Tensor, nb_draws: int) -> None:
-        self._model, self._labels, self._nb_draws = model, labels, nb_draws
+        self._model = model
+        self._labels = labels
+        self._nb_draws = nb_draws
         self.points = images.clone()
         self._score = images.new_full((len(images),), -1.0)
 
@@ -35,7 +37,8 @@ class MostOftenWrong:
         # The mean margin only breaks ties.
         score = (drawn < 0).sum(0) + 0.5 * (-drawn.mean(0)).sigmoid()
         better = score > self._score[rows]
-        self.points[rows[better]], self._score[rows[better]] = points[better], score[better]
+        self.points[rows[better]] = points[better]
+        self._score[rows[better]] = score[better]
 
 
 class APGD(torchattacks.APGD):

@@ -13,6 +13,7 @@ from art_vit.attacks.adapters.torchattacks_bridge import TorchAttack
 from art_vit.attacks.base import OfRange, check_limits, check_norm, in_pixels, pixel_span
 from art_vit.attacks.declaration import ATTACKS, NamedAttack
 from art_vit.checks import check_choice, check_count, check_number
+from art_vit.errors import UserError
 from art_vit.estimators.views import with_two_logits
 
 RADII = {"cifar": OfRange(0.031), "imagenet": OfRange(0.062)}
@@ -56,7 +57,8 @@ def white_box(
         check_choice("eps", eps, RADII)
         eps = RADII[eps]
     check_number("eps", eps, above=True)
-    eps, steps = float(in_pixels(eps, estimator)), STEPS[name] if max_iter is None else max_iter
+    eps = float(in_pixels(eps, estimator))
+    steps = STEPS[name] if max_iter is None else max_iter
     check_count("max_iter", steps)
     check_limits({"max_iter": steps, **changes})
     common: dict[str, Any] = {"targeted": targeted, "batch_size": batch_size, "verbose": verbose}
@@ -85,16 +87,16 @@ def _as_art_takes_them(name: str, estimator: PyTorchClassifier, settings: dict[s
     if name == "FGSM":
         del settings["verbose"]
         if settings.pop("max_iter") != 1:
-            raise ValueError("FGSM takes one step, so `max_iter` can only be 1. For more, use PGD or MIM.")
+            raise UserError("FGSM takes one step, so `max_iter` can only be 1. For more, use PGD or MIM.")
         if settings["eps_step"] != settings["eps"] and not settings.get("minimal"):
-            raise ValueError("FGSM's one step is `eps` long. It uses `eps_step` only with `minimal=True`.")
+            raise UserError("FGSM's one step is `eps` long. It uses `eps_step` only with `minimal=True`.")
     if name == "CW":
         del settings["eps"]
         check_norm("The CW preset", settings.pop("norm", np.inf), (np.inf,))
     if "norm" in settings:
         settings["norm"] = checked_art.art_norm(settings["norm"])
     if settings.get("loss_type") == "difference_logits_ratio" and estimator.nb_classes < 3:
-        raise ValueError(f"The DLR loss needs at least 3 classes, and the model has {estimator.nb_classes}.")
+        raise UserError(f"The DLR loss needs at least 3 classes, and the model has {estimator.nb_classes}.")
     return settings
 
 

@@ -11,7 +11,9 @@ from art.estimators.estimator import LossGradientsMixin
 
 from art_vit.attacks.declaration import Cost, Declaration
 
-_LINF, _L2, _ANY = (math.inf,), (2.0,), (math.inf, 2.0, 1.0)
+_LINF = (math.inf,)
+_L2 = (2.0,)
+_ANY = (math.inf, 2.0, 1.0)
 
 
 def _one_gradient(attack: Any) -> Cost:

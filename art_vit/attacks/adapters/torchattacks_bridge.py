@@ -25,6 +25,7 @@ from art_vit.attacks.base import (
 )
 from art_vit.attacks.declaration import Declaration
 from art_vit.checks import check_choice, check_count, check_number, check_seed
+from art_vit.errors import UserError
 from art_vit.estimators.inputs import checked_images, real_classes, to_tensor
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.views import as_tensor_classifier
@@ -83,14 +84,19 @@ class TorchAttack(EvasionAttack):
         refuse_unknown(self, kwargs)
         x = checked_images(self.estimator, x)
         labels = given_or_predicted_labels(self, x, y)
-        module, seed = UnitRangeModule(as_tensor_classifier(self.estimator)), attack_seed(self)
-        device, x_adv = self.estimator.device, np.empty_like(x)
-        exact, watch = not self.declaration.half_precision, GradientWatch()
+        module = UnitRangeModule(as_tensor_classifier(self.estimator))
+        seed = attack_seed(self)
+        device = self.estimator.device
+        x_adv = np.empty_like(x)
+        exact = not self.declaration.half_precision
+        watch = GradientWatch()
         for start in progress(range(0, len(x), self.batch_size), self._name, verbose=self.verbose):
             batch = slice(start, start + self.batch_size)
-            images, batch_labels = module.from_estimator(to_tensor(x[batch], device)), torch.tensor(labels[batch])
+            images = module.from_estimator(to_tensor(x[batch], device))
+            batch_labels = torch.tensor(labels[batch])
             with seeded(seed, start, private=False), torch.enable_grad(), full_precision(exact):
-                attack, batch_labels = self._build(module, derive_seed(seed, start) % 2**31), batch_labels.to(device)
+                attack = self._build(module, derive_seed(seed, start) % 2**31)
+                batch_labels = batch_labels.to(device)
                 module.watched = WatchedBatch(watch, images, batch_labels, self.targeted)
                 if self.targeted:
                     # Beside the targets, torchattacks wants the classes to get away from.
@@ -135,24 +141,25 @@ class TorchAttack(EvasionAttack):
         try:
             return MENDED.get(make, make)(module, **options)
         except TypeError as error:
-            raise ValueError(f"{self._name} does not take these options: {error}") from error
+            raise UserError(f"{self._name} does not take these options: {error}") from error
 
     def _aim(self, attack: Any, targets: Tensor) -> None:
         with contextlib.redirect_stdout(io.StringIO()):
             attack.set_mode_targeted_by_function(lambda images, labels: targets)
 
     def _check_classes(self, built: Any) -> None:
-        name, nb_classes = type(built).__name__, self.estimator.nb_classes
+        name = type(built).__name__
+        nb_classes = self.estimator.nb_classes
         aims = name == "APGDT" or (name == "AutoAttack" and built.version != "rand")
         uses_dlr = aims or getattr(built, "loss", None) == "dlr"
         needed = 4 if aims or self.targeted else 3
         if uses_dlr and nb_classes < needed:
-            raise ValueError(
+            raise UserError(
                 f"{self._name}'s DLR loss needs at least {needed} classes, and the model has {nb_classes}. "
                 "Use APGD with its default loss, or art_vit's `AutoAttack`."
             )
         if self.options.get("n_classes", 0) > nb_classes:
-            raise ValueError(f"`n_classes` is {self.options['n_classes']}, but the model has {nb_classes} classes.")
+            raise UserError(f"`n_classes` is {self.options['n_classes']}, but the model has {nb_classes} classes.")
 
     def _check_params(self) -> None:
         check_count("batch_size", self.batch_size)
@@ -167,9 +174,9 @@ class TorchAttack(EvasionAttack):
         if type(built).__name__ == "APGD":
             check_choice("loss", built.loss, ("ce", "dlr"))
         if self.targeted and "targeted" not in built.supported_mode:
-            raise ValueError(f"torchattacks' {self._name} has no targeted mode.")
+            raise UserError(f"torchattacks' {self._name} has no targeted mode.")
         if self.targeted and type(built).__name__ in ("CW", "FAB"):
-            raise ValueError(f"torchattacks' targeted {self._name} may settle for any wrong class. Use PGD or PGDL2.")
+            raise UserError(f"torchattacks' targeted {self._name} may settle for any wrong class. Use PGD or PGDL2.")
         self.eps = built.eps * module.span if getattr(built, "eps", None) is not None else None
         self.settings = {name: value for name, value in vars(built).items() if isinstance(value, int | float | str)}
         self.declaration = stated_declaration(built) or type(self).declaration

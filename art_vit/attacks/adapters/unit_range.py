@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from art_vit.attacks.adapters.gradient_watch import GradientWatch
+from art_vit.errors import UserError
 from art_vit.estimators.base import TensorClassifier, input_gradient
 from art_vit.estimators.composed import ComposedModule, outputs
 from art_vit.estimators.inputs import clip_bounds
@@ -30,7 +31,7 @@ class UnitRangeModule(ComposedModule):
     def span(self) -> float:
         span = self.high - self.low
         if not span.isfinite().all() or span.min() != span.max():
-            raise ValueError("torchattacks needs one pixel range for all channels. Give the estimator `clip_values`.")
+            raise UserError("torchattacks needs one pixel range for all channels. Give the estimator `clip_values`.")
         return float(span.max())
 
     def from_estimator(self, x: Tensor) -> Tensor:
@@ -56,7 +57,10 @@ class WatchedBatch:
     """Tells `watch` of the images that are short of the goal, and have no gradient in any backward pass of a point."""
 
     def __init__(self, watch: GradientWatch, clean: Tensor, labels: Tensor, targeted: bool) -> None:
-        self._watch, self._clean, self._labels, self._targeted = watch, clean, labels, targeted
+        self._watch = watch
+        self._clean = clean
+        self._labels = labels
+        self._targeted = targeted
         self._last: tuple[Tensor, Tensor, Tensor] | None = None
 
     def see(self, points: Tensor, logits: Tensor, gradient: Tensor) -> None:
@@ -69,7 +73,8 @@ class WatchedBatch:
     def end_pass(self) -> None:
         if self._last is None:
             return
-        (points, logits, flat), self._last = self._last, None
+        (points, logits, flat) = self._last
+        self._last = None
         if not flat.any():
             return
         labels = self._labels

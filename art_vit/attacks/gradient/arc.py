@@ -11,11 +11,12 @@ from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import Cost, register_attack
-from art_vit.attacks.geometry import lengths, per_image, unit
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.checks import check_count
+from art_vit.errors import UserError
 from art_vit.estimators.base import input_gradient
 from art_vit.estimators.scores import goal_reached
+from art_vit.threats.geometry import lengths, per_image, unit
 
 
 @register_attack("ARC")
@@ -48,7 +49,8 @@ class ARC(EnsembleAttack):
             return torch.stack([goal_reached(a, labels, self.targeted, None).float().mean(0) for a in answers]).mean(0)
 
         eps = float(self.eps)
-        x, success = clean, expected_success(clean)
+        x = clean
+        success = expected_success(clean)
         for _ in range(self.max_iter):
             step = torch.zeros_like(x)
             for position, member in enumerate(members):
@@ -84,4 +86,4 @@ class ARC(EnsembleAttack):
         super()._check_params()
         check_count("nb_rivals", self.nb_rivals)
         if self.targeted and self.nb_rivals > 2:
-            raise ValueError("A targeted ARC follows one boundary, the target's. Leave `nb_rivals` out.")
+            raise UserError("A targeted ARC follows one boundary, the target's. Leave `nb_rivals` out.")

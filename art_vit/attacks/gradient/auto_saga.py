@@ -52,9 +52,11 @@ class AutoSAGA(EnsembleAttack):
 
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         step = float(self.eps_step or self.eps * max(0.005 / 0.031, 1 / self.max_iter))
-        margin, span = self._margin(labels), pixel_span(self.estimator)
+        margin = self._margin(labels)
+        span = pixel_span(self.estimator)
         weights = clean.new_ones(len(members), *clean.shape)
-        x, momentum = clean, torch.zeros_like(clean)
+        x = clean
+        momentum = torch.zeros_like(clean)
         for _ in range(self.max_iter):
             gradients = torch.stack([member.gradient(x, self._cross_entropy(labels))[1] for member in members])
             gradients *= span  # `sharpness` and `learning_rate` are the authors', for pixels in 0…1
@@ -64,7 +66,8 @@ class AutoSAGA(EnsembleAttack):
             sech_squared = 1 - (self.sharpness * blend).tanh() ** 2  # 1 / cosh² would overflow
             weights -= self.learning_rate * self.sharpness * step * unfooled * sech_squared * gradients
             blend = (weights * gradients).sum(0) + momentum
-            x, momentum = self._projected(x + step * blend.sign(), clean), self.decay * blend
+            x = self._projected(x + step * blend.sign(), clean)
+            momentum = self.decay * blend
             tick()
         return x
 

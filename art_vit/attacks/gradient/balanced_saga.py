@@ -11,10 +11,10 @@ from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import per_image, unit
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack, Objective
 from art_vit.attacks.losses import log_odds
 from art_vit.estimators.scores import margins
+from art_vit.threats.geometry import per_image, unit
 
 # The most that one correction changes a log-weight, and the most that one may lag behind when the next step starts.
 _LOG_WEIGHT_LIMIT = 3.0
@@ -65,15 +65,18 @@ class BalancedSAGA(EnsembleAttack):
         super().__init__(estimator, eps, max_iter, **kwargs)
 
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
-        goals, targeted = labels, self.targeted
+        goals = labels
+        targeted = self.targeted
         if getattr(self.estimator, "rule", None) == "consensus" and not self.targeted:
             support = torch.stack([member.draws(clean).mean(0).log_softmax(1) for member in members]).sum(0)
-            goals, targeted = support.scatter(1, labels[:, None], -torch.inf).argmax(1), True
+            goals = support.scatter(1, labels[:, None], -torch.inf).argmax(1)
+            targeted = True
         objective = self._objective(goals, targeted)
         x = best = clean
         least = clean.new_full((len(clean),), torch.inf)
         partial = _MostFooled(clean, len(members))
-        momenta, log_weights = torch.zeros_like(partial.directions), clean.new_zeros(len(members), len(clean))
+        momenta = torch.zeros_like(partial.directions)
+        log_weights = clean.new_zeros(len(members), len(clean))
         for step in range(self.max_iter + 1):
             if step < self.max_iter:
                 results = zip(*(member.gradient(x, objective) for member in members), strict=True)
@@ -82,7 +85,8 @@ class BalancedSAGA(EnsembleAttack):
                 logits = torch.stack([member.draws(x).mean(0) for member in members])
             member_margins = torch.stack([margins(values, goals, targeted) for values in logits])
             largest = member_margins.amax(0)
-            best, least = self._keep(x, best, largest < least), torch.minimum(largest, least)
+            best = self._keep(x, best, largest < least)
+            least = torch.minimum(largest, least)
             partial.offer(x, member_margins)
             if step < self.max_iter:
                 directions = self._scaled(gradients)

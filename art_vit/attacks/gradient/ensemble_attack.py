@@ -23,8 +23,8 @@ from art_vit.attacks.base import (
     scale_defaults,
 )
 from art_vit.attacks.declaration import Cost, Declaration
-from art_vit.attacks.geometry import project
 from art_vit.checks import check_choice, check_count, check_number
+from art_vit.errors import UserError
 from art_vit.estimators.base import input_gradient
 from art_vit.estimators.ensemble import Ensemble, resized
 from art_vit.estimators.inputs import checked_images, clip_bounds, to_tensor
@@ -32,6 +32,7 @@ from art_vit.estimators.scores import AsLogits, check_scores, margins
 from art_vit.estimators.surrogates import wrapped
 from art_vit.estimators.views import as_tensor_classifier
 from art_vit.progress import progress
+from art_vit.threats.geometry import project
 
 Objective = Callable[[Tensor], Tensor]
 
@@ -66,7 +67,8 @@ class AttackedModel:
     def gradient(self, x: Tensor, objective: Objective, masked: bool = True) -> tuple[Tensor, Tensor]:
         """The logits and the gradient of `objective`, times the attention mask, as means over the draws."""
         x = x.detach().requires_grad_()
-        all_logits, total = [], torch.zeros_like(x)
+        all_logits = []
+        total = torch.zeros_like(x)
         for _ in range(self.nb_draws):
             if self._attention and masked:
                 logits, mask = self._estimator.logits_and_rollout(self._resized(x))
@@ -146,12 +148,14 @@ class EnsembleAttack(EvasionAttack):
         mask = None if kwargs.get("mask") is None else checked_mask(kwargs["mask"], x)
         labels = given_or_predicted_labels(self, x, y)
         members = [AttackedModel(estimator, self.attention, self.nb_draws) for estimator in self.member_estimators()]
-        device, x_adv = self.estimator.device, np.empty_like(x)
+        device = self.estimator.device
+        x_adv = np.empty_like(x)
         self._bounds = clip_bounds(self.estimator, device)
         starts = range(0, len(x), self.batch_size)
         with progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose) as bar:
             for batch in (slice(start, start + self.batch_size) for start in starts):
-                clean, batch_labels = to_tensor(x[batch], device), torch.from_numpy(labels[batch]).to(device)
+                clean = to_tensor(x[batch], device)
+                batch_labels = torch.from_numpy(labels[batch]).to(device)
                 for member in members:
                     member.free = None if mask is None else to_tensor(mask[batch], device)
                 x_adv[batch] = self._perturb(members, clean, batch_labels, bar.update).numpy(force=True)
@@ -166,13 +170,13 @@ class EnsembleAttack(EvasionAttack):
         as_tensor_classifier(self.estimator)
         if not isinstance(self.estimator, Ensemble):
             if any(isinstance(part, Ensemble) and len(part.members) > 1 for part in wrapped(self.estimator)):
-                raise ValueError(
+                raise UserError(
                     f"{type(self).__name__} cannot see the members of a wrapped ensemble. Give it the ensemble itself, "
                     "with `nb_draws` to average gradients, and put BPDA around the members."
                 )
             return [self.estimator]
         if self.estimator.preprocessing_operations:
-            raise ValueError("Preprocessors on the ensemble itself would be bypassed. Give them to its members.")
+            raise UserError("Preprocessors on the ensemble itself would be bypassed. Give them to its members.")
         return self.estimator.model.estimators
 
     def _projected(self, points: Tensor, clean: Tensor) -> Tensor:

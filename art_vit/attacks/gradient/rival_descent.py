@@ -10,9 +10,9 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
 from art_vit.attacks.declaration import Cost
-from art_vit.attacks.geometry import per_image, project, steepest
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.estimators.scores import margins
+from art_vit.threats.geometry import per_image, project, steepest
 
 
 class RivalDescent(EnsembleAttack):
@@ -29,11 +29,13 @@ class RivalDescent(EnsembleAttack):
     )
 
     def __init__(self, estimator: PyTorchClassifier, eps: float, norm: float, nb_runs: int, **kwargs: Any) -> None:
-        self.norm, self.nb_runs = norm, min(nb_runs, estimator.nb_classes - 1)
+        self.norm = norm
+        self.nb_runs = min(nb_runs, estimator.nb_classes - 1)
         super().__init__(estimator, eps, verbose=False, **kwargs)
 
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
-        model, best = members[0], clean.clone()
+        model = members[0]
+        best = clean.clone()
         logits = model.draws(clean)
         ranked = logits.mean(0).scatter(1, labels[:, None], -torch.inf).argsort(1, descending=True)
         least, standing = _standing(logits, labels)
@@ -49,7 +51,8 @@ class RivalDescent(EnsembleAttack):
         return best
 
     def _descend(self, model: AttackedModel, clean: Tensor, labels: Tensor, rivals: Tensor | None) -> Tensor:
-        x, rows = clean.clone(), torch.arange(len(clean), device=clean.device)
+        x = clean.clone()
+        rows = torch.arange(len(clean), device=clean.device)
 
         def objective(logits: Tensor) -> Tensor:
             if rivals is None:
@@ -61,7 +64,8 @@ class RivalDescent(EnsembleAttack):
             if model.nb_draws == 1:
                 # A model that repeats itself stays fooled. The slack is for half precision.
                 unfooled = margins(logits, labels[rows]) > -0.1
-                rows, gradient = rows[unfooled], gradient[unfooled]
+                rows = rows[unfooled]
+                gradient = gradient[unfooled]
             if not len(rows):
                 break
             size = self.eps * (1 + math.cos(math.pi * step / self.max_iter)) / 2

@@ -12,6 +12,7 @@ from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack, WhereItApplies
 from art_vit.checks import check_number
+from art_vit.errors import UserError
 
 _ROLLOUT = WhereItApplies("rollout")
 
@@ -66,6 +67,6 @@ class SAGA(EnsembleAttack):
         if self.weights is not None:
             nb_members = len(self.member_estimators())
             if np.shape(self.weights) != (nb_members,) or not any(self.weights):
-                raise ValueError(f"`weights` must be {nb_members} numbers, one for each member, not all zero.")
+                raise UserError(f"`weights` must be {nb_members} numbers, one for each member, not all zero.")
             for weight in self.weights:
                 check_number("weights", weight)

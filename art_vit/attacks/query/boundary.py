@@ -9,11 +9,11 @@ from art.attacks.evasion import BoundaryAttack
 from torch import Tensor
 
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import lengths, per_image, unit
 from art_vit.attacks.query.query_attack import BoundaryWalk
 from art_vit.attacks.query.search import LabelSearch
 from art_vit.attacks.query.selection import indices_of, put, reads_are_free
 from art_vit.checks import check_number
+from art_vit.threats.geometry import lengths, per_image, unit
 
 _HALVINGS = 6
 
@@ -71,7 +71,8 @@ class Boundary(BoundaryWalk, BoundaryAttack):
         current = search.best.clone()
         delta = torch.full_like(search.distance, self.delta * self.probe_scale)
         epsilon = torch.full_like(delta, self.epsilon)
-        failures, steps = torch.zeros_like(search.first_success), torch.zeros_like(search.first_success)
+        failures = torch.zeros_like(search.first_success)
+        steps = torch.zeros_like(search.first_success)
         # Images in either phase share a batch. Those with surviving samples are in the second.
         samples = current.new_empty(len(current), self.sample_size, *current.shape[1:])
         survived = torch.zeros(samples.shape[:2], dtype=torch.bool, device=search.device)
@@ -90,7 +91,8 @@ class Boundary(BoundaryWalk, BoundaryAttack):
                 break
             samples[drawing] = self._on_sphere(search, drawing, current[drawing], delta[drawing])
             # `places` and `moving` count through all samples of all images. `position` finds them among `points`.
-            points, position = samples.flatten(0, 1)[places], asked.flatten().cumsum(0) - 1
+            points = samples.flatten(0, 1)[places]
+            position = asked.flatten().cumsum(0) - 1
             owners = moving // self.sample_size
             nearer = points[position[moving]].lerp_(search.clean[owners], per_image(epsilon[owners], points))
             points[position[moving]] = nearer
@@ -98,7 +100,8 @@ class Boundary(BoundaryWalk, BoundaryAttack):
             hits.view(-1)[places] = search.is_adversarial(
                 places // self.sample_size, points, within_budget=not len(short)
             )
-            ratio, any_hit = hits.sum(1) / asked.sum(1), hits.any(1)
+            ratio = hits.sum(1) / asked.sum(1)
+            any_hit = hits.any(1)
             factor = torch.where(ratio < 0.2, self.step_adapt, torch.where(ratio > 0.5, 1 / self.step_adapt, 1.0))
             # Without the caps, a coin flip would grow the steps to infinity.
             delta = torch.where(sideways, (delta * factor).clamp_max(100), delta)
@@ -121,7 +124,8 @@ class Boundary(BoundaryWalk, BoundaryAttack):
         """Samples (n, sample_size, C, H, W) at the points' distance from the clean images."""
         clean = search.clean[ids].flatten(1)
         offset = points.flatten(1) - clean
-        outward, shrink = unit(offset), (1 + delta**2).rsqrt()
+        outward = unit(offset)
+        shrink = (1 + delta**2).rsqrt()
         noise = search.normal(len(ids), self.sample_size, clean.shape[1])
         if search.mask is not None:
             noise *= search.mask[ids].flatten(1)[:, None]

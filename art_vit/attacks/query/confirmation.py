@@ -21,9 +21,11 @@ def confirm(
 
     :return: For each point, whether its first answer was wrong.
     """
-    rows, first_was_wrong = torch.arange(len(ids), device=ids.device), torch.zeros_like(ids, dtype=torch.bool)
+    rows = torch.arange(len(ids), device=ids.device)
+    first_was_wrong = torch.zeros_like(ids, dtype=torch.bool)
     for stage, count in enumerate(_STAGES):
-        counts, misses = search.left()[ids[rows]].clamp_max(count), torch.zeros_like(rows)
+        counts = search.left()[ids[rows]].clamp_max(count)
+        misses = torch.zeros_like(rows)
         with full_precision(stage < _STAGES_IN_FLOAT32 or not search.noise_drowns_rounding):
             for part in probe_batches(counts, batch_size):
                 misses.index_add_(0, part, (~fools(ids[rows[part]], points[rows[part]])).long())

@@ -10,12 +10,13 @@ from art.attacks import evasion
 from torch import Tensor
 
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import lengths, norm_order, per_image, steepest
 from art_vit.attacks.query.dct import cosine_waves
 from art_vit.attacks.query.query_attack import BoundaryWalk
 from art_vit.attacks.query.search import LabelSearch
 from art_vit.attacks.query.selection import add_rows, probe_batches
 from art_vit.checks import check_number
+from art_vit.errors import UserError
+from art_vit.threats.geometry import lengths, norm_order, per_image, steepest
 
 _LINE_SEARCH_QUERIES = 20
 _LEAST_PROBES = 50
@@ -72,14 +73,16 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
             )
 
         search.find_start(100, ever_noisier)
-        current, ids = search.best.clone(), search.active()
+        current = search.best.clone()
+        ids = search.active()
         current[ids] = self._to_boundary(search, ids, current[ids])
         normal = current.new_zeros(n, C, len(rows), len(columns))
         for wanted in self._schedule():
             counts = (search.left() - _LINE_SEARCH_QUERIES).clamp_max(wanted)
             ids = search.active(counts > 0)
             for batch in probe_batches(counts[ids], self.batch_size):
-                owners, noise = ids[batch], search.normal(len(batch), *normal.shape[1:])
+                owners = ids[batch]
+                noise = search.normal(len(batch), *normal.shape[1:])
                 offsets = search.on_free_pixels(owners, rows.T @ noise @ columns)
                 probes = search.clip(current[owners].add_(offsets, alpha=sigma))
                 sides = search.is_adversarial(owners, probes, within_budget=True) * 2.0 - 1
@@ -103,7 +106,8 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
 
     def _cross(self, search: LabelSearch, ids: Tensor, direction: Tensor) -> tuple[Tensor, Tensor]:
         """Go further and further from the clean images, and return those that cross the boundary, and where."""
-        points, crossed = search.clean[ids], torch.zeros_like(ids, dtype=torch.bool)
+        points = search.clean[ids]
+        crossed = torch.zeros_like(ids, dtype=torch.bool)
         for doubling in range(1, 8):
             rows = search.rows_with_budget(ids, ~crossed)
             if not len(rows):
@@ -124,4 +128,4 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
             check_number(name, getattr(self, name), above=True)
         super()._check_params()
         if self.targeted:
-            raise ValueError("GeoDA has no targeted version. Use HopSkipJump or Boundary.")
+            raise UserError("GeoDA has no targeted version. Use HopSkipJump or Boundary.")

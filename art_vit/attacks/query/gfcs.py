@@ -12,7 +12,6 @@ from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import Cost, register_attack
-from art_vit.attacks.geometry import per_image, project, steepest
 from art_vit.attacks.query.guided_regression import MOST_DIRECTIONS, GuidedRegression
 from art_vit.attacks.query.guided_search import GuidedSearch
 from art_vit.attacks.query.query_attack import ScoreAttack
@@ -21,12 +20,14 @@ from art_vit.attacks.query.selection import indices_of, put
 from art_vit.attacks.transfer.mef import MEF
 from art_vit.attacks.transfer.transfer_attack import Surrogates, single_models
 from art_vit.checks import check_choice, check_count, check_number
+from art_vit.errors import UserError
 from art_vit.estimators.ensemble import check_compatible
 from art_vit.estimators.inputs import real_classes, to_tensor
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.oracle import Oracle
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.views import as_tensor_classifier
+from art_vit.threats.geometry import per_image, project, steepest
 
 # A random choice between two models passes this many repeats unnoticed once in 4,000 runs.
 _REPEATS_TO_SEE_NOISE = 12
@@ -98,7 +99,8 @@ class GFCS(ScoreAttack):
 
     def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
         search = GuidedSearch(oracle, problem, self.margin, self._true_margins, self._models(), self.batch_size)
-        search.mask, start = options.get("mask"), options.get("x_adv_init")
+        search.mask = options.get("mask")
+        start = options.get("x_adv_init")
         everyone = torch.arange(len(search.clean), device=search.device)
         if start is not None:
             start = search.clean + search.on_free_pixels(everyone, start - search.clean)
@@ -124,9 +126,12 @@ class GFCS(ScoreAttack):
 
     def _search(self, search: ScoreSearch, start: Tensor | None = None) -> Tensor:
         assert isinstance(search, GuidedSearch)
-        current, loss, logits = search.clean.clone(), search.clean_loss.clone(), search.clean_logits.clone()
+        current = search.clean.clone()
+        loss = search.clean_loss.clone()
+        logits = search.clean_logits.clone()
         # The failed tries since the last gain. Each direction gets two, one each way.
-        failures, steps = torch.zeros_like(search.first_success), torch.zeros_like(current)
+        failures = torch.zeros_like(search.first_success)
+        steps = torch.zeros_like(current)
         step_size = self.eps_step or search.eps / (1 if search.order == math.inf else 2)
 
         def attempt(ids: Tensor, points: Tensor) -> Tensor:
@@ -141,7 +146,8 @@ class GFCS(ScoreAttack):
         for _ in self._iterations():
             if self.reread and len(ids := search.active(search.left() > 1)):
                 loss[ids] = search.attempt(ids, current[ids], within_budget=True)
-            turn, is_active = failures // 2, ~search.done & (search.left() > 0)
+            turn = failures // 2
+            is_active = ~search.done & (search.left() > 0)
             needs_direction = is_active & (failures % 2 == 0)
             ids, *askers = indices_of(
                 is_active, *(needs_direction & (turn % search.nb_surrogates == k) for k in range(search.nb_surrogates))
@@ -195,7 +201,7 @@ class GFCS(ScoreAttack):
         if self.eps_step is not None:
             check_number("eps_step", self.eps_step, above=True)
         if self.noisy and (self.eps_step is not None or self.reread):
-            raise ValueError(
+            raise UserError(
                 "`eps_step` and `reread` belong to the paper's search, which is not used with `noisy=True`. Leave them "
                 "out."
             )
@@ -206,7 +212,7 @@ class GFCS(ScoreAttack):
 def check_surrogates(target: Classifier, surrogates: Sequence[PyTorchClassifier], nb_channels: int) -> None:
     """Require models with gradients, to which the target's images and labels mean the same."""
     if not surrogates or not all(isinstance(surrogate, PyTorchClassifier) for surrogate in surrogates):
-        raise ValueError("`surrogates` must be a PyTorchClassifier, or a list of at least one.")
+        raise UserError("`surrogates` must be a PyTorchClassifier, or a list of at least one.")
     check_compatible([as_tensor_classifier(surrogate) for surrogate in surrogates])
     first = surrogates[0]
     traits = {
@@ -216,4 +222,4 @@ def check_surrogates(target: Classifier, surrogates: Sequence[PyTorchClassifier]
     }
     for name, (targets, surrogates_own) in traits.items():
         if targets != surrogates_own:
-            raise ValueError(f"The `surrogates` must have the target's {name}, {targets}, but have {surrogates_own}.")
+            raise UserError(f"The `surrogates` must have the target's {name}, {targets}, but have {surrogates_own}.")

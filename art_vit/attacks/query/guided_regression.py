@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from art_vit.attacks.geometry import lengths, per_image, steepest, unit
 from art_vit.attacks.query.confirmation import confirm
 from art_vit.attacks.query.guided_search import GuidedSearch
 from art_vit.estimators.precision import full_precision
+from art_vit.threats.geometry import lengths, per_image, steepest, unit
 
 MOST_DIRECTIONS = 48
 # Of every five directions, these are gradients of a surrogate. The rest are colours on a grid of at least this side.
@@ -44,7 +44,9 @@ class GuidedRegression:
     """
 
     def __init__(self, search: GuidedSearch, start: Tensor, nb_rivals: int, *, is_noisy: bool) -> None:
-        self._search, self._examples, self._is_noisy = search, start.clone(), is_noisy
+        self._search = search
+        self._examples = start.clone()
+        self._is_noisy = is_noisy
         others = search.clean_logits.scatter(1, search.labels[:, None], -torch.inf)
         self._rivals = others.topk(min(nb_rivals, search.nb_classes - 1)).indices
         self._gradients = start.new_zeros(len(start), max(1, self._rivals.shape[1]), start[0].numel())
@@ -53,7 +55,8 @@ class GuidedRegression:
 
     def run(self, rounds: Iterable[int]) -> Tensor:
         """The example of each image."""
-        search, examples = self._search, self._examples
+        search = self._search
+        examples = self._examples
         if not self._is_noisy and len(ids := search.active()):
             search.attempt(ids, examples[ids])
         budget = int((search.left() * ~search.done).max())
@@ -75,7 +78,8 @@ class GuidedRegression:
         return examples
 
     def _challengers(self, ids: Tensor, nb_directions: int, round_index: int) -> Tensor:
-        search, clean = self._search, self._search.clean[ids]
+        search = self._search
+        clean = self._search.clean[ids]
         directions = self._directions(ids, nb_directions, _COARSEST_GRID * (1 + round_index % 4))
         half_way = (self._examples[ids] - clean) / 2
         leads, slopes = self._measure(ids, clean + half_way, directions)
@@ -91,7 +95,9 @@ class GuidedRegression:
 
     def _directions(self, ids: Tensor, count: int, grid: int) -> Tensor:
         """Orthonormal, (images, count, pixels). The first is the example's own change."""
-        search, clean, examples = self._search, self._search.clean[ids], self._examples[ids]
+        search = self._search
+        clean = self._search.clean[ids]
+        examples = self._examples[ids]
         directions = clean.new_zeros(len(ids), count, clean[0].numel())
         directions[:, 0] = unit(examples - clean).flatten(1)
         for index in range(1, count):
@@ -123,11 +129,13 @@ class GuidedRegression:
 
     def _measure(self, ids: Tensor, centres: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """From pairs of opposite probes: the leads (images, rivals), and their slopes (images, directions, rivals)."""
-        search, (n, count, nb_pixels) = self._search, directions.shape
+        search = self._search
+        (n, count, nb_pixels) = directions.shape
         length = _PROBE_LENGTH * self._pixel_eps * math.sqrt(nb_pixels)
         answers: dict[float, list[Tensor]] = {length: [], -length: []}
         for part in torch.arange(n * count, device=ids.device).split(search.batch_size):
-            rows, changes = part // count, directions.flatten(0, 1)[part].view(-1, *centres.shape[1:])
+            rows = part // count
+            changes = directions.flatten(0, 1)[part].view(-1, *centres.shape[1:])
             for step, leads in answers.items():
                 leads.append(self._leads(ids[rows], search.clip(centres[rows].add_(changes, alpha=step))))
         plus, minus = (torch.cat(leads).view(n, count, -1).nan_to_num(0, 0, 0) for leads in answers.values())

@@ -30,7 +30,10 @@ class GuidedSearch(ScoreSearch):
     ) -> None:
         self.nb_classes: int = surrogates[0].nb_classes
         super().__init__(oracle, problem, margin, undo, odds=False)
-        self.labels, self.order, self.margin, self.batch_size = self._labels, problem.order, margin, batch_size
+        self.labels = self._labels
+        self.order = problem.order
+        self.margin = margin
+        self.batch_size = batch_size
         self.clean_logits = self.latest_logits
         self.nb_surrogates = len(surrogates)
         self._surrogates = [AttackedModel(surrogate, None, nb_draws=1) for surrogate in surrogates]
@@ -48,7 +51,8 @@ class GuidedSearch(ScoreSearch):
 
     def gradients(self, surrogate: int, ids: Tensor, points: Tensor, mixes: Tensor) -> Tensor:
         """At each point, the gradient of one surrogate's logits, weighted by that point's mix."""
-        model, inputs = self._surrogates[surrogate], points.movedim(1, self._channel_axis)
+        model = self._surrogates[surrogate]
+        inputs = points.movedim(1, self._channel_axis)
         batches = zip(inputs.split(self.batch_size), mixes.split(self.batch_size), strict=True)
         parts = [model.gradient(batch, partial(torch.mul, mix))[1] for batch, mix in batches]
         return self.on_free_pixels(ids, torch.cat(parts).movedim(self._channel_axis, 1).contiguous())

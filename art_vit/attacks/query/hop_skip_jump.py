@@ -9,10 +9,10 @@ from art.attacks import evasion
 from torch import Tensor
 
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import lengths, norm_order, per_image, steepest
 from art_vit.attacks.query.query_attack import BoundaryWalk
 from art_vit.attacks.query.search import LabelSearch
 from art_vit.attacks.query.selection import add_rows, probe_batches, put
+from art_vit.threats.geometry import lengths, norm_order, per_image, steepest
 
 _MOST_HALVINGS = 15
 
@@ -50,10 +50,12 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
         super().__init__(classifier, **kwargs)
 
     def _search(self, search: LabelSearch) -> None:
-        size, order = search.clean[0].numel(), norm_order(self.norm)
+        size = search.clean[0].numel()
+        order = norm_order(self.norm)
         halvings = math.ceil(math.log2(100 * (math.sqrt(size) if order == 2 else size)))
         search.find_start(self.init_size)
-        current, ids = search.best.clone(), search.active()
+        current = search.best.clone()
+        ids = search.active()
         current[ids] = self._to_boundary(search, ids, current[ids], halvings)
         radius = torch.full_like(search.distance, 0.1 * search.span)
         for step in self._iterations():
@@ -75,7 +77,8 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
         steps = torch.full_like(ids, halvings)
         if self.norm == 2:
             return search.bisect(ids, search.on_segment(ids, far), steps)
-        clean, reach = search.clean[ids], search.distances(ids, far)
+        clean = search.clean[ids]
+        reach = search.distances(ids, far)
 
         def in_box(rows: Tensor, shares: Tensor) -> Tensor:
             half_side = per_image(shares * reach[rows], far)
@@ -84,7 +87,9 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
         return search.bisect(ids, in_box, steps)
 
     def _normal(self, search: LabelSearch, ids: Tensor, points: Tensor, radius: Tensor, counts: Tensor) -> Tensor:
-        signed, plain, balance = torch.zeros_like(points), torch.zeros_like(points), torch.zeros_like(radius)
+        signed = torch.zeros_like(points)
+        plain = torch.zeros_like(points)
+        balance = torch.zeros_like(radius)
         for rows in probe_batches(counts, self.batch_size):
             shape = (len(rows), *points.shape[1:])
             noise = search.normal(*shape) if self.norm == 2 else search.uniform(*shape).sub_(0.5)

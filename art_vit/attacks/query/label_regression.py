@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import per_image
 from art_vit.attacks.query.regression import LARGEST_SIZE, Regression, RegressionAttack
 from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
 from art_vit.estimators.oracle import Oracle
 from art_vit.plurals import counted
+from art_vit.threats.geometry import per_image
 
 # The share of wrong answers to aim for, first and last. A label says most near one half. Above it, the attack works
 # on the draws that are hardest to fool, such as the stronger member of a random ensemble.
-_FIRST_SHARE, _LAST_SHARE = 0.4, 0.7
+_FIRST_SHARE = 0.4
+_LAST_SHARE = 0.7
 _LEAST_REACH = 0.5
 # Between these reaches, the centre moves over to the image's start, if it has one.
-_LEAVE_FOR_START, _AT_START = 2.0, 6.0
+_LEAVE_FOR_START = 2.0
+_AT_START = 6.0
 
 
 @register_attack("LabelRegression")
@@ -87,8 +89,10 @@ class _OnLabels(Regression):
         self._reach.masked_fill_(self._has_start, (_LEAVE_FOR_START + _AT_START) / 2)
 
     def look_for_starts(self) -> None:
-        search, n = self.search, len(self.search.clean)
-        starts, found = search.clean.clone(), torch.zeros_like(search.done)
+        search = self.search
+        n = len(self.search.clean)
+        starts = search.clean.clone()
+        found = torch.zeros_like(search.done)
         for attempt in range(self.budget // 10):
             ids = search.active(~found)
             if not len(ids):
@@ -109,7 +113,9 @@ class _OnLabels(Regression):
         return 2 * (hits - share[:, None])
 
     def _centres(self, ids: Tensor) -> Tensor:
-        search, clean, reach = self.search, self.search.clean[ids], self._reach[ids]
+        search = self.search
+        clean = self.search.clean[ids]
+        reach = self._reach[ids]
         along = torch.where(self._has_start[ids], reach.clamp_max(_LEAVE_FOR_START), reach)
         offsets = self._offsets(ids) * per_image(along, clean)
         if self._starts is not None:
@@ -119,7 +125,9 @@ class _OnLabels(Regression):
 
     def _steer(self, ids: Tensor, error: Tensor) -> None:
         """Move outwards by `error`, the share of wrong answers that was missing. An overshoot halves the speed."""
-        span, reach, width = self.search.span, self._reach[ids], self._width[ids]
+        span = self.search.span
+        reach = self._reach[ids]
+        width = self._width[ids]
         overshot = error * self._last_error[ids] < -0.04
         self._speed[ids] = (self._speed[ids] * torch.where(overshot, 0.5, 1.2)).clamp(0.1, 1.5)
         self._last_error[ids] = error

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS, OfRange
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import norm_order, per_image, project, steepest, unit
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.attacks.query.selection import add_rows, probe_batches, put
 from art_vit.checks import check_count, check_number
+from art_vit.errors import UserError
 from art_vit.estimators.repeatability import watching_draws
 from art_vit.estimators.views import Answers
+from art_vit.threats.geometry import norm_order, per_image, project, steepest, unit
 
 _SIGMA = OfRange(0.001)
 
@@ -77,9 +78,12 @@ class NES(ScoreAttack):
         super().__init__(estimator, reread=reread, **kwargs)
 
     def _search(self, search: ScoreSearch) -> Tensor:
-        (n, C, H, W), order = search.clean.shape, norm_order(self.norm)
+        (n, C, H, W) = search.clean.shape
+        order = norm_order(self.norm)
         sigma = max(self.sigma, 4 * search.rounding * search.span, search.grain)
-        current, best, lowest = search.clean.clone(), search.clean.clone(), search.clean_loss.clone()
+        current = search.clean.clone()
+        best = search.clean.clone()
+        lowest = search.clean_loss.clone()
         momentum = current.new_zeros(n, C, math.ceil(H / self.tile), math.ceil(W / self.tile))
         watch = None
         for _ in self._iterations():
@@ -91,7 +95,8 @@ class NES(ScoreAttack):
             gradient = torch.zeros_like(momentum[ids])
             for rows in probe_batches(pairs[ids], max(1, self.batch_size // 2)):
                 noise = search.normal(len(rows), *momentum.shape[1:])
-                points, offset = current[ids[rows]], self._enlarged(search, ids[rows], noise)
+                points = current[ids[rows]]
+                offset = self._enlarged(search, ids[rows], noise)
                 probes = torch.stack([points.add(offset, alpha=sigma), points.sub(offset, alpha=sigma)], dim=1)
                 losses = search.probe(
                     ids[rows].repeat_interleave(2), search.clip(probes.flatten(0, 1)), within_budget=True
@@ -120,7 +125,7 @@ class NES(ScoreAttack):
         super()._check_params()
         check_number("eps", self.eps, above=True)
         if not self.reread:
-            raise ValueError("NES keeps no answer from one step to the next, so `reread` can only be True.")
+            raise UserError("NES keeps no answer from one step to the next, so `reread` can only be True.")
         check_count("nb_samples", self.nb_samples, 2)
         check_number("sigma", self.sigma, above=True)
         check_count("tile", self.tile)

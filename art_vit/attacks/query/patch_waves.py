@@ -29,8 +29,10 @@ class PatchWaves:
     def __init__(self, shape: tuple[int, ...], patch_size: int, device: torch.device) -> None:
         C, H, W = self.shape = shape
         self._patch_size = patch_size
-        rows, columns = math.ceil(H / patch_size), math.ceil(W / patch_size)
-        self._rows, self._columns = cosine_waves(rows, device), cosine_waves(columns, device)
+        rows = math.ceil(H / patch_size)
+        columns = math.ceil(W / patch_size)
+        self._rows = cosine_waves(rows, device)
+        self._columns = cosine_waves(columns, device)
         inside = cosine_waves(patch_size, device)[:_WAVES_IN_A_PATCH].contiguous()
         self._patterns = torch.kron(cosine_waves(C, device).contiguous(), torch.kron(inside, inside))
         self._patterns *= patch_size * math.sqrt(C * rows * columns)
@@ -45,8 +47,11 @@ class PatchWaves:
 
     def pixels(self, coefficients: Tensor) -> Tensor:
         """Coefficients of length 1 give pixels with a mean square of 1."""
-        (C, H, W), n, side = self.shape, len(coefficients), self._patch_size
-        rows, columns = len(self._rows), len(self._columns)
+        (C, H, W) = self.shape
+        n = len(coefficients)
+        side = self._patch_size
+        rows = len(self._rows)
+        columns = len(self._columns)
         grid = self._columns.T @ (self._rows.T @ coefficients.reshape(n, rows, -1)).view(n * rows, columns, -1)
         patches = (grid @ self._patterns).view(n, rows, columns, C, side, side)
         return patches.permute(0, 3, 1, 4, 2, 5).reshape(n, C, rows * side, columns * side)[..., :H, :W].contiguous()

@@ -28,11 +28,11 @@ from art_vit.attacks.base import (
     scale_defaults,
 )
 from art_vit.attacks.declaration import Cost, Declaration
-from art_vit.attacks.geometry import norm_order, per_image, within_radius
 from art_vit.attacks.query.rounding import LEAST_BUDGET, noise_drowns_rounding
 from art_vit.attacks.query.search import CLEARANCES, LabelSearch, ScoreSearch, Search, SearchProblem
 from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.defences.aaa import mirror_margin
+from art_vit.errors import UserError
 from art_vit.estimators.inputs import checked_images, to_tensor
 from art_vit.estimators.oracle import Budget, Oracle
 from art_vit.estimators.precision import full_precision
@@ -40,6 +40,7 @@ from art_vit.estimators.scores import checking_scores_later
 from art_vit.estimators.views import Answers
 from art_vit.plurals import counted
 from art_vit.progress import progress
+from art_vit.threats.geometry import norm_order, per_image, within_radius
 
 _BATCHES_IN_A_GROUP = 4
 
@@ -133,7 +134,7 @@ class QueryAttack(EvasionAttack):
         refuse_unknown(self, kwargs, self._per_image_options + ("mask",) * self.declaration.takes_mask)
         x = checked_images(self.estimator, x)
         if x.ndim != 4:
-            raise ValueError(f"{type(self).__name__} attacks batches of images with 4 axes, not shape {x.shape}.")
+            raise UserError(f"{type(self).__name__} attacks batches of images with 4 axes, not shape {x.shape}.")
         labels = given_labels(self, y, len(x))
         options = {name: self._option(name, value, x) for name, value in kwargs.items() if value is not None}
         answers = Answers(self.estimator)
@@ -201,7 +202,8 @@ class QueryAttack(EvasionAttack):
 
     def _radius(self) -> float | None:
         """A model that rounds its images would see an L∞ radius rounded too, perhaps upwards."""
-        eps, grain = getattr(self, "eps", None), self._grain()
+        eps = getattr(self, "eps", None)
+        grain = self._grain()
         if eps is None or not 0 < grain <= eps or norm_order(self.norm) != math.inf:
             return eps
         return min(eps, math.floor(eps / grain + 1e-4) * grain)
@@ -220,7 +222,7 @@ class QueryAttack(EvasionAttack):
 
     def _range_of(self, x: np.ndarray) -> tuple[float, float]:
         if x.min() == x.max():
-            raise ValueError(
+            raise UserError(
                 "The pixel range cannot be told from images of one value. Give the estimator `clip_values`."
             )
         return x.min(), x.max()
@@ -231,7 +233,7 @@ class QueryAttack(EvasionAttack):
         try:
             value = np.broadcast_to(value, x.shape)
         except ValueError:
-            raise ValueError(f"`{name}` has shape {np.shape(value)}, which does not fit images of {x.shape}.") from None
+            raise UserError(f"`{name}` has shape {np.shape(value)}, which does not fit images of {x.shape}.") from None
         return checked_images(self.estimator, value) if name == "x_adv_init" else value
 
     def _is_channels_first(self) -> bool:
@@ -258,7 +260,7 @@ class QueryAttack(EvasionAttack):
         if self.max_iter is not None:
             check_count("max_iter", self.max_iter, 0)
         if self.repeats > self.max_queries:
-            raise ValueError(
+            raise UserError(
                 f"`repeats` is {self.repeats}, so one answer costs more than the `max_queries` of {self.max_queries}. "
                 "Lower `repeats`, or raise `max_queries`."
             )
@@ -266,7 +268,7 @@ class QueryAttack(EvasionAttack):
             check_choice(name, getattr(self, name), (False, True))
         check_choice("channels_first", self.channels_first, (None, False, True))
         if self.channels_first is not None and self.channels_first != self._is_channels_first():
-            raise ValueError(f"`channels_first` is {self.channels_first}, but the estimator states the opposite.")
+            raise UserError(f"`channels_first` is {self.channels_first}, but the estimator states the opposite.")
         check_seed(self.seed)
         if self._upstream is not None:
             settings = {name: getattr(self, name) for name in self.attack_params}
@@ -337,7 +339,8 @@ class BoundaryWalk(QueryAttack):
 
     def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
         search = LabelSearch(oracle, problem)
-        search.start, search.mask = options.get("x_adv_init"), options.get("mask")
+        search.start = options.get("x_adv_init")
+        search.mask = options.get("mask")
         oracle.limit -= (
             min(len(CLEARANCES) if problem.rounding else 1, self.max_queries // self.repeats // 10) * self.repeats
         )

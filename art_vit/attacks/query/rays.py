@@ -10,12 +10,12 @@ from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS, OfRange
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import per_image
 from art_vit.attacks.query.query_attack import QueryAttack
 from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
 from art_vit.attacks.query.selection import put
 from art_vit.checks import check_number
 from art_vit.estimators.oracle import Oracle
+from art_vit.threats.geometry import per_image
 
 _GOLDEN_STEP = 633  # of 1024
 
@@ -45,14 +45,16 @@ class RayS(QueryAttack):
 
     def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
         search = LabelSearch(oracle, problem)
-        n, size = len(search.clean), search.clean[0].numel()
+        n = len(search.clean)
+        size = search.clean[0].numel()
         blocks = _blocks(size, search.device)
         position = torch.arange(size, dtype=torch.int32, device=search.device)
         signs = torch.ones(n, size, dtype=torch.int8, device=search.device)
         # An image bisects while there is a gap between `low` and `radius`; otherwise it tries its next flip.
         radius = search.clean.new_full((n,), max(search.span, search.eps))
         low = radius.clone()
-        flips, last_kept = torch.zeros_like(search.first_success), torch.zeros_like(search.first_success)
+        flips = torch.zeros_like(search.first_success)
+        last_kept = torch.zeros_like(search.first_success)
         while True:
             bisecting = (radius - low > self.tolerance * search.span) | (low < search.eps)
             # After a whole round with no gain, the next would ask the same questions.

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS
-from art_vit.attacks.geometry import norm_order, per_image, steepest, unit
 from art_vit.attacks.query.confirmation import confirm
 from art_vit.attacks.query.patch_waves import PatchWaves, usual_patch_size
 from art_vit.attacks.query.query_attack import QueryAttack
@@ -18,9 +17,12 @@ from art_vit.attacks.query.search import Search
 from art_vit.attacks.query.sensitivity import Sensitivity
 from art_vit.checks import check_count, check_number
 from art_vit.estimators.interface import Classifier
+from art_vit.threats.geometry import norm_order, per_image, steepest, unit
 
 # The probes' root mean square change of a pixel, as shares of the pixel range.
-_FIRST_SIZE, _LEAST_SIZE, LARGEST_SIZE = 0.08, 0.01, 0.4
+_FIRST_SIZE = 0.08
+_LEAST_SIZE = 0.01
+LARGEST_SIZE = 0.4
 # Every other probe is larger by this factor, and the rest are smaller by it.
 _SIZE_TRIAL = 1.3
 _PROBES_TO_COMPARE_SIZES = 8
@@ -75,7 +77,8 @@ class Regression(ABC):
         n, C, H, W = search.clean.shape
         self.search = search
         self.budget = attack.max_queries // attack.repeats
-        self._batch_size, self._order = attack.batch_size, norm_order(attack.norm)
+        self._batch_size = attack.batch_size
+        self._order = norm_order(attack.norm)
         # The root mean square change of a pixel in an example.
         self.pixel_eps = search.eps / (C * H * W) ** (1 / self._order)
         self.size = min(max(_FIRST_SIZE * search.span, self.pixel_eps), LARGEST_SIZE * search.span)
@@ -90,7 +93,8 @@ class Regression(ABC):
 
     def run(self, rounds: Iterable[int]) -> Tensor:
         """The example of each image."""
-        search, nb_probes = self.search, min(4 * max(1, round(math.sqrt(self.budget) / 4)), _MOST_PROBES)
+        search = self.search
+        nb_probes = min(4 * max(1, round(math.sqrt(self.budget) / 4)), _MOST_PROBES)
         # One wrong answer to a clean image may be luck.
         wrong_at_once = (search.done & (search.left() > 0)).nonzero()[:, 0]
         search.done.index_fill_(0, wrong_at_once, False)
@@ -147,10 +151,12 @@ class Regression(ABC):
 
     def _answers(self, ask: Ask, ids: Tensor, centres: Tensor, changes: Tensor, widths: Tensor | None = None) -> Tensor:
         """The answers (images, changes) at each centre plus each change, times the image's width."""
-        search, answers = self.search, []
+        search = self.search
+        answers = []
         for part in torch.arange(len(ids) * len(changes), device=search.device).split(self._batch_size):
             rows = part // len(changes)
-            payers, points = ids[rows], changes.index_select(0, part % len(changes))
+            payers = ids[rows]
+            points = changes.index_select(0, part % len(changes))
             if widths is not None:
                 points.mul_(per_image(widths[rows], points))
             points = search.on_free_pixels(payers, points).add_(centres.index_select(0, rows))

@@ -23,7 +23,9 @@ def noise_drowns_rounding(oracle: Oracle, images: Tensor) -> bool:
         with seeded(draw, "rounding"):
             return oracle.logits(ids, images, exact=exact, within_budget=True)[1][:, 0]
 
-    first, second, rounded = ask(0, True), ask(1, True), ask(0, False)
+    first = ask(0, True)
+    second = ask(1, True)
+    rounded = ask(0, False)
     leading = first.topk(min(_NB_CLASSES, first.shape[1])).indices
     noise, rounding = ((other - first).gather(1, leading).var(1) for other in (second, rounded))
     # Image by image, so that one which the defence shakes hard does not speak for the others. NaN refuses.

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import unit
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.regression import Regression, RegressionAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.estimators.interface import Classifier
+from art_vit.threats.geometry import unit
 
 
 @register_attack("ScoreRegression")

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from art_vit.attacks.geometry import lengths, per_image, within_radius
 from art_vit.attacks.query.selection import add_rows as add_rows
 from art_vit.attacks.query.selection import probe_batches as probe_batches
 from art_vit.attacks.query.selection import put, reads_are_free
+from art_vit.errors import UserError
 from art_vit.estimators.oracle import Oracle
 from art_vit.estimators.scores import goal_reached, margins
+from art_vit.threats.geometry import lengths, per_image, within_radius
 
 # Shares of its distance by which a point on the boundary is moved outwards, until float32 confirms it.
 CLEARANCES = (0.001, 0.004, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
@@ -50,9 +51,12 @@ class Search:
     def __init__(self, oracle: Oracle, problem: SearchProblem) -> None:
         self._oracle = oracle
         self._problem = problem
-        self.clean, self.device, self.rounding = problem.clean, problem.clean.device, problem.rounding
+        self.clean = problem.clean
+        self.device = problem.clean.device
+        self.rounding = problem.rounding
         self.span = float((problem.high - problem.low).max())
-        self.eps, self.grain = problem.eps or 0.0, problem.grain
+        self.eps = problem.eps or 0.0
+        self.grain = problem.grain
         self.noise_drowns_rounding = problem.noise_drowns_rounding
         self.mask: Tensor | None = None
         self.best = problem.clean.clone()
@@ -64,7 +68,7 @@ class Search:
         self._clean_logits = oracle.logits(self._everyone, problem.clean, exact=True, within_budget=True)[1]
         self._labels = self._clean_logits.mean(1).argmax(1) if problem.labels is None else problem.labels
         if problem.reject_class is not None and (self._labels == problem.reject_class).any():
-            raise ValueError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
+            raise UserError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
 
     def left(self) -> Tensor:
         return self._oracle.left()
@@ -100,10 +104,14 @@ class Search:
         """Note adversarial points, at most one for each image: all, or those that `hit` marks."""
         if hit is not None and reads_are_free(hit):
             rows = hit.nonzero()[:, 0]
-            ids, points, hit = ids[rows], points[rows], None
+            ids = ids[rows]
+            points = points[rows]
+            hit = None
         if not len(ids):
             return
-        distance, spent, eps = self.distances(ids, points), self._oracle.spent[ids], self._problem.eps
+        distance = self.distances(ids, points)
+        spent = self._oracle.spent[ids]
+        eps = self._problem.eps
         if hit is not None:
             distance = distance.masked_fill(~hit, torch.inf)
         put(self.best, ids, distance < self.distance[ids], points)
@@ -151,14 +159,16 @@ class LabelSearch(Search):
 
     def bisect(self, ids: Tensor, point_at: Callable[[Tensor, Tensor], Tensor], steps: Tensor) -> Tensor:
         """The boundary on paths from clean (0) to adversarial (1); `point_at` takes positions in `ids` and shares."""
-        low, high = self.clean.new_zeros(len(ids)), self.clean.new_ones(len(ids))
+        low = self.clean.new_zeros(len(ids))
+        high = self.clean.new_ones(len(ids))
         for step in itertools.count():
             rows = self.rows_with_budget(ids, steps > step)
             if not len(rows):
                 break
             middle = (low[rows] + high[rows]) / 2
             hit = self.attempt(ids[rows], point_at(rows, middle), within_budget=True)
-            low[rows], high[rows] = torch.where(hit, low[rows], middle), torch.where(hit, middle, high[rows])
+            low[rows] = torch.where(hit, low[rows], middle)
+            high[rows] = torch.where(hit, middle, high[rows])
         return point_at(torch.arange(len(ids), device=self.device), high)
 
     def on_segment(self, ids: Tensor, far: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -213,7 +223,9 @@ class ScoreSearch(Search):
         self, oracle: Oracle, problem: SearchProblem, margin: float, undo: Callable[[Tensor], Tensor], odds: bool
     ) -> None:
         super().__init__(oracle, problem)
-        self._margin, self._undo, self._odds = margin, undo, odds
+        self._margin = margin
+        self._undo = undo
+        self._odds = odds
         self.clean_loss = self._judge(self._everyone, self.clean, self._clean_logits.mean(1, keepdim=True))
 
     def probe(self, ids: Tensor, points: Tensor, *, within_budget: bool = False) -> Tensor:
@@ -225,7 +237,8 @@ class ScoreSearch(Search):
         """The loss at one candidate for each image."""
         allowed, logits = self._oracle.logits(ids, points, within_budget=within_budget)
         if len(logits) < len(ids):
-            ids, points = ids[allowed], points[allowed]
+            ids = ids[allowed]
+            points = points[allowed]
         logits = logits.mean(1, keepdim=True)
         trusted = None
         if self.rounding:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from art_vit.attacks.geometry import per_image
+from art_vit.threats.geometry import per_image
 
 
 def reads_are_free(tensor: Tensor) -> bool:
@@ -47,5 +47,6 @@ def add_rows(totals: Tensor, rows: Tensor, weights: Tensor, values: Tensor) -> N
     else:
         # The first place of each row takes its whole sum, and the others add zero.
         is_first = torch.searchsorted(rows, rows) == torch.arange(len(rows), device=rows.device)
-        present, selection = rows, (rows[:, None] == rows) & is_first[:, None]
+        present = rows
+        selection = (rows[:, None] == rows) & is_first[:, None]
     totals.index_add_(0, present, ((selection * weights) @ values.flatten(1)).view(-1, *values.shape[1:]))

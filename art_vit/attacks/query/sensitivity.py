@@ -32,7 +32,9 @@ class Sensitivity:
 
     def __init__(self, waves: PatchWaves, nb_images: int, nb_unknowns: int, device: torch.device) -> None:
         self.waves = waves
-        nb_bands, nb_waves, nb_patterns = len(waves.band_sizes), len(waves.band), len(waves.is_colour)
+        nb_bands = len(waves.band_sizes)
+        nb_waves = len(waves.band)
+        nb_patterns = len(waves.is_colour)
         self._nb_unknowns = min(max(1, nb_unknowns), nb_waves * nb_patterns)
         self._identity = torch.eye(nb_patterns, dtype=torch.float64)
         self._strengths = self._guessed_strengths = 1 / (1 + (2 * waves.band_frequency) ** 2)
@@ -99,7 +101,8 @@ class Sensitivity:
     def _fit_prior(self, scatter: Tensor, counts: Tensor) -> None:
         """One damped step of Fisher scoring on the likelihood of the sums, with a pull towards the guess."""
         variances, patterns = torch.linalg.eigh(self._covariance)
-        root, inverse_root = patterns * variances.sqrt(), (patterns / variances.sqrt()).T
+        root = patterns * variances.sqrt()
+        inverse_root = (patterns / variances.sqrt()).T
         loadings = self._strengths.sqrt()[:, None, None] * self._gain @ root
         weights = self._over_total(loadings @ loadings.mT, loadings)
         resolved = loadings.mT @ weights

@@ -14,6 +14,7 @@ from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.attacks.query.selection import put
 from art_vit.checks import check_choice, check_number
+from art_vit.errors import UserError
 
 _EPSILON = OfRange(0.1)
 
@@ -71,18 +72,22 @@ class SimBA(ScoreAttack, evasion.SimBA):
             cosine_waves(size, search.device) if self.attack == "dct" else torch.eye(size, device=search.device)
             for size in (H, W)
         )
-        base, current, loss = search.clean.clone(), search.clean.clone(), search.clean_loss.clone()
+        base = search.clean.clone()
+        current = search.clean.clone()
+        loss = search.clean_loss.clone()
         sequence = self._sequence(search, torch.arange(n, device=search.device))
         # Each image has its own direction and sign, so that first and second tries share a batch. Sign 0 re-reads.
         signs = base.new_tensor([0] * self.reread + [-1, 1])
-        step, turn = sequence.new_zeros(n), sequence.new_zeros(n)
+        step = sequence.new_zeros(n)
+        turn = sequence.new_zeros(n)
         # An image takes at most one step a pass, so none runs out of directions in fewer passes than this.
         passes_to_go = C * H * W
         while True:
             ids = search.active(self.max_iter is None or step < self.max_iter)
             if not len(ids):
                 return current
-            index, sign = sequence[ids, step[ids] % (C * H * W)], signs[turn[ids]]
+            index = sequence[ids, step[ids] % (C * H * W)]
+            sign = signs[turn[ids]]
             wave = self.epsilon * rows[index // W % H, :, None] * columns[index % W, None, :]
             if search.mask is not None:
                 wave *= search.mask[ids, index // (H * W)]
@@ -94,7 +99,8 @@ class SimBA(ScoreAttack, evasion.SimBA):
             put(loss, ids, kept, new_loss)
             through = (sign > 0) | ((sign < 0) & kept & (not self.both_ways))
             put(base, ids, through, current, by_id=True)
-            step[ids], turn[ids] = step[ids] + through, (turn[ids] + 1) * ~through
+            step[ids] = step[ids] + through
+            turn[ids] = (turn[ids] + 1) * ~through
             passes_to_go -= 1
             if not passes_to_go:
                 used = step[ids] % (C * H * W)
@@ -120,6 +126,6 @@ class SimBA(ScoreAttack, evasion.SimBA):
         check_choice("both_ways", self.both_ways, (False, True))
         super()._check_params()
         if self.attack == "dct" and self.order != "random":
-            raise ValueError('`order` sets the order of the pixels, so it needs attack="px".')
+            raise UserError('`order` sets the order of the pixels, so it needs attack="px".')
         if self.attack == "px" and (self.freq_dim, self.stride) != (4, 1):
-            raise ValueError('`freq_dim` and `stride` order the cosine waves, so they need attack="dct".')
+            raise UserError('`freq_dim` and `stride` order the cosine waves, so they need attack="dct".')

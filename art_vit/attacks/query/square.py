@@ -13,11 +13,11 @@ from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS, OfRange
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import lengths, norm_order, per_image, unit
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.attacks.query.selection import put, reads_are_free
 from art_vit.checks import check_number
+from art_vit.threats.geometry import lengths, norm_order, per_image, unit
 
 _HALVE_AREA_AT = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 
@@ -55,17 +55,20 @@ class Square(ScoreAttack, SquareAttack):
     def _search(self, search: ScoreSearch) -> Tensor:
         affordable = ((self.max_queries // self.repeats - 1) // self.nb_restarts - 1) // (1 + self.reread)
         nb_steps = affordable if self.max_iter is None else min(self.max_iter, affordable)
-        best, least = search.clean.clone(), torch.full_like(search.clean_loss, torch.inf)
+        best = search.clean.clone()
+        least = torch.full_like(search.clean_loss, torch.inf)
         for _ in range(min(self.nb_restarts, self.max_queries)):
             current, loss = self._descend(search, nb_steps)
-            best, least = torch.where(per_image(loss < least, best), current, best), torch.minimum(loss, least)
+            best = torch.where(per_image(loss < least, best), current, best)
+            least = torch.minimum(loss, least)
         return best
 
     def _descend(self, search: ScoreSearch, nb_steps: int) -> tuple[Tensor, Tensor]:
         H, W = search.clean.shape[2:]
         start, redraw = (_stripes, _redraw_square) if norm_order(self.norm) == math.inf else (_bumps, _move_mass)
         # The perturbation at length 1, before clipping.
-        pattern, ids = start(search), search.active()
+        pattern = start(search)
+        ids = search.active()
         current = search.clip(search.clean.add(pattern, alpha=search.eps))
         loss = torch.full_like(search.clean_loss, torch.inf)
         loss[ids] = search.attempt(ids, current[ids], within_budget=True)
@@ -132,7 +135,8 @@ def _bump(search: ScoreSearch, n: int, side: int) -> Tensor:
 
 def _bumps(search: ScoreSearch) -> Tensor:
     n, _, H, W = search.clean.shape
-    side, pattern = max(1, min(H, W) // 5), torch.zeros_like(search.clean)
+    side = max(1, min(H, W) // 5)
+    pattern = torch.zeros_like(search.clean)
     for top in range(H % side // 2, H - side + 1, side):
         for left in range(W % side // 2, W - side + 1, side):
             pattern[..., top : top + side, left : left + side] = _bump(search, n, side)

@@ -13,6 +13,7 @@ from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.transfer.transfer_attack import Batch, Surrogates, TransferAttack
 from art_vit.checks import check_count, check_number
+from art_vit.errors import UserError
 
 
 def _shuffled_line(count: int, size: int, nb_parts: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,7 +105,7 @@ class BSR(TransferAttack):
         check_count("nb_blocks", self.nb_blocks)
         check_number("max_angle", self.max_angle, 0, 180)
         if len(self.estimator.input_shape) != 3:
-            raise ValueError(
+            raise UserError(
                 f"BSR needs images with a height, a width and channels, not shape {self.estimator.input_shape}. "
                 "MEF takes any shape."
             )

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.geometry import norm_order
 from art_vit.attacks.transfer.transfer_attack import Batch, Surrogates, TransferAttack
 from art_vit.checks import check_number
+from art_vit.threats.geometry import norm_order
 
 _MEMORY_DECAY = 0.9
 
@@ -47,7 +47,8 @@ class MEF(TransferAttack):
     def _gradient_function(self, batch: Batch, clean: Tensor) -> Callable[[Tensor], Tensor]:
         nb_pixels = clean[0].numel()
         per_pixel = float(self.eps) / nb_pixels ** (1 / norm_order(self.norm))
-        reach, lookahead = float(self.spread) * per_pixel, float(self.lookahead) * per_pixel
+        reach = float(self.spread) * per_pixel
+        lookahead = float(self.lookahead) * per_pixel
         memories = clean.new_zeros(self.nb_copies, *clean.shape)
 
         def gradient(x: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from art_vit.attacks.declaration import Declaration, register_attack
 from art_vit.attacks.transfer.bsr import BSR
 from art_vit.attacks.transfer.mef import MEF
 from art_vit.checks import check_choice, check_count, check_number, check_seed
+from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import at_size, resized
 from art_vit.estimators.inputs import REJECTED, checked_images, real_classes, to_tensor
@@ -121,7 +122,8 @@ class SubstituteAttack(EvasionAttack):
     def set_params(self, **kwargs: Any) -> None:
         super().set_params(**kwargs)
         if not set(kwargs) <= {"eps", "max_iter", "final_attack", "targeted", "verbose"}:
-            self.trained, self.total_queries = None, 0
+            self.trained = None
+            self.total_queries = 0
 
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
         refuse_unknown(self, kwargs)
@@ -145,7 +147,8 @@ class SubstituteAttack(EvasionAttack):
         """Train now, unless that is done, and return the trained copy."""
         if self.trained is not None:
             return self.trained
-        substitute, shape = copy.deepcopy(self.substitute), tuple(self.estimator.input_shape)
+        substitute = copy.deepcopy(self.substitute)
+        shape = tuple(self.estimator.input_shape)
         trainer = Trainer(substitute, torch.optim.SGD(substitute.model.parameters(), self.learning_rate, momentum=0.9))
         fgsm = white_box("FGSM", at_size(substitute, shape), self.augmentation_eps, batch_size=self.batch_size)
         with tempfile.TemporaryFile() as file, seeded(attack_seed(self), private=False):
@@ -155,7 +158,7 @@ class SubstituteAttack(EvasionAttack):
                 x = checked_images(self.estimator, self.x_train[indices])
                 data.add(x, self._ask(x))
             if not len(data.labels):
-                raise ValueError("The target rejected all of the attacker's training images.")
+                raise UserError("The target rejected all of the attacker's training images.")
             for round_ in range(self.nb_rounds + 1):
                 if round_:
                     for x, labels in data.batches(np.arange(len(data.labels)), self.batch_size):
@@ -181,14 +184,14 @@ class SubstituteAttack(EvasionAttack):
         if not isinstance(self.substitute, VisionClassifier):
             raise TypeError(f"`substitute` must be a VisionClassifier, not {type(self.substitute).__name__}.")
         if self.substitute.nb_classes != real_classes(self.estimator):
-            raise ValueError(
+            raise UserError(
                 f"The substitute has {self.substitute.nb_classes} classes, and the target "
                 f"{real_classes(self.estimator)}. Give it a new head with `Pretrained.replace_head`."
             )
         if not np.array_equal(self.substitute.clip_values, self.estimator.clip_values):
-            raise ValueError("The substitute and the target must have the same `clip_values`.")
+            raise UserError("The substitute and the target must have the same `clip_values`.")
         if not len(self.x_train):
-            raise ValueError("`x_train` holds no images.")
+            raise UserError("`x_train` holds no images.")
         check_number("share", self.share, 0, 1, above=True)
         for name in ("eps", "augmentation_eps", "learning_rate"):
             check_number(name, getattr(self, name), above=True)

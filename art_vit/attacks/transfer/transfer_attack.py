@@ -21,16 +21,17 @@ from art_vit.attacks.base import (
     scale_defaults,
 )
 from art_vit.attacks.declaration import Cost, Declaration
-from art_vit.attacks.geometry import norm_order, project, steepest, unit
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel
 from art_vit.attacks.losses import log_odds
 from art_vit.checks import check_choice, check_count, check_number, check_seed
+from art_vit.errors import UserError
 from art_vit.estimators.ensemble import Ensemble, at_size
 from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.inputs import REJECTED, checked_images, clip_bounds, to_tensor
 from art_vit.estimators.views import Answers, as_tensor_classifier
 from art_vit.progress import progress
 from art_vit.randomness import RandomStream
+from art_vit.threats.geometry import norm_order, project, steepest, unit
 
 Surrogates: TypeAlias = PyTorchClassifier | Sequence[PyTorchClassifier]
 
@@ -63,7 +64,8 @@ class Batch:
 
     def directions(self, copies: Tensor) -> Tensor:
         """The surrogates' mean gradient at `copies`, (copies, B, …). Each has L1 length 1, so all count alike."""
-        points, labels = copies.flatten(0, 1).clamp(*self.bounds), self._labels.repeat(len(copies))
+        points = copies.flatten(0, 1).clamp(*self.bounds)
+        labels = self._labels.repeat(len(copies))
         total = torch.zeros_like(points)
         for member in self._members:
             total += unit(member.gradient(points, lambda logits: self._sign * log_odds(logits, labels))[1], 1)
@@ -111,7 +113,7 @@ class TransferAttack(EvasionAttack):
         verbose: bool = True,
     ) -> None:
         if isinstance(estimator, Sequence) and not estimator:
-            raise ValueError(f"{type(self).__name__} needs at least one surrogate, but the list is empty.")
+            raise UserError(f"{type(self).__name__} needs at least one surrogate, but the list is empty.")
         super().__init__(estimator=Ensemble(estimator, "majority") if isinstance(estimator, Sequence) else estimator)
         self.eps = eps
         self.max_iter = max_iter
@@ -138,8 +140,10 @@ class TransferAttack(EvasionAttack):
         if labels is None:
             labels = Answers(surrogate).labels(x, self.batch_size)
         if (labels == REJECTED).any():
-            raise ValueError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
-        device, stream, x_adv = surrogate.device, RandomStream(attack_seed(self)), np.empty_like(x)
+            raise UserError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
+        device = surrogate.device
+        stream = RandomStream(attack_seed(self))
+        x_adv = np.empty_like(x)
         members = [AttackedModel(model, None, nb_draws=1) for model in single_models(self.estimator)]
         starts = range(0, len(x), self.batch_size)
         with progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose) as bar:
@@ -154,10 +158,12 @@ class TransferAttack(EvasionAttack):
         """From each step's images to the summed gradient of their copies."""
 
     def _perturb(self, batch: Batch, clean: Tensor, movable: Tensor | None, tick: Callable[[], object]) -> Tensor:
-        order, eps = norm_order(self.norm), float(self.eps)
+        order = norm_order(self.norm)
+        eps = float(self.eps)
         step = min(eps, 2 * eps / self.max_iter) if self.eps_step is None else float(self.eps_step)
         gradient_at = self._gradient_function(batch, clean)
-        x, momentum = clean, torch.zeros_like(clean)
+        x = clean
+        momentum = torch.zeros_like(clean)
         for _ in range(self.max_iter):
             gradient = gradient_at(x) if movable is None else gradient_at(x) * movable
             momentum = float(self.decay) * momentum + unit(gradient, 1)
@@ -167,7 +173,8 @@ class TransferAttack(EvasionAttack):
 
     def _sized_for(self, shape: tuple[int, ...]) -> PyTorchClassifier:
         """The surrogate for images of this shape, if it differs from its own in height and width alone."""
-        own, channels = self.estimator.input_shape, 0 if self.estimator.channels_first else 2
+        own = self.estimator.input_shape
+        channels = 0 if self.estimator.channels_first else 2
         if len(shape) != 3 or len(own) != 3 or shape[channels] != own[channels] or shape == tuple(own):
             return self.estimator
         return at_size(Ensemble(single_models(self.estimator), "majority"), shape)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from art_vit.checks import import_extra
+from art_vit.errors import UserError
 from art_vit.estimators.black_box import QueryOnlyClassifier
 from art_vit.estimators.onnx.description import Description
 from art_vit.estimators.onnx.graph import last_operator, load_model, random_nodes, reseed, tensor_specs
@@ -62,11 +63,14 @@ class OnnxClassifier(QueryOnlyClassifier):
         self.path = Path(path)
         self._model_proto = model = load_model(self.path)
         if described := Description.read(model, self.path):
-            preprocessing, layout = described.preprocessing(preprocessing), layout or described.layout
+            preprocessing = described.preprocessing(preprocessing)
+            layout = layout or described.layout
             class_names = described.class_names if class_names is None else class_names
-            self.crop_pct, self.interpolation = described.crop_pct, described.interpolation
+            self.crop_pct = described.crop_pct
+            self.interpolation = described.interpolation
             # The export has checked that each image of a batch gets its own draws.
-            self.reject_class, self._draws_per_image = described.reject_class, True
+            self.reject_class = described.reject_class
+            self._draws_per_image = True
         weights = {tensor.name for tensor in model.graph.initializer}
         inputs = tensor_specs([value for value in model.graph.input if value.name not in weights])
         self._input = ImageInput.read(only_input(inputs), input_shape, layout, preprocessing)
@@ -91,7 +95,7 @@ class OnnxClassifier(QueryOnlyClassifier):
             raise ModelLoadError(f"The metadata of {path} is damaged: `reject_class` must be its last score.")
         count = self.reject_class or self.nb_classes
         if class_names is not None and len(class_names) != count:
-            raise ValueError(f"There are {len(class_names)} `class_names`, but {path} has {count} classes.")
+            raise UserError(f"There are {len(class_names)} `class_names`, but {path} has {count} classes.")
         self.class_names = None if class_names is None else list(class_names)
 
     @property
@@ -118,7 +122,8 @@ class OnnxClassifier(QueryOnlyClassifier):
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         onnxruntime = import_extra("onnxruntime", "onnx")
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), _ERRORS_ONLY
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = _ERRORS_ONLY
         reseed(self._model_proto)
         return onnxruntime.InferenceSession(self._model_proto.SerializeToString(), options, ["CPUExecutionProvider"])
 

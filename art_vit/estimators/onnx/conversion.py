@@ -123,9 +123,11 @@ def _compare(scores: Tensor, expected: Tensor) -> None:
         raise _NotFaithfulError(f"Its torch copy returns shape {tuple(scores.shape)}, not {tuple(expected.shape)}.")
     # Probabilities near 0 would agree whatever the logits were. Those far below 1 are lost in rounding.
     as_logits = AsLogits()
-    wanted, found = as_logits(expected), as_logits(scores)
+    wanted = as_logits(expected)
+    found = as_logits(scores)
     if wanted is not expected:
-        wanted, found = wanted.clamp_min(-9), found.clamp_min(-9)
+        wanted = wanted.clamp_min(-9)
+        found = found.clamp_min(-9)
     gap = float((found - wanted).abs().max())
     if not gap <= _TOLERANCE * float(wanted.abs().max()):
         raise _NotFaithfulError(f"The logits of its torch copy differ from onnxruntime's by up to {gap:.3g}.")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
+from art_vit.errors import UserError
 from art_vit.estimators.signature import MeanAndStd
 from art_vit.models import ModelLoadError
 from art_vit.models.stored import KEY, Interpolation, first_problem
@@ -56,5 +57,5 @@ class Description(BaseModel):
                 )
             return given
         if given is not None:
-            raise ValueError("This file was exported with its normalisation inside. Leave out `preprocessing`.")
+            raise UserError("This file was exported with its normalisation inside. Leave out `preprocessing`.")
         return -low / (high - low), 1 / (high - low)

@@ -22,7 +22,8 @@ def with_older_operators(model: "ModelProto", output: str) -> "ModelProto":
     from onnx.inliner import inline_local_functions
 
     model = inline_local_functions(model) if model.functions else copy.deepcopy(model)
-    needed, nodes = {output}, []
+    needed = {output}
+    nodes = []
     for node in reversed(model.graph.node):
         if needed & set(node.output):
             needed.update(node.input)

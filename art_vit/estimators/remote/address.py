@@ -7,6 +7,8 @@ import re
 from typing import Any, Self
 from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
 
+from art_vit.errors import UserError
+
 _FROM_ENVIRONMENT = "env:"
 _SHORTEST_SECRET = 4  # the 5 of `?top_k=5` is not worth hiding wherever it occurs
 
@@ -22,12 +24,12 @@ class Address:
 
     def __init__(self, url: str, token_env: str | None, token_header: str | None) -> None:
         if token_header is not None and (token_env is None or not re.fullmatch(r"[\w-]+", token_header, re.ASCII)):
-            raise ValueError('`token_header` is the name of a header, such as "X-API-Key", and needs `token_env`.')
+            raise UserError('`token_header` is the name of a header, such as "X-API-Key", and needs `token_env`.')
         self._source = url
         self._token_env = token_env
         self._token_header = token_header
         if "Authorization" in self.headers() and "@" in self.parts.netloc:
-            raise ValueError("Give either credentials in the URL or `token_env`. Both use the Authorization header.")
+            raise UserError("Give either credentials in the URL or `token_env`. Both use the Authorization header.")
 
     @property
     def parts(self) -> SplitResult:
@@ -40,7 +42,7 @@ class Address:
         except ValueError:
             valid = False
         if not valid:
-            raise ValueError("The endpoint must be a function, or a URL such as https://host:8080/path.")
+            raise UserError("The endpoint must be a function, or a URL such as https://host:8080/path.")
         return parts
 
     def headers(self) -> dict[str, str]:
@@ -52,7 +54,8 @@ class Address:
     def redacted(self, text: str) -> str:
         """`text` from a server or a library, which may quote the request."""
         parts = self.parts
-        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        user = unquote(parts.username or "")
+        password = unquote(parts.password or "")
         secrets = [parts.query, user, password, *(value for _, value in parse_qsl(parts.query))]
         if user or password:
             secrets.append(base64.b64encode(f"{user}:{password}".encode()).decode())
@@ -76,7 +79,7 @@ class Address:
 
     def __getstate__(self) -> dict[str, Any]:
         if not self._source.startswith(_FROM_ENVIRONMENT) and (self.parts.query or "@" in self.parts.netloc):
-            raise ValueError(
+            raise UserError(
                 f"The URL of {self} has credentials or a query string, which are never stored. Put the URL in an "
                 'environment variable, and give the endpoint as "env:NAME".'
             )
@@ -88,7 +91,7 @@ def _variable(name: str, meaning: str) -> str:
     if not value:
         # What was given in place of a name may be the secret itself.
         shown = f" {name}" if re.fullmatch(r"[A-Z]+(_[A-Z0-9]+)*", name) else ""
-        raise ValueError(f"The environment variable{shown} for {meaning} is not set. Give its name, not its value.")
+        raise UserError(f"The environment variable{shown} for {meaning} is not set. Give its name, not its value.")
     if not (value.isascii() and value.isprintable()):
-        raise ValueError(f"The environment variable {name} must hold {meaning} as one line of ASCII.")
+        raise UserError(f"The environment variable {name} must hold {meaning} as one line of ASCII.")
     return value

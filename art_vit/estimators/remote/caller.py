@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from tenacity import RetryCallState
 
 T = TypeVar("T")
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.1, 10.0
+_FIRST_BACKOFF = 0.1
+_LONGEST_BACKOFF = 10.0
 # An address that has never said anything is more likely wrong than busy.
 _TRIES_BEFORE_ANY_ANSWER = 4
 _MOST_THREADS = 256
@@ -58,12 +59,16 @@ class Caller:
             if self.max_calls is not None:
                 self.max_calls -= calls
         part = copy.copy(self)
-        part.calls, part.failed_calls, part.max_calls, part._interval = 0, 0, calls, self._interval * among
+        part.calls = 0
+        part.failed_calls = 0
+        part.max_calls = calls
+        part._interval = self._interval * among
         return part
 
     def take_back(self, shared: int, calls: int, failed_calls: int) -> None:
         with self._lock:
-            self.calls, self.failed_calls = self.calls + calls, self.failed_calls + failed_calls
+            self.calls = self.calls + calls
+            self.failed_calls = self.failed_calls + failed_calls
             if self.max_calls is not None:
                 self.max_calls += shared
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from art_vit.checks import check_choice, check_count
+from art_vit.errors import UserError
 from art_vit.estimators.black_box import QueryOnlyClassifier, to_8_bits
 from art_vit.estimators.remote.address import Address
 from art_vit.estimators.remote.caller import Caller
@@ -83,7 +84,8 @@ class RemoteClassifier(QueryOnlyClassifier):
         tensors: dict[str, Any] = {"layout": layout, "preprocessing": preprocessing, "output": output}
         self._connection: Connection | None = None
         self._endpoint: Endpoint
-        names_labels, nb_scores = True, None
+        names_labels = True
+        nb_scores = None
         if callable(endpoint):
             http = {"protocol": protocol, "token_env": token_env, "token_header": token_header, "timeout": timeout}
             _refuse("a function", **http, **tensors)
@@ -95,8 +97,10 @@ class RemoteClassifier(QueryOnlyClassifier):
             self.name = str(address)
             if protocol == "oip" or (protocol is None and MODEL_PATH.search(address.parts.path)):
                 server = OpenInference(self._connection, input_shape=input_shape, max_batch=max_batch, **tensors)
-                self._endpoint, input_shape = server, server.image_shape
-                names_labels, nb_scores = server.gives_labels, server.nb_scores
+                self._endpoint = server
+                input_shape = server.image_shape
+                names_labels = server.gives_labels
+                nb_scores = server.nb_scores
             else:
                 _refuse("a plain image POST", max_batch=max_batch, **tensors)
                 self._endpoint = ImagePost(self._connection)
@@ -225,12 +229,12 @@ def _digest(image: np.ndarray) -> bytes:
 def _refuse(kind: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
-            raise ValueError(f"`{name}` does not apply to {kind}.")
+            raise UserError(f"`{name}` does not apply to {kind}.")
 
 
 def _class_count(names: Sequence[str] | None, nb_classes: int | None, nb_scores: int | None) -> int:
     if isinstance(names, str):
-        raise ValueError("`class_names` must be a list of names, not one string.")
+        raise UserError("`class_names` must be a list of names, not one string.")
     stated = {
         "`class_names`": None if names is None else len(names),
         "`nb_classes`": nb_classes,
@@ -238,10 +242,10 @@ def _class_count(names: Sequence[str] | None, nb_classes: int | None, nb_scores:
     }
     counts = {source: count for source, count in stated.items() if count is not None}
     if not counts:
-        raise ValueError("Give `class_names`, or `nb_classes` if the endpoint answers with indices or rows of scores.")
+        raise UserError("Give `class_names`, or `nb_classes` if the endpoint answers with indices or rows of scores.")
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{count} by {source}" for source, count in counts.items())
-        raise ValueError(f"The numbers of classes differ: {listed}.")
+        raise UserError(f"The numbers of classes differ: {listed}.")
     count = next(iter(counts.values()))
     check_count("nb_classes", count, 2)
     return count

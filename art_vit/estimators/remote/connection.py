@@ -95,7 +95,8 @@ class Connection:
     def _send(self, request: "httpx.Request", most_bytes: int) -> tuple["httpx.Response", bytes]:
         import httpx
 
-        deadline, content = time.monotonic() + self._timeout, bytearray()
+        deadline = time.monotonic() + self._timeout
+        content = bytearray()
         token = _sending.set(True)
         try:
             with closing(self._client.send(request, stream=True)) as response:

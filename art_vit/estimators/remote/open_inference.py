@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
+from art_vit.errors import UserError
 from art_vit.estimators.remote.answers import Answer, read_answer
 from art_vit.estimators.remote.connection import MOST_ANSWER_BYTES, Connection
 from art_vit.estimators.remote.errors import BadAnswerError
@@ -86,13 +87,15 @@ class OpenInference:
         self._image_input: ImageInput | None = None
         if self._datatype != "BYTES":
             self._image_input = ImageInput.read(self._input, input_shape, layout, preprocessing)
-            self.image_shape, self._fixed_batch = self._image_input.image_shape, self._image_input.batch
+            self.image_shape = self._image_input.image_shape
+            self._fixed_batch = self._image_input.batch
         elif layout is None and preprocessing is None:
-            self.image_shape, self._fixed_batch = checked_input_shape(input_shape), (*self._input.shape, 1)[0]
+            self.image_shape = checked_input_shape(input_shape)
+            self._fixed_batch = (*self._input.shape, 1)[0]
         else:
-            raise ValueError("The model takes image files, so `layout` and `preprocessing` do not apply.")
+            raise UserError("The model takes image files, so `layout` and `preprocessing` do not apply.")
         if self._fixed_batch and max_batch not in (None, self._fixed_batch):
-            raise ValueError(f"The model takes batches of exactly {self._fixed_batch}. Leave out `max_batch`.")
+            raise UserError(f"The model takes batches of exactly {self._fixed_batch}. Leave out `max_batch`.")
         self.images_per_call = self._fixed_batch or max_batch or _USUAL_BATCH
         # Wide integers are class indices, best first. Narrow ones are the scores of a quantised model.
         dtype = self._output.dtype

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
+from art_vit.errors import UserError
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.trial import any_images
@@ -31,7 +32,7 @@ _MOST_STANDARD_ERRORS = 6
 _NB_SHUFFLES = 200
 
 
-class ExportError(ValueError):
+class ExportError(UserError):
     """A model cannot be exported, or its file failed the check."""
 
 
@@ -85,7 +86,8 @@ def check_file(path: Path, classifier: TensorClassifier, x: np.ndarray | None, y
     batches = [images[:1], *np.array_split(images[1:], math.ceil(len(images) / _BATCH_SIZE))]
     batches = [batch for batch in batches if len(batch)]
     answers = _run(path, [*repeated, *(repeated if variety else []), *batches])
-    first, found = np.stack(answers[:_NB_IMAGES]), np.concatenate(answers[-len(batches) :])
+    first = np.stack(answers[:_NB_IMAGES])
+    found = np.concatenate(answers[-len(batches) :])
     if first.shape != drawn.shape or found.shape != expected.shape or np.isnan(first).any() or np.isnan(found).any():
         raise ExportError("The file returns NaN, or scores of another shape than the model's.")
     largest = None
@@ -120,7 +122,8 @@ def _has_processors(classifier: TensorClassifier) -> bool:
 
 def _run(path: Path, batches: list[np.ndarray]) -> list[np.ndarray]:
     with tempfile.TemporaryDirectory() as folder:
-        questions, answers = Path(folder, "questions.npz"), Path(folder, "answers.npz")
+        questions = Path(folder, "questions.npz")
+        answers = Path(folder, "answers.npz")
         np.savez(questions, *batches)
         script = Path(__file__).with_name("run_file.py")
         command = [sys.executable, "-P", script, path, questions, answers, torch.get_num_threads()]
@@ -150,14 +153,16 @@ def _check_equal(expected: np.ndarray, found: np.ndarray, may_jump: bool) -> flo
 
 def _check_same_distribution(expected: np.ndarray, found: np.ndarray) -> None:
     """A permutation test of the energy distance between draws (images, draws, classes), summed over the images."""
-    generator, signs = np.random.default_rng(0), np.repeat([1.0, -1.0], _NB_DRAWS)
+    generator = np.random.default_rng(0)
+    signs = np.repeat([1.0, -1.0], _NB_DRAWS)
     energies = np.zeros(1 + _NB_SHUFFLES)
     for draws in np.nan_to_num(np.concatenate([expected, found], axis=1), neginf=-_scale(expected)):
         distances = np.maximum(cdist(draws, draws, "chebyshev") - _SAME_DRAW * _scale(expected), 0)
         if distances.max() > _TOLERANCE * _scale(expected):
             groups = np.stack([signs, *(generator.permutation(signs) for _ in range(_NB_SHUFFLES))])
             energies -= ((groups @ distances) * groups).sum(1) / distances.mean()
-    observed, by_chance = energies[0], energies[1:]
+    observed = energies[0]
+    by_chance = energies[1:]
     if observed - by_chance.mean() > _MOST_STANDARD_ERRORS * by_chance.std() + 1e-6:
         raise ExportError("The file's scores are not distributed as the model's, so a defence has changed.")
 

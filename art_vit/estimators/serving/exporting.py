@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from art_vit.checks import import_extra
+from art_vit.errors import UserError
 from art_vit.estimators.base import Classifier
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
 from art_vit.estimators.onnx.description import Description
@@ -42,13 +43,14 @@ def export_model(
     :param x: Images for the check. By default it uses a few images of noise.
     :param y: Their labels, to compare clean accuracy too.
     """
-    path, model = Path(path).expanduser(), as_tensor_classifier(classifier)
+    path = Path(path).expanduser()
+    model = as_tensor_classifier(classifier)
     check_target(path)
     if (x is None and y is not None) or (x is not None and not np.size(x)):
-        raise ValueError("The check needs at least one image in `x`, or neither `x` nor `y`.")
+        raise UserError("The check needs at least one image in `x`, or neither `x` nor `y`.")
     images = None if x is None else checked_images(model, x)
     if images is not None and images.shape[1:] != tuple(model.input_shape):
-        raise ValueError(f"The file takes only images of shape {model.input_shape}, not {images.shape[1:]}.")
+        raise UserError(f"The file takes only images of shape {model.input_shape}, not {images.shape[1:]}.")
     labels = None if images is None or y is None else class_indices(y, real_classes(model), len(images))
     path.parent.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

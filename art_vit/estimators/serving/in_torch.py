@@ -30,7 +30,8 @@ def _all_probabilities(scores: Tensor, tolerance: float) -> Tensor:
 
 
 def _aaa(defence: AAA, scores: Tensor, generator: torch.Generator) -> Tensor:
-    top, is_top = scores.amax(1, keepdim=True), _is_largest(scores)
+    top = scores.amax(1, keepdim=True)
+    is_top = _is_largest(scores)
     others = (scores - top).masked_fill(is_top, -torch.inf)
     is_second = _is_largest(others)
     second = -mirror_margin(-others.amax(1, keepdim=True), defence.period).clamp_min(1e-4)

@@ -29,8 +29,10 @@ class ServedModel(nn.Module):
         self.stages = nn.Sequential(*stages)
         self.input_shape = tuple(classifier.input_shape)
         self.input_shapes = list(getattr(classifier, "input_shapes", [self.input_shape]))
-        self.clip_values, self.channels_first = copy.copy(classifier.clip_values), classifier.channels_first
-        self.class_names, self.reject_class = copy.copy(classifier.class_names), classifier.reject_class
+        self.clip_values = copy.copy(classifier.clip_values)
+        self.channels_first = classifier.channels_first
+        self.class_names = copy.copy(classifier.class_names)
+        self.reject_class = classifier.reject_class
 
     def forward(self, x: Tensor) -> Tensor:
         check_shape(self, tuple(x.shape))  # type: ignore[arg-type]
@@ -44,7 +46,8 @@ class Vote(Stage):
 
     def __init__(self, members: Sequence[ServedModel], rule: str) -> None:
         super().__init__()
-        self.members, self.rule = nn.ModuleList(members), rule
+        self.members = nn.ModuleList(members)
+        self.rule = rule
         self.streams = [RandomStream(None)]
         self._layouts = [(member.input_shape, member.channels_first) for member in members]
 
@@ -85,7 +88,8 @@ def _served(classifier: TensorClassifier, copies: dict[int, object], as_member: 
 
 
 def _stages(classifier: VisionClassifier, copies: dict[int, object], as_member: bool) -> list[nn.Module]:
-    model, images = classifier.model, any_images(classifier, _NB_PROBES)
+    model = classifier.model
+    images = any_images(classifier, _NB_PROBES)
     stages: list[nn.Module] = []
     for step in classifier.preprocessing_operations:
         if step.apply_predict and type(step) in NORMALISERS:

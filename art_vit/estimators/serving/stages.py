@@ -52,7 +52,8 @@ class Processing(Stage):
         self.name = type(defence.inner if type(defence) is OnProbabilities else defence).__name__
         self.streams = [RandomStream(None)]
         if isinstance(defence, InputDefence):
-            defence.seed, defence._stream = None, self.streams[0]
+            defence.seed = None
+            defence._stream = self.streams[0]
         # ART's postprocessors treat a single score in ways of their own.
         self._has_port = in_torch(defence) is not None and not single_score
         self.networks = nn.ModuleList(value for value in vars(defence).values() if isinstance(value, nn.Module))
@@ -83,7 +84,9 @@ class Network(Stage):
 
     def __init__(self, model: nn.Module, defences: Sequence[ModelDefence], nb_classes: int) -> None:
         super().__init__()
-        self.model, self.defences, self.nb_classes = model, list(defences), nb_classes
+        self.model = model
+        self.defences = list(defences)
+        self.nb_classes = nb_classes
         self.name = "+".join(type(defence).__name__ for defence in defences) or f"The model {type(model).__name__}"
         self.streams = [RandomStream(None) for _ in defences]
         self._built: tuple[object, Runner] | None = None

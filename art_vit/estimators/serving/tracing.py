@@ -100,7 +100,8 @@ def _stages_alone(module: ServedModel, images: Tensor) -> list[tuple[Stage, Tens
 
 @torch.no_grad()
 def _check_draws(stage: Stage, x: Tensor) -> None:
-    traceable, copies = _Traceable(stage), x[[0, 0]]
+    traceable = _Traceable(stage)
+    copies = x[[0, 0]]
     answers = [traceable(copies.clone()) for _ in range(_NB_TRIALS)]
 
     def with_the_same_draws() -> Tensor:

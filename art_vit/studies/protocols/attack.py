@@ -11,16 +11,15 @@ from art.attacks import EvasionAttack
 from art_vit.attacks import Declaration, QueryAttack, SubstituteAttack
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.attacks.declaration import NamedAttack
-from art_vit.attacks.geometry import norm_order
 from art_vit.checks import check_choice
 from art_vit.data.streams import ImageStream
+from art_vit.errors import UserError
 from art_vit.estimators import BPDA, Ensemble, GradientAveraging
 from art_vit.estimators.base import TensorClassifier, has_own_predict
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.scores import are_probabilities
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import Evaluation, evaluate
-from art_vit.evaluation.constraint import GREY_LEVELS
 from art_vit.evaluation.gradient_checks import averages_draws, has_stand_in
 from art_vit.evaluation.verdicts import attack_warnings, own_radius, review
 from art_vit.randomness import derive_seed, seeded
@@ -37,6 +36,8 @@ from art_vit.studies.records import Cell, Outcome, Stored, plain_target
 from art_vit.studies.sections import Settings, Weights
 from art_vit.studies.spelling import maybe_number
 from art_vit.studies.targets import Targets
+from art_vit.threats.constraint import GREY_LEVELS
+from art_vit.threats.geometry import norm_order
 
 _PRESET_BUDGET = 10_000
 # In input gradients: a third pass, for the weights, joins the forward and the backward one.
@@ -62,7 +63,7 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         if section.bpda != SECOND_COPY:
             check_choice("bpda", section.bpda or study.targets[0], study.models)
         elif lacking := [name for name in section.models or study.targets if name not in copied]:
-            raise ValueError(
+            raise UserError(
                 f"BPDA needs a `second_copy` of {', '.join(lacking)}. Add one to that model, or list the other models "
                 "in this attack's `models`."
             )
@@ -94,21 +95,21 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         if float(work["norm"]) == math.inf:
             base.check_radius(work["eps"])
         if not _named(work, targets).declaration.takes_gradients and {"nb_gradients", "bpda"} & set(work):
-            raise ValueError(
+            raise UserError(
                 "`nb_gradients` and `bpda` are for attacks that use gradients, and this one does not. Remove them."
             )
         if study.save == "png" and targets.estimator(work["target"]).input_shape[0] not in (1, 3):
-            raise ValueError('A PNG needs one or three channels. Use save = "exact".')
+            raise UserError('A PNG needs one or three channels. Use save = "exact".')
         if "gradients" in _named(work, targets).declaration.needs and has_own_predict(
             targets.estimator(work["target"])
         ):
-            raise ValueError(
+            raise UserError(
                 "The model can only be queried, but this attack needs gradients. Choose a query attack, or in a study "
                 "file list the other models in this attack's `models`."
             )
         attack = built_attack(work, targets, study.batch_size)
         if work["options"].get("targeted") and not getattr(attack, "targeted", False):
-            raise ValueError(
+            raise UserError(
                 "The attack takes no target, because it has no targeted version. Remove `target` and `targeted`, or "
                 "choose another attack."
             )
@@ -130,7 +131,9 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         return "substitute" in work
 
     def compute(self, work: AttackWork, shard: Shard) -> Outcome:
-        estimator, attack, x = shard.targets.estimator(work["target"]), _ready_attack(work, shard), shard.x
+        estimator = shard.targets.estimator(work["target"])
+        attack = _ready_attack(work, shard)
+        x = shard.x
         if shard.save == "png":
             # The clean image is saved wherever it stands in for the example, so it must fit in 8 bits too.
             x = (x * GREY_LEVELS).round() / np.float32(GREY_LEVELS)
@@ -149,7 +152,8 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         )
         outcome = Outcome(dict(result.records), _facts(attack, estimator, work))
         if isinstance(attack, QueryAttack):
-            outcome.columns["distances"], outcome.facts["checkpoints"] = attack.distances, attack.checkpoints.tolist()
+            outcome.columns["distances"] = attack.distances
+            outcome.facts["checkpoints"] = attack.checkpoints.tolist()
         if shard.save != "none":
             outcome.x_adv = result.x_adv
         if shard.task.number == 0:
@@ -167,8 +171,10 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         return value.void
 
     def price(self, work: AttackWork, pricing: Pricing) -> Price | None:
-        attack, target = built_attack(work, pricing.targets, pricing.batch_size), work["target"]
-        verdicts, cost = 2 * pricing.passes(target, work["draws"]), declaration_of(attack).cost
+        attack = built_attack(work, pricing.targets, pricing.batch_size)
+        target = work["target"]
+        verdicts = 2 * pricing.passes(target, work["draws"])
+        cost = declaration_of(attack).cost
         if isinstance(attack, SubstituteAttack):
             return _substitute_price(attack, work, pricing, verdicts)
         if cost is None:
@@ -199,7 +205,9 @@ class Attacks(Protocol[AttackSection, AttackWork]):
 
 
 def built_attack(work: AttackWork, targets: Targets, batch_size: int) -> EvasionAttack:
-    named, attacked, options = _named(work, targets), targets.estimator(work["target"]), dict(work["options"])
+    named = _named(work, targets)
+    attacked = targets.estimator(work["target"])
+    options = dict(work["options"])
     declaration = named.declaration
     if "substitute" in work:
         options["substitute"] = targets.plain(work["substitute"]["model"])
@@ -228,10 +236,14 @@ def _named(work: AttackWork, targets: Targets) -> NamedAttack:
 
 
 def _cells(section: AttackSection, setting: DefendedTarget, planner: Planner) -> Iterator[Cell[AttackWork]]:
-    study, name, reference = planner.study, plug_ins.short_name(section.name), attack_reference(section.name)
+    study = planner.study
+    name = plug_ins.short_name(section.name)
+    reference = attack_reference(section.name)
     named = plugged_in(plug_ins.load(reference), name) if reference else named_attack(name)
-    declaration, options = named.declaration, _options(section, named, study.max_queries)
-    norm, preset_eps = norm_order(options.get("norm", declaration.norms[0])), options.pop("eps", None)
+    declaration = named.declaration
+    options = _options(section, named, study.max_queries)
+    norm = norm_order(options.get("norm", declaration.norms[0]))
+    preset_eps = options.pop("eps", None)
     work = AttackWork(target=setting.target, draws=study.draws, attack=name, options=options, eps=0, norm=f"{norm:g}")
     if reference:
         work["plug_in"] = plug_ins.stamp(reference)
@@ -240,14 +252,16 @@ def _cells(section: AttackSection, setting: DefendedTarget, planner: Planner) ->
     if section.bpda:
         work["bpda"] = copy_name(setting.model) if section.bpda == SECOND_COPY else section.bpda
     if section.substitute:
-        model, data = substitute_name(section.substitute.model), section.substitute.data or study.data.source
+        model = substitute_name(section.substitute.model)
+        data = section.substitute.data or study.data.source
         work["substitute"] = {"model": model, "source": data, "split": section.substitute.split}
     if section.target is not None:
-        work["target_class"], options["targeted"] = planner.class_index(section.target), True
+        work["target_class"] = planner.class_index(section.target)
+        options["targeted"] = True
     if "surrogate" in declaration.needs:
         work["surrogates"] = section.surrogates or planner.other_models(setting.target)
     elif section.surrogates:
-        raise ValueError(
+        raise UserError(
             f"{name} uses no `surrogates`. Remove that key, or choose an attack that does: BSR, MEF or GFCS."
         )
     shown = {**section.model_dump(include={"preset"}, exclude_defaults=True), **section.options}
@@ -264,7 +278,7 @@ def _options(section: AttackSection, named: NamedAttack, max_queries: int) -> di
     if section.preset is None:
         return {"max_queries": max_queries, **given} if named.declaration.has_budget else given
     if not named.presets:
-        raise ValueError(f"{section.name} has no presets: its defaults are the paper's. Remove `preset`.")
+        raise UserError(f"{section.name} has no presets: its defaults are the paper's. Remove `preset`.")
     check_choice("preset", section.preset, named.presets)
     # The study's budget would cut the paper's attack short, and leave it the paper's name.
     return {"max_queries": _PRESET_BUDGET, **named.presets[section.preset], **given}
@@ -327,8 +341,10 @@ def _has_coarse_scores(work: AttackWork, targets: Targets) -> bool:
 
 def _substitute_price(attack: SubstituteAttack, work: AttackWork, pricing: Pricing, verdicts: int) -> Price:
     """Each round doubles the training set, and the attacked images share that cost."""
-    owned, growth = attack.share * len(attack.x_train) / pricing.nb_images, 2**attack.nb_rounds
-    steps, crafted = attack.nb_epochs * owned * (2 * growth - 1), owned * (growth - 1) + attack.max_iter
+    owned = attack.share * len(attack.x_train) / pricing.nb_images
+    growth = 2**attack.nb_rounds
+    steps = attack.nb_epochs * owned * (2 * growth - 1)
+    crafted = owned * (growth - 1) + attack.max_iter
     training = pricing.of(plain_target(work["substitute"]["model"]), gradients=_TRAINING_STEP * steps + crafted)
     asking = pricing.of(work["target"], verdicts=owned * growth + verdicts)
     return Price(owned * growth, steps + crafted, training.seconds + asking.seconds)

@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
+from art_vit.errors import UserError
 from art_vit.studies import plug_ins
 from art_vit.studies.attack_names import attack_name, named_attack
 from art_vit.studies.sections import Count, DataSource, Names, Radius, Section, Weights, listed, study_folder
@@ -51,18 +52,18 @@ class AttackSection(Section):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if (self.name == "Substitute") != (self.substitute is not None):
-            raise ValueError(
+            raise UserError(
                 'The Substitute attack needs `substitute = { model = "..." }`, and no other attack takes that key.'
             )
         for key in {"seed", "verbose", "batch_size"} & set(self.options):
-            raise ValueError(f"The study sets `{key}` for all attacks. Remove it here.")
+            raise UserError(f"The study sets `{key}` for all attacks. Remove it here.")
         if self.target is not None and self.options.get("targeted") is False:
-            raise ValueError(
+            raise UserError(
                 "A `target` makes the attack targeted, which contradicts `targeted = false`. Remove one of the two "
                 "keys."
             )
         if self.name == AWARE and (self.options or self.preset or self.label or self.bpda or self.surrogates):
-            raise ValueError(
+            raise UserError(
                 '"audit" stands for several attacks, so it takes only `eps`, `target`, `nb_gradients` and `models`. '
                 "Remove the other keys."
             )

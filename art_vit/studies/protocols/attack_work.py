@@ -30,7 +30,9 @@ def query_budget(cell: Cell[AttackWork]) -> int | None:
 
 def attack_method(stored: Stored[AttackWork]) -> dict[str, str]:
     """How the cell was attacked, for a report's section on the method."""
-    cell, work, facts = stored.cell, stored.cell.work, stored.facts[0]
+    cell = stored.cell
+    work = stored.cell.work
+    facts = stored.facts[0]
     given = work["options"] | {key: value for key, value in work.items() if key in ("nb_gradients", "target_class")}
     settings = ", ".join(f"{key} = {value}" for key, value in given.items()) or "default settings"
     if "training_queries" in facts:
@@ -53,7 +55,8 @@ def needs_only_labels(stored: Stored[AttackWork]) -> bool:
 
 def is_unaware(stored: Stored[AttackWork]) -> bool:
     """Whether the model is random, and the attack makes no allowance for that."""
-    work, facts = stored.cell.work, stored.facts[0]
+    work = stored.cell.work
+    facts = stored.facts[0]
     # The first release noted nothing, and had no aware attack but those that averaged gradients.
     draws = [work.get("nb_gradients", 1), *(work["options"].get(key, 1) for key in ("nb_draws", "eot_iter"))]
     averaged = max(draws) > 1 or work["options"].get("version") == "rand"

@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
 from art_vit.attacks.adapters.stock import declaration_of
-from art_vit.attacks.geometry import norm_order
 from art_vit.checks import check_choice
+from art_vit.errors import UserError
 from art_vit.evaluation import Audit, Evaluation, audit
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS, DEFAULT_THREAT_MODELS, attackers_of
 from art_vit.evaluation.audits import ThreatModelResult
@@ -21,6 +21,7 @@ from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
 from art_vit.studies.records import Cell, Outcome, Stored, Work
 from art_vit.studies.sections import Count, DefenceSection, Fraction, Member, Names, Radius, Settings, listed, one_of
 from art_vit.studies.targets import Targets
+from art_vit.threats.geometry import norm_order
 
 _COLUMNS = ("clean_correct", "held", "distance", "valid", "target", "target_hit", *FAULT_COLUMNS)
 ThreatNames = Annotated[list[Annotated[str, one_of(*ALL_THREAT_MODELS)]], BeforeValidator(listed), Field(min_length=1)]
@@ -45,7 +46,7 @@ class AuditSection(Member):
     def _is_consistent(self) -> Self:
         _ = self.defence_section
         if self.surrogates and "surrogate" not in self.threat_models:
-            raise ValueError('Only the threat model "surrogate" uses `surrogates`. Add it to `threat_models`.')
+            raise UserError('Only the threat model "surrogate" uses `surrogates`. Add it to `threat_models`.')
         return self
 
 
@@ -89,7 +90,8 @@ class Audits(Protocol[AuditSection, AuditWork]):
                 if norm != math.inf:
                     work["norm"] = section.norm
                 if section.target is not None:
-                    work["target_class"], label = planner.class_index(section.target), f"{label} for {section.target}"
+                    work["target_class"] = planner.class_index(section.target)
+                    label = f"{label} for {section.target}"
                 if "surrogate" in section.threat_models:
                     work["surrogates"] = section.surrogates or planner.other_models(setting.target)
                 yield planner.clean_cell(setting)
@@ -132,7 +134,8 @@ class Audits(Protocol[AuditSection, AuditWork]):
         )
 
     def read(self, stored: Stored[AuditWork]) -> Audit:
-        work, facts = stored.cell.work, stored.facts[0]
+        work = stored.cell.work
+        facts = stored.facts[0]
         leave_radius = facts.get("leave_radius", {})
         threats = {name: ThreatModelResult({}, {}, leave_radius.get(name, [])) for name in work["threat_models"]}
         for position, (threat, attack) in enumerate(facts["attacks"]):
@@ -147,14 +150,17 @@ class Audits(Protocol[AuditSection, AuditWork]):
         return [reason for threat in value.threat_models.values() for reason in threat.worst_case.void]
 
     def price(self, work: AuditWork, pricing: Pricing) -> Price | None:
-        queries, gradients, attacks = 0.0, 0.0, _attacks(work, pricing.targets)
+        queries = 0.0
+        gradients = 0.0
+        attacks = _attacks(work, pricing.targets)
         for threat, attack in attacks:
             cost = declaration_of(attack).cost
             if cost is None:
                 return None
             averages = threat == "white_box" and "eot_iter" not in getattr(attack, "options", {})
             draws = pricing.passes(work["target"], work["nb_gradients"]) if averages else 1
-            queries, gradients = queries + cost(attack).queries, gradients + cost(attack).gradients * draws
+            queries = queries + cost(attack).queries
+            gradients = gradients + cost(attack).gradients * draws
         verdicts = 4 * len(attacks) * pricing.passes(work["target"], work["draws"])
         return pricing.of(work["target"], queries=queries, gradients=gradients, verdicts=verdicts)
 
@@ -172,7 +178,8 @@ def _means(work: AuditWork, targets: Targets) -> dict[str, Any]:
 
 
 def _attacks(work: AuditWork, targets: Targets) -> list[tuple[str, Any]]:
-    estimator, means = targets.estimator(work["target"]), _means(work, targets)
+    estimator = targets.estimator(work["target"])
+    means = _means(work, targets)
     return [
         (threat, attack)
         for threat in work["threat_models"]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from art_vit.attacks.declaration import ATTACKS, Declaration
+from art_vit.errors import UserError
 from art_vit.evaluation import Share
 from art_vit.evaluation.faults import FAULT_COLUMNS
 from art_vit.studies.planning import Planner
@@ -180,7 +181,7 @@ def attacks_revision(names: Iterable[str]) -> int:
 
 def check_radius(eps: float) -> None:
     if eps > 1:
-        raise ValueError(f'Pixels run from 0 to 1, so this radius allows any image. Did you mean "{eps:g}/255"?')
+        raise UserError(f'Pixels run from 0 to 1, so this radius allows any image. Did you mean "{eps:g}/255"?')
 
 
 def stacked_faults(found: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:

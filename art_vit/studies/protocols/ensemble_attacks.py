@@ -8,6 +8,7 @@ from art.attacks import EvasionAttack
 from pydantic import Field, model_validator
 
 from art_vit.checks import check_choice
+from art_vit.errors import UserError
 from art_vit.estimators import Ensemble
 from art_vit.evaluation import search_saga_weights
 from art_vit.evaluation.ensembles import EnsembleOutcome, ensemble_attacks, judged_outcomes
@@ -35,7 +36,7 @@ class EnsembleAttacksSection(Section):
     @model_validator(mode="after")
     def _has_one_source_of_weights(self) -> Self:
         if self.held_out and self.weights:
-            raise ValueError(
+            raise UserError(
                 "Give either SAGA's `weights`, or a number of `held_out` images on which to search for them, but not "
                 "both."
             )
@@ -68,7 +69,7 @@ class EnsembleAttacks(Protocol[EnsembleAttacksSection, EnsembleWork]):
                 nb_draws=section.nb_draws,
             )
             if "rule" not in work["target"]:
-                raise ValueError(f"{section.ensemble} is one model. `ensemble_attacks` needs an ensemble.")
+                raise UserError(f"{section.ensemble} is one model. `ensemble_attacks` needs an ensemble.")
             if section.held_out:
                 work["weights"] = _searched_weights(planner, work, section.held_out)
             label = f"ensemble attacks with {section.nb_gradients} gradients"
@@ -107,7 +108,8 @@ class EnsembleAttacks(Protocol[EnsembleAttacksSection, EnsembleWork]):
 
     def price(self, work: EnsembleWork, pricing: Pricing) -> Price:
         # Each attack spends the same on each member, even one that attacks the members one by one.
-        nb_attacks, prices = len(_attacks(work, pricing.targets, pricing.batch_size)), []
+        nb_attacks = len(_attacks(work, pricing.targets, pricing.batch_size))
+        prices = []
         for member in work["target"]["members"]:
             alone: Target = {"members": [member]}
             gradients = nb_attacks * work["nb_gradients"] * pricing.passes(alone, work["nb_draws"])

@@ -60,7 +60,8 @@ class TransferMatrix(Protocol[TransferSection, TransferWork]):
     def plan(self, planner: Planner) -> Iterator[Cell[TransferWork]]:
         study = planner.study
         for section in self.sections(study):
-            names, eps = list(dict.fromkeys(section.models or study.models)), section.eps or study.eps
+            names = list(dict.fromkeys(section.models or study.models))
+            eps = section.eps or study.eps
             singles = {name: study.models[name] for name in names if name in study.models}
             first = planner.target(names[0])
             if section.input_shape:
@@ -113,7 +114,8 @@ class TransferMatrix(Protocol[TransferSection, TransferWork]):
         return [f"Crafted on {name}: {reason}" for name, reasons in value.void.items() for reason in reasons]
 
     def price(self, work: TransferWork, pricing: Pricing) -> Price | None:
-        sources, prices = work["models"].values(), []
+        sources = work["models"].values()
+        prices = []
         for source in sources:
             estimator = pricing.targets.estimator(source)
             gradients = 0.0
@@ -131,7 +133,8 @@ class TransferMatrix(Protocol[TransferSection, TransferWork]):
 
     def would_differ(self, stored: Stored[TransferWork]) -> bool:
         """Not where no model rejects, and each falls to its own examples, which shows that its gradients work."""
-        work, transfer = stored.cell.work, self.read(stored)
+        work = stored.cell.work
+        transfer = self.read(stored)
         rejects = any(target.get("rule") == "consensus" for target in work["models"].values())
         falls = not work["copies"] and bool((transfer.matrix.diagonal() == 1).all())
         return rejects or not falls or self.revision(work) - stored.cell.revision > 1

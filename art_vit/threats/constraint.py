@@ -9,8 +9,9 @@ import torch
 from art.estimators.estimator import BaseEstimator
 from numpy.typing import ArrayLike
 
-from art_vit.attacks.geometry import norm_order, project, within_radius
 from art_vit.checks import check_number
+from art_vit.errors import UserError
+from art_vit.threats.geometry import norm_order, project, within_radius
 
 GREY_LEVELS = 255
 # The shares of a change that are tried in turn, until its rounded form keeps to the radius.
@@ -46,7 +47,7 @@ class Constraint:
         try:
             return np.broadcast_to(True if self.mask is None else self.mask, x.shape)
         except ValueError:
-            raise ValueError(
+            raise UserError(
                 f"`mask` has shape {np.asarray(self.mask).shape}, which does not fit images of shape {x.shape}. Give "
                 "one mask for all images, or one for each."
             ) from None
@@ -75,12 +76,14 @@ class Constraint:
         A clean image that lies between the levels may have none within reach. It then stays as it is.
         """
         if not math.isfinite(self.span):
-            raise ValueError(
+            raise UserError(
                 "`as_png` rounds each pixel to one of 256 levels, so it needs the pixel range. Give the estimator "
                 "`clip_values`."
             )
-        step, free = np.subtract(self.high, self.low, dtype=float) / GREY_LEVELS, self.mask_for(x)
-        rounded, is_open = x.copy(), np.ones(x.shape, bool)
+        step = np.subtract(self.high, self.low, dtype=float) / GREY_LEVELS
+        free = self.mask_for(x)
+        rounded = x.copy()
+        is_open = np.ones(x.shape, bool)
         for share in _SHRINKING:
             levels = (x + share * (x_adv.astype(float) - x) - self.low) / step
             towards_clean = np.where(x_adv > x, np.floor(levels + 1e-3), np.ceil(levels - 1e-3))
@@ -90,7 +93,8 @@ class Constraint:
                     fits = within_radius(np.abs(candidate - x), self.eps, self.span)
                 else:
                     fits = self.measure(x, candidate)[1].reshape(-1, *[1] * (x.ndim - 1))
-                rounded, is_open = np.where(is_open & fits, candidate, rounded), is_open & ~fits
+                rounded = np.where(is_open & fits, candidate, rounded)
+                is_open = is_open & ~fits
                 if not is_open.any():
                     return rounded
         return rounded

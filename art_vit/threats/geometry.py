@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from art_vit.errors import UserError
+
 
 def norm_order(norm: Any) -> float:
     """ART's and torchattacks' spellings of a norm, as a number."""
     orders = {"inf": math.inf, "linf": math.inf, "2": 2.0, "l2": 2.0, "1": 1.0, "l1": 1.0}
     order = orders.get(str(norm).lower().removesuffix(".0"))
     if order is None:
-        raise ValueError(f'`norm` must be "inf", 2 or 1, not {norm!r}.')
+        raise UserError(f'`norm` must be "inf", 2 or 1, not {norm!r}.')
     return order
 
 
