@@ -45,6 +45,9 @@ class Address:
             raise UserError("The endpoint must be a function, or a URL such as https://host:8080/path.")
         return parts
 
+    def without_credentials(self) -> str:
+        return f"{self}?{self.parts.query}"
+
     def headers(self) -> dict[str, str]:
         if self._token_env is None:
             return {}

@@ -24,6 +24,7 @@ from art_vit.estimators.signature import MeanAndStd, checked_input_shape
 
 _USUAL_TIMEOUT = 30.0
 _USUAL_CONCURRENCY = 4
+_HASH_ROUNDS = 100_000
 
 
 class RemoteClassifier(QueryOnlyClassifier):
@@ -113,6 +114,14 @@ class RemoteClassifier(QueryOnlyClassifier):
         self._unclaimed: dict[bytes, list[np.ndarray]] = {}
         self._lock = threading.Lock()
         super().__init__(checked_input_shape(input_shape), self._columns.width)
+
+    @property
+    def identity(self) -> str:
+        """A digest of the whole URL and of the options that decide the answers. It gives no secret away."""
+        url = self.name if self._connection is None else self._connection.address.without_credentials()
+        options = repr((self.input_shape, self._columns.settings, self._endpoint.settings))
+        # A slow hash, since the query string may hold a short key.
+        return hashlib.pbkdf2_hmac("sha256", url.encode(), options.encode(), _HASH_ROUNDS).hex()
 
     @property
     def answers(self) -> str | None:

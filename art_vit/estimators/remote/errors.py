@@ -1,7 +1,9 @@
 """What can go wrong with an endpoint. No message holds a secret."""
 
+from art_vit.errors import UserError
 
-class RemoteError(RuntimeError):
+
+class RemoteError(UserError, RuntimeError):
     """The endpoint refused, or could not be reached."""
 
 

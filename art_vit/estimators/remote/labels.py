@@ -38,6 +38,11 @@ class Columns:
         self._mapped_by_user = set(self._column_of)
         self._label_of: dict[int, str] = {}
 
+    @property
+    def settings(self) -> object:
+        """What decides the column of each label."""
+        return self._names, self.width, sorted((label, self._column_of[label]) for label in self._mapped_by_user)
+
     def row(self, answer: Answer) -> np.ndarray:
         """The scores of one image. The largest is the endpoint's top answer; in a tie, the one that it listed first."""
         scores = np.ones(1) if answer.scores is None else answer.scores

@@ -104,6 +104,10 @@ class OpenInference:
         self.nb_scores = sizes[0] if len(sizes) == 1 and not self.gives_labels else None
 
     @property
+    def settings(self) -> object:
+        return self._input, self._image_input, self._output
+
+    @property
     def _path(self) -> str:
         return self._connection.address.parts.path.rstrip("/").removesuffix("/infer")
 

@@ -18,6 +18,10 @@ from art_vit.plurals import counted
 class Endpoint(Protocol):
     images_per_call: int
 
+    @property
+    def settings(self) -> object:
+        """What decides how images are sent and answers are read."""
+
     def ask(self, pixels: np.ndarray, stop: threading.Event) -> list[Answer]: ...
 
 
@@ -35,6 +39,7 @@ class ImagePost:
     """One PNG as the body of a POST."""
 
     images_per_call = 1
+    settings = "image"
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -46,6 +51,8 @@ class ImagePost:
 
 class Function:
     """A function of one PIL image or, given `max_batch`, of an array of up to that many images."""
+
+    settings = "function"
 
     def __init__(self, function: Callable[[Any], Any], caller: Caller, max_batch: int | None) -> None:
         self.images_per_call = max_batch or 1
