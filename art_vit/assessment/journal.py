@@ -11,18 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
 import numpy as np
 
-from art_vit.errors import UserError
 from art_vit.estimators.meter import Predict
 from art_vit.files import replacing
 
 Arrays = dict[str, np.ndarray]
 CLEAN = "clean"
 RESULT = "result"
-RESULT_FILES = ("index.html", "verdict.json", "junit.xml", "summary.md")
-_LOCK = ".assessment.lock"
 # The hash of the images that were asked about, and the length of the packed answers.
 _RECORD = struct.Struct("<16sI")
 
@@ -32,26 +28,6 @@ def array_digest(*arrays: np.ndarray) -> str:
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]
-
-
-@contextmanager
-def claimed(out: Path) -> Iterator[None]:
-    """Hold the folder, and clear its verdict, which must not outlive a start that fails."""
-    if out.is_file():
-        raise UserError(f"{out} is a file. Give a folder for the assessment.")
-    names = {path.name for path in out.iterdir()} if out.exists() else set()
-    if not names & {_LOCK, "progress"} and any(not name.startswith(".") for name in names):
-        raise UserError(f"{out} is not empty and holds no assessment. Choose another folder.")
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(out / _LOCK, timeout=0).acquire()
-    except filelock.Timeout:
-        raise UserError(f"Another assessment is using {out}. Wait for it, or choose another folder.") from None
-    with lock:
-        (out / "progress").mkdir(exist_ok=True)
-        for name in RESULT_FILES:
-            (out / name).unlink(missing_ok=True)
-        yield
 
 
 class Steps:

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from art_vit.assessment.cautions import cautions
 from art_vit.assessment.costs import Costs
 from art_vit.assessment.identity import key_of
-from art_vit.assessment.journal import Journal, claimed
+from art_vit.assessment.journal import Journal
 from art_vit.assessment.lineups import INCLUDED, Plan, Setup
 from art_vit.assessment.observation import NB_OBSERVED, Traits, observe, why_only_queries
 from art_vit.assessment.results import Assessment, gathered
@@ -32,6 +32,7 @@ from art_vit.estimators.views import as_tensor_classifier
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS, without_defences
 from art_vit.evaluation.requirements import CLEAN, Requirement, parse_requirements
 from art_vit.randomness import derive_seed, seeded
+from art_vit.runs.folder import claimed, clear_verdict
 from art_vit.threats.constraint import GREY_LEVELS, Constraint
 
 _MOST_DRAWS = 1000
@@ -83,6 +84,9 @@ def assess(
     :param ray: Start Ray on this machine, on loopback only. `ray_address` joins a cluster instead.
     """
     began = time.monotonic()
+    folder = None if out is None or dry_run else Path(out).expanduser()
+    if folder is not None:
+        clear_verdict(folder)
     requirements = parse_requirements(require)
     counts = {"max_queries": max_queries, "max_iter": max_iter, "nb_gradients": nb_gradients, "draws": draws}
     counts |= {"batch_size": batch_size}
@@ -100,10 +104,9 @@ def assess(
     asked = _asked_for(threat_models, requirements, *means)
     _refuse_untestable(asked, _obstacles(model, why_only_queries(model), *means))
     order = np.random.default_rng(derive_seed(seed, "images")).permutation(len(x))[:max_images]
-    folder = None if out is None or dry_run else Path(out).expanduser()
     calls_before = getattr(model, "calls", 0)
 
-    with nullcontext() if folder is None else claimed(folder), spending_on(model, max_calls) as spending:
+    with nullcontext() if folder is None else claimed(folder, "assessment"), spending_on(model, max_calls) as spending:
         try:
             with seeded(seed, "observation"):
                 traits = observe(model, checked_images(model, x[order[:NB_OBSERVED]]), labels[order[:NB_OBSERVED]])

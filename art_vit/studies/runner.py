@@ -20,6 +20,7 @@ from art_vit.errors import UserError
 from art_vit.estimators import RemoteClassifier
 from art_vit.plurals import counted
 from art_vit.progress import progress
+from art_vit.runs.folder import check_usable, claimed, clear_verdict
 from art_vit.studies.cells import plan_cells
 from art_vit.studies.changes import Changes
 from art_vit.studies.environment import hardware, versions
@@ -52,6 +53,7 @@ def run_study(
     :param ray: Start Ray on this machine, on loopback only. `ray_address` joins a cluster instead.
     :param workers: Ray's workers. By default one for each GPU, or with no GPU, one for each machine.
     """
+    clear_verdict(out)
     study = load_study(study)
     folder = RunFolder(out)
     on_ray = ray or ray_address is not None
@@ -61,7 +63,7 @@ def run_study(
         check_count("workers", workers)
         if not on_ray:
             raise UserError("`workers` counts Ray's workers, but Ray is not in use. Add --ray or --ray-address.")
-    folder.check_usable()
+    check_usable(folder.path, "run")
     if ray_address is not None and (device or "").startswith("cuda:"):
         raise UserError(
             f"A Ray cluster hands out its own GPUs, so the device cannot be {device}. Give the device as `cuda`, or "
@@ -69,7 +71,7 @@ def run_study(
         )
     with _data_warnings() as data_notes:
         materials = validated(study, device)
-    with folder.locked():
+    with claimed(folder.path, "run"):
         try:
             tasks = _pending_tasks(materials, folder, data_notes)
         except DataError as error:

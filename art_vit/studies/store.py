@@ -5,11 +5,9 @@ import logging
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,13 +15,13 @@ from PIL import Image
 
 from art_vit.errors import UserError
 from art_vit.files import replacing
+from art_vit.runs.folder import UNREADABLE
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell, Outcome, Task, digest
 
 FORMAT_VERSION = 1
 _FACTS = b"art_vit"
 _MANIFEST_KEYS = {"study", "fingerprints", "starts", "nb_classes", "notes", "cells", "image_sets"}
-_UNREADABLE = "unreadable-image.txt"
 log = logging.getLogger("art_vit")
 
 
@@ -37,28 +35,6 @@ def tasks_of(cell: Cell, image_sets: dict[str, Any], shard_size: int) -> list[Ta
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-
-    def check_usable(self) -> None:
-        if self.path.is_file():
-            raise UserError(f"{self.path} is a file. Give a folder for the run.")
-        names = {path.name for path in self.path.iterdir()} if self.path.exists() else set()
-        if not names & {".run.lock", "run.json", "prepared"} and any(not name.startswith(".") for name in names):
-            raise UserError(f"{self.path} is not empty and holds no run. Choose another folder.")
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The operating system frees the lock when its holder dies, however that happens."""
-        self.check_usable()
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.path / ".run.lock", timeout=0)
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise UserError(f"Another run is using {self.path}. Wait for it, or choose another folder.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def manifest(self) -> dict[str, Any] | None:
         path = self.path / "run.json"
@@ -122,15 +98,15 @@ class RunFolder:
     def note_unreadable_image(self, error: Exception | None) -> None:
         """With None, that all the images have been read."""
         if error is None:
-            (self.path / _UNREADABLE).unlink(missing_ok=True)
+            (self.path / UNREADABLE).unlink(missing_ok=True)
         else:
-            with replacing(self.path / _UNREADABLE) as file:
+            with replacing(self.path / UNREADABLE) as file:
                 file.write(str(error).encode())
 
     def met_unreadable_image(self, manifest: dict[str, Any]) -> bool:
         """Whether the last start told the user to replace or remove an image."""
         failures = (self.failure(Cell(**cell)) or "" for cell in manifest["cells"])
-        return (self.path / _UNREADABLE).is_file() or any(text.startswith("DataError") for text in failures)
+        return (self.path / UNREADABLE).is_file() or any(text.startswith("DataError") for text in failures)
 
     def shard_path(self, task: Task) -> Path:
         images = digest(task.indices.tolist(), task.labels.tolist())[:8]

@@ -12,8 +12,8 @@ from PIL import Image
 from art_vit import VisionClassifier, evaluate
 from art_vit.attacks import Square, white_box
 from art_vit.data import open_dataset
+from art_vit.files import locked
 from art_vit.studies import load_run, run_study
-from art_vit.studies.store import RunFolder
 from art_vit.studies.worker import Worker
 
 
@@ -120,7 +120,7 @@ def test_changed_weights_and_data_are_refused_but_moved_ones_are_not(study, mate
 
 
 def test_a_folder_in_use_or_with_other_files_is_refused(study, tmp_path):
-    with RunFolder(tmp_path / "run").locked(), pytest.raises(ValueError, match="Another run is using"):
+    with locked(tmp_path / "run"), pytest.raises(ValueError, match="Another run is using"):
         run_study(study, tmp_path / "run")
     with pytest.raises(ValueError, match="not empty and holds no run"):
         run_study(study, tmp_path)
