@@ -1,0 +1,72 @@
+"""The flags that several commands share. Each means the same in all of them."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+DATA_HELP = "a folder, a .csv, .parquet or .npz file, or cifar10:FOLDER."
+
+Precision = Annotated[
+    str,
+    Option(help="The precision to work in: auto, float32, bfloat16 or float16. Examples are always judged in float32."),
+]
+Device = Annotated[
+    str | None, Option(help="The torch device, such as cpu or cuda:1. By default a GPU is used if there is one.")
+]
+Require = Annotated[
+    list[str] | None,
+    Option(
+        help="An accuracy that the model must reach, such as 'clean>=70%' (with no attack) or 'labels>=50%' (under "
+        "that threat model). The exit status is 0 only if all were checked and met. Repeatable."
+    ),
+]
+Seed = Annotated[int, Option(min=0, help="The seed of every random choice.")]
+BatchSize = Annotated[int, Option(min=1, help="The number of images that go through the model at once.")]
+Split = Annotated[str | None, Option(help="The split of the data to use. By default it is the test split.")]
+Labels = Annotated[
+    str | None, Option(help="Where the labels are: the name of a table, a column or an array, folders, or none.")
+]
+
+
+@dataclass
+class RayFlags:
+    ray: Annotated[
+        bool, Option("--ray", help="Work in parallel with Ray, started on this machine and on loopback only.")
+    ] = False
+    ray_address: Annotated[str | None, Option(help="Join the Ray cluster at HOST:PORT.")] = None
+    workers: Annotated[int | None, Option(help="The number of Ray workers. By default there is one for each GPU.")] = (
+        None
+    )
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn each parameter whose type is a dataclass into one flag for each field. The command gets the dataclass."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: each.annotation for name, each in parameters.items() if is_dataclass(each.annotation)
+    }
+    flat = [
+        flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, each in parameters.items()
+        for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [each])
+    ]
+
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        filled = {name: kind(**{f.name: values.pop(f.name) for f in fields(kind)}) for name, kind in groups.items()}
+        command(**values, **filled)
+
+    gather.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    gather.__annotations__ = {each.name: each.annotation for each in flat}
+    return gather
+
+
+def given(context: typer.Context) -> dict[str, Any]:
+    """The arguments that differ from their defaults, by flag, so that a page can suggest the command again."""
+    values = {each: context.params[each.name or ""] for each in context.command.params}
+    return {each.opts[0]: value for each, value in values.items() if value not in (None, (), [], each.default)}
