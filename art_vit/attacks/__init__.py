@@ -1,6 +1,4 @@
-"""ART evasion attacks. Importing one here registers it for studies, and makes it public."""
-
-# ruff: noqa: F401
+"""ART evasion attacks. Importing one here registers it for studies."""
 
 from art_vit.attacks.adapters.auto_attack import AutoAttack
 from art_vit.attacks.adapters.fmn import FMN
@@ -28,4 +26,34 @@ from art_vit.attacks.transfer.bsr import BSR
 from art_vit.attacks.transfer.mef import MEF
 from art_vit.attacks.transfer.substitute import SubstituteAttack
 
-__all__ = [name for name, value in globals().items() if callable(value) and not name.startswith("_")]
+__all__ = [
+    "ARC",
+    "BSR",
+    "FMN",
+    "GFCS",
+    "MEF",
+    "NES",
+    "SAGA",
+    "AutoAttack",
+    "AutoSAGA",
+    "BalancedSAGA",
+    "Boundary",
+    "BoundaryWalk",
+    "Cost",
+    "Declaration",
+    "EnsembleAttack",
+    "GeoDA",
+    "HopSkipJump",
+    "LabelRegression",
+    "QueryAttack",
+    "RayS",
+    "ScoreAttack",
+    "ScoreRegression",
+    "SimBA",
+    "Square",
+    "StockGeoDA",
+    "SubstituteAttack",
+    "TorchAttack",
+    "register_attack",
+    "white_box",
+]

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from art_vit.checks import check_choice
 from art_vit.errors import UserError
+from art_vit.estimators.surrogates import GradientAveraging, wrapped
+from art_vit.estimators.views import Answers
 
 Access = Literal["gradients", "scores", "labels", "surrogate"]
 AttackClass = TypeVar("AttackClass", bound=type)
@@ -36,7 +38,9 @@ class Declaration:
     :param sees_members: It takes the gradient of each member of an ensemble, and averages `nb_draws` of each.
     :param passes_rejections: It goes on past a rejection, to a wrong answer.
     :param draws: From the attack to the draws of a random model that it averages in each step.
-    :param withstands_noise: Whether the attack, as it is set, allows for answers that vary.
+    :param withstands_noise: From the attack to whether it copes with answers that vary, in another way than by
+        averaging gradients. Ask `allows_for_noise`, which joins all the ways.
+    :param learns_from_batch: The images of one call help each other, so it is weaker on a few.
     :param revision: Raised when a correction changes the attack's results, so that stored ones are computed again.
         A function of a study's options, where the correction concerns only some.
     """
@@ -54,6 +58,7 @@ class Declaration:
     draws: Callable[[Any], int] | None = None
     withstands_noise: Callable[[Any], bool] | None = None
     revision: int | Callable[[Mapping[str, Any]], int] = 0
+    learns_from_batch: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.needs, str) or not self.needs:
@@ -65,6 +70,21 @@ class Declaration:
     def takes_gradients(self) -> bool:
         """Of the estimator that it is built on."""
         return "gradients" in self.needs or self.needs == ("surrogate",)
+
+    def averages_draws(self, attack: Any) -> bool:
+        """Whether each step averages several gradients, in the attack itself or through `GradientAveraging`."""
+        estimators = [attack.estimator, *wrapped(attack.estimator)]
+        averaged = [each.model.nb_draws for each in estimators if isinstance(each, GradientAveraging)]
+        return max([self.draws(attack) if self.draws else 1, *averaged]) > 1
+
+    def allows_for_noise(self, attack: Any) -> bool:
+        """Whether the attack is set up for a random model. If not, its figure on one may be far too high."""
+        if self.needs == ("surrogate",) or self.averages_draws(attack):
+            return True
+        if self.withstands_noise is not None:
+            return self.withstands_noise(attack)
+        # A random choice among the members hides nothing from an attack that takes the gradient of each.
+        return self.sees_members and all(Answers(each).is_deterministic for each in attack.member_estimators())
 
 
 class NamedAttack(NamedTuple):

@@ -6,14 +6,16 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from art.attacks.evasion import DeepFool, FastGradientMethod
 from art.estimators.classification import PyTorchClassifier
 from scipy.stats import norm
 from tiny import Linear, wrap
 from torch import nn
 
-from art_vit.attacks import AutoAttack, TorchAttack, white_box
-from art_vit.attacks.adapters.gradient_watch import VanishingGradientWarning
+from art_vit.attacks import MEF, AutoAttack, BalancedSAGA, TorchAttack, white_box
+from art_vit.attacks.adapters.gradient_watch import VanishingGradientWarning, gradient_errors
 from art_vit.defences import SmallNoise
+from art_vit.estimators.gradients import GradientError
 
 SHAPE = (1, 4, 4)
 W = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
@@ -55,6 +57,24 @@ def test_one_image_with_no_gradient_is_warned_of(name):
 def test_one_image_with_a_nan_gradient_is_an_error(name):
     with pytest.raises(FloatingPointError, match="gradient holds NaN"):
         BRIDGED[name](faulty(lambda x: x + 0 * (x - x).sqrt())).generate(X, Y)
+
+
+@pytest.mark.parametrize(
+    "fault", [torch.Tensor.detach, lambda x: torch.from_numpy(x.numpy()), lambda x: x // 0.01 / 100]
+)
+def test_a_model_with_no_gradient_raises_one_type_in_every_attack(fault):
+    model = faulty(fault)
+    for attack in [*(make(model) for make in BRIDGED.values()), BalancedSAGA(model), MEF(model)]:
+        with pytest.raises(GradientError):
+            attack.generate(X[:1], Y[:1])
+    for attack in FastGradientMethod(model), DeepFool(model, verbose=False):
+        with pytest.raises(GradientError), gradient_errors(attack, X[:1]):
+            attack.generate(X[:1], np.eye(2)[Y[:1]])
+
+
+def test_another_failure_stays_what_it_is():
+    with pytest.raises(RuntimeError, match="gradual"), gradient_errors(FastGradientMethod(faulty(abs)), X):
+        raise RuntimeError("gradual")
 
 
 def test_a_healthy_model_raises_no_alarm():

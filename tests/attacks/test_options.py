@@ -10,6 +10,8 @@ from torch import nn
 from art_vit import attacks
 from art_vit.attacks import white_box
 from art_vit.attacks.adapters.stock import declaration_of
+from art_vit.defences import SmallNoise
+from art_vit.estimators import Ensemble, GradientAveraging
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*found no adversarial point", "ignore:There are too few classes")
 
@@ -21,6 +23,18 @@ PRESETS = {
 }
 OURS = ["ARC", "AutoSAGA", "BalancedSAGA", "SAGA", "Boundary", "GeoDA", "HopSkipJump", "NES", "RayS", "SimBA", "Square"]
 MAKERS = {**{name: ATTACKS[name] for name in (*OURS, "TorchAttack")}, **PRESETS}
+
+
+def test_an_attack_tells_whether_it_is_set_up_for_a_random_model():
+    noisy = cnn(defences=SmallNoise(0.1))
+    aware = [
+        attacks.BalancedSAGA(noisy, nb_draws=2),
+        attacks.BalancedSAGA(Ensemble([cnn(), cnn()])),
+        white_box("PGD", GradientAveraging(noisy, 2), 0.1),
+        attacks.ScoreRegression(noisy),
+    ]
+    unaware = [attacks.BalancedSAGA(noisy), white_box("PGD", Ensemble([cnn(), cnn()]), 0.1), attacks.Square(noisy)]
+    assert [declaration_of(each).allows_for_noise(each) for each in aware + unaware] == [True] * 4 + [False] * 3
 
 
 def linear(offset=3.0, low=0.0, high=1.0):

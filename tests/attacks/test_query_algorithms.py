@@ -8,7 +8,7 @@ from tiny import Linear, all_right, images, trained, wrap
 from torch import nn
 
 from art_vit import evaluate
-from art_vit.attacks import NES, Boundary, GeoDA, HopSkipJump, RayS, SimBA, Square, StockGeoDA
+from art_vit.attacks import NES, Boundary, GeoDA, HopSkipJump, LabelRegression, RayS, SimBA, Square, StockGeoDA
 from art_vit.defences import AAA, SmallNoise
 
 SHAPE = (1, 8, 8)
@@ -103,8 +103,23 @@ def test_a_mask_keeps_pixels_unchanged():
 
 
 def test_a_walk_with_no_start_says_so():
-    with pytest.warns(UserWarning, match="no adversarial point at any distance for 3 of 3"):
-        HopSkipJump(wrap(Linear(W, 1e3), SHAPE, 2), **QUIET).generate(X, Y)
+    attack = HopSkipJump(wrap(Linear(W, 1e3), SHAPE, 2), **QUIET)
+    with pytest.warns(UserWarning, match="no adversarial point at any distance for 2 of 3"):
+        attack.generate(X, np.array([0, 1, 0]), mask=np.arange(64).reshape(SHAPE) < 0)
+    assert attack.found_no_start.tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("kind", [HopSkipJump, GeoDA, Boundary, LabelRegression])
+def test_where_noise_gives_no_start_another_image_does(kind):
+    """Class 1 lies in one corner of the images' space, which noise never reaches."""
+    offset = 0.4 * np.abs(W).sum()
+    model = wrap(Linear(W, offset), SHAPE, 2)
+    x = np.concatenate([X, 0.5 + 0.5 * np.sign(W[None])])
+    attack = kind(model, max_queries=400, **QUIET, **({"eps": 0.001} if kind is LabelRegression else {}))
+    x_adv = attack.generate(x)
+    assert not attack.found_no_start.any()
+    gains = ((x_adv - x) * W).sum((1, 2, 3))[:-1]
+    assert (gains > (0.5 * 0.001 * np.abs(W).sum() if kind is LabelRegression else 0.9 * offset)).all()
 
 
 def test_pushing_on_reaches_the_margin():

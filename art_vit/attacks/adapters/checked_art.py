@@ -1,5 +1,6 @@
 """ART's white-box attacks as `white_box` returns them: upstream's loops, with checks around them."""
 
+import contextlib
 import copy
 import logging
 from collections.abc import Callable
@@ -11,21 +12,19 @@ import torch
 from art.attacks import EvasionAttack, evasion
 from torch import Tensor
 
-from art_vit.attacks.adapters.gradient_watch import GradientWatch
+from art_vit.attacks.adapters.gradient_watch import GradientWatch, gradient_errors
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.attacks.base import checked_mask, pixel_span, refuse_unknown
 from art_vit.attacks.declaration import Cost
 from art_vit.checks import check_number
 from art_vit.errors import UserError
 from art_vit.estimators import VisionClassifier
-from art_vit.estimators.base import NonFiniteGradientError
-from art_vit.estimators.gradients import differentiating
+from art_vit.estimators.gradients import NonFiniteGradientError, differentiating
 from art_vit.estimators.precision import full_precision
-from art_vit.models.switches import SharedSwitch
-from art_vit.progress import arts_bars_as_lines
+from art_vit.progress import shows_bars
 from art_vit.threats.geometry import norm_order
 
-plain_progress = SharedSwitch(arts_bars_as_lines)
+plain_progress = contextlib.nullcontext
 
 
 class _Watched:
@@ -83,6 +82,13 @@ class _WatchedInUnitRange(_Watched):
         return gradient
 
 
+def _working_copy(attack: Any) -> Any:
+    """A copy for one `generate`, which draws ART's bars only where they can be seen as bars."""
+    attack = copy.copy(attack)
+    attack.verbose = getattr(attack, "verbose", False) and shows_bars()
+    return attack
+
+
 def _as_array(values: np.ndarray | Tensor) -> np.ndarray:
     return values.numpy(force=True) if isinstance(values, Tensor) else values
 
@@ -113,7 +119,7 @@ class CheckedAttack(EvasionAttack):
         watch = GradientWatch()
         refuse_unknown(self, kwargs, ("mask",) if declaration.takes_mask else ())
         mask = {} if kwargs.get("mask") is None else {"mask": checked_mask(kwargs["mask"], x).astype(np.float32)}
-        with full_precision(not declaration.half_precision), plain_progress():
+        with full_precision(not declaration.half_precision), gradient_errors(self, x):
             x_adv = self._generate_watched(watch, x, y, **mask)
         watch.warn(type(self).__name__, len(x))
         return x_adv
@@ -130,7 +136,7 @@ class CheckedAttack(EvasionAttack):
         super().set_params(**kwargs)
 
     def _generate_watched(self, watch: GradientWatch, x: np.ndarray, y: Any, **kwargs: Any) -> np.ndarray:
-        attack = copy.copy(self)
+        attack = _working_copy(self)
         attack._estimator = _Watched(self.estimator, watch, self.targeted)
         return super(CheckedAttack, attack).generate(x, y, **kwargs)
 
@@ -141,7 +147,7 @@ class FastGradientMethod(CheckedAttack, evasion.FastGradientMethod):
 
 class _Projected(CheckedAttack):
     def _generate_watched(self, watch: GradientWatch, x: np.ndarray, y: Any, **kwargs: Any) -> np.ndarray:
-        loop = copy.copy(self._attack)
+        loop = _working_copy(self._attack)
         loop._estimator = _Watched(self.estimator, watch, self.targeted)
         if isinstance(loop, evasion.ProjectedGradientDescentPyTorch):
             # Upstream would send the radius to the device as float64, which Apple's GPUs lack.
@@ -174,7 +180,7 @@ class CarliniLInfMethod(CheckedAttack, evasion.CarliniLInfMethod):
     attack_params = [*evasion.CarliniLInfMethod.attack_params, "eps"]
 
     def _generate_watched(self, watch: GradientWatch, x: np.ndarray, y: Any, **kwargs: Any) -> np.ndarray:
-        attack = copy.copy(self)
+        attack = _working_copy(self)
         attack._estimator = view = _WatchedInUnitRange(self.estimator, watch, self.targeted)
         scaled = (x / view.span).astype(np.float32)
         found = evasion.CarliniLInfMethod.generate(attack, scaled, y)

@@ -11,6 +11,7 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
+from art_vit.attacks.adapters.gradient_watch import gradient_errors
 from art_vit.attacks.base import (
     check_limits,
     check_norm,
@@ -143,7 +144,7 @@ class FMN(EvasionAttack):
         is_random = not as_tensor_classifier(self.estimator).is_deterministic
         starts = range(0, len(x), self.batch_size)
         bar = progress(title="FMN", total=len(starts) * self.max_iter, verbose=self.verbose)
-        with bar, full_precision():
+        with bar, full_precision(), gradient_errors(self, x):
             for rows in (slice(start, start + self.batch_size) for start in starts):
                 clean = to_tensor(x[rows], device)
                 goals = torch.from_numpy(labels[rows]).to(device)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from art.attacks import evasion
 
-from art_vit.attacks.adapters.checked_art import art_norm, plain_progress
+from art_vit.attacks.adapters.checked_art import art_norm
 from art_vit.attacks.base import refuse_unknown
 from art_vit.attacks.query.dct import cosine_waves
 
@@ -24,7 +24,7 @@ class StockGeoDA(evasion.GeoDA):
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
         refuse_unknown(self, kwargs)
         # Upstream writes the basis to the working directory, and trusts any file of that name there.
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), plain_progress():
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             return super().generate(x, y)
 
     def set_params(self, **kwargs: Any) -> None:

@@ -12,7 +12,7 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.adapters.gradient_watch import GradientWatch
+from art_vit.attacks.adapters.gradient_watch import GradientWatch, gradient_errors
 from art_vit.attacks.adapters.stock import stated_declaration
 from art_vit.attacks.adapters.unit_range import UnitRangeModule, WatchedBatch
 from art_vit.attacks.base import (
@@ -26,6 +26,7 @@ from art_vit.attacks.base import (
 from art_vit.attacks.declaration import Declaration
 from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.errors import UserError
+from art_vit.estimators.gradients import NonFiniteGradientError
 from art_vit.estimators.inputs import checked_images, real_classes, to_tensor
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.views import as_tensor_classifier
@@ -102,12 +103,13 @@ class TorchAttack(EvasionAttack):
                     # Beside the targets, torchattacks wants the classes to get away from.
                     self._aim(attack, batch_labels)
                     batch_labels = module(images).argmax(1)
-                result = attack(images, batch_labels)
+                with gradient_errors(self, x[batch]):
+                    result = attack(images, batch_labels)
                 module.watched.end_pass()
             x_adv[batch] = module.to_estimator(result.detach()).clamp(module.low, module.high).numpy(force=True)
         watch.warn(self._name, len(x))
         if not np.isfinite(x_adv).all():
-            raise FloatingPointError(f"{self._name} returned NaN, as it may when it divides by a gradient of zero.")
+            raise NonFiniteGradientError(f"{self._name} returned NaN, as it may when it divides by a gradient of zero.")
         return x_adv
 
     def _build(self, module: UnitRangeModule, seed: int) -> Any:

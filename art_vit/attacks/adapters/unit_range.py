@@ -8,8 +8,9 @@ from torch import Tensor
 
 from art_vit.attacks.adapters.gradient_watch import GradientWatch
 from art_vit.errors import UserError
-from art_vit.estimators.base import TensorClassifier, input_gradient
+from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.composed import ComposedModule, outputs
+from art_vit.estimators.gradients import input_gradient
 from art_vit.estimators.inputs import clip_bounds
 from art_vit.estimators.scores import AsLogits, goal_reached
 

@@ -12,6 +12,7 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
+from art_vit.attacks.adapters.gradient_watch import gradient_errors
 from art_vit.attacks.base import (
     DEFAULT_EPS,
     check_limits,
@@ -25,8 +26,8 @@ from art_vit.attacks.base import (
 from art_vit.attacks.declaration import Cost, Declaration
 from art_vit.checks import check_choice, check_count, check_number
 from art_vit.errors import UserError
-from art_vit.estimators.base import input_gradient
 from art_vit.estimators.ensemble import Ensemble, resized
+from art_vit.estimators.gradients import input_gradient
 from art_vit.estimators.inputs import checked_images, clip_bounds, to_tensor
 from art_vit.estimators.scores import AsLogits, check_scores, margins
 from art_vit.estimators.surrogates import wrapped
@@ -95,9 +96,6 @@ class AttackedModel:
         return resized(x, self._estimator.input_shape, self._estimator.channels_first)
 
 
-Member = AttackedModel  # the released name
-
-
 class EnsembleAttack(EvasionAttack):
     """An L∞ attack on an `Ensemble`, or on one classifier. Losses are per image, so the batch changes no result.
 
@@ -152,7 +150,8 @@ class EnsembleAttack(EvasionAttack):
         x_adv = np.empty_like(x)
         self._bounds = clip_bounds(self.estimator, device)
         starts = range(0, len(x), self.batch_size)
-        with progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose) as bar:
+        bar = progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose)
+        with bar, gradient_errors(self, x):
             for batch in (slice(start, start + self.batch_size) for start in starts):
                 clean = to_tensor(x[batch], device)
                 batch_labels = torch.from_numpy(labels[batch]).to(device)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from art_vit.attacks.query.search import Search, probe_batches
+from art_vit.attacks.query.search import Search
+from art_vit.attacks.query.selection import probe_batches
 from art_vit.estimators.precision import full_precision
 
 # Each stage is asked only if all answers before it were wrong, so a weak example costs few queries.

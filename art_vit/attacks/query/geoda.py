@@ -22,6 +22,7 @@ _LINE_SEARCH_QUERIES = 20
 _LEAST_PROBES = 50
 _MOST_ROUNDS = 10_000
 _NOISY_STARTS = 25
+_START_TRIES = 100
 
 
 @register_attack("GeoDA")
@@ -72,7 +73,7 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
                 search.clean[ids] + 0.02 * (attempt + 1) * search.span * search.normal(len(ids), C, H, W)
             )
 
-        search.find_start(100, ever_noisier)
+        search.find_start(_START_TRIES, ever_noisier, others_after=_NOISY_STARTS)
         current = search.best.clone()
         ids = search.active()
         current[ids] = self._to_boundary(search, ids, current[ids])

@@ -1,11 +1,9 @@
 """A label-only attack that withstands a random defence."""
 
 import math
-import warnings
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +11,6 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.regression import LARGEST_SIZE, Regression, RegressionAttack
 from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
 from art_vit.estimators.oracle import Oracle
-from art_vit.plurals import counted
 from art_vit.threats.geometry import per_image
 
 # The share of wrong answers to aim for, first and last. A label says most near one half. Above it, the attack works
@@ -24,6 +21,24 @@ _LEAST_REACH = 0.5
 # Between these reaches, the centre moves over to the image's start, if it has one.
 _LEAVE_FOR_START = 2.0
 _AT_START = 6.0
+# The limits of the centre: in radii behind the image, and as a share of the pixel range in front of it.
+_FURTHEST_BACK = -1
+_FURTHEST_CHANGE = 0.3
+# Errors in the share of wrong answers. A clear one on each side in turn is an overshoot, which slows the centre down.
+_CLEAR_ERROR = 0.2
+_LARGE_ERROR = 0.35
+_SLOW_DOWN = 0.5
+_SPEED_UP = 1.2
+_SPEEDS = (0.1, 1.5)
+# A round's factors on the probes' width. `_NARROW` is for an error of 1, and `_RELAX` draws the width back to 1.
+_WIDEN = 1.5
+_NARROW = 4.0
+_RELAX = 0.05
+_LEAST_WIDTH = 0.05
+# The share of the budget that a targeted attack may spend on random starts.
+_START_SHARE = 0.1
+# By then the probes are as wide as they get. An image that none has fooled starts from another image.
+_MOST_ROUNDS_WITHOUT_START = 5
 
 
 @register_attack("LabelRegression")
@@ -32,7 +47,8 @@ class LabelRegression(RegressionAttack):
 
     Probes seldom meet one given class by chance, so a targeted attack walks in from an image of that class. Pass such
     images to `generate` as `x_adv_init`. Otherwise it looks for them among the other images, and among random ones.
-    The arguments are those of `RegressionAttack`.
+    An untargeted attack does the same for an image on which no probe gets a wrong answer. The arguments are those
+    of `RegressionAttack`.
     """
 
     declaration = replace(
@@ -41,33 +57,22 @@ class LabelRegression(RegressionAttack):
         takes_mask=True,
         probes_leave_radius=True,
         withstands_noise=lambda attack: True,
+        learns_from_batch=True,
+        revision=1,
     )
     _per_image_options: ClassVar[tuple[str, ...]] = ("x_adv_init",)
-
-    def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
-        self._nb_unexplored = 0
-        return super().generate(x, y, **kwargs)
 
     def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
         search = LabelSearch(oracle, problem)
         search.mask = options.get("mask")
         regression = _OnLabels(self, search)
         if "x_adv_init" in options:
-            regression.start_from(options["x_adv_init"])
+            regression.start_from(torch.arange(len(search.clean), device=search.device), options["x_adv_init"])
         elif self.targeted:
             regression.look_for_starts()
         search.best = regression.run(self._iterations())
-        self._nb_unexplored += int((~regression.has_hit & (search.first_success < 0)).sum())
+        search.found_no_start = ~regression.has_hit & (search.first_success < 0)
         return search
-
-    def _warn(self) -> None:
-        if self._nb_unexplored:
-            warnings.warn(
-                f"LabelRegression found no adversarial point at any distance for {self._nb_unexplored} of "
-                f"{counted(len(self.succeeded), 'image')}, which says little about their robustness. Attack more "
-                "images of several classes together, or in Python pass misclassified starts as `x_adv_init`.",
-                stacklevel=4,
-            )
 
 
 class _OnLabels(Regression):
@@ -78,29 +83,44 @@ class _OnLabels(Regression):
     def __init__(self, attack: LabelRegression, search: LabelSearch) -> None:
         super().__init__(attack, search)
         self.has_hit = torch.zeros_like(search.done)
-        self._reach, self._width, self._speed = search.clean.new_ones(3, len(search.clean))
+        self._reach = torch.ones_like(search.distance)
+        self._width = torch.ones_like(search.distance)
+        self._speed = torch.ones_like(search.distance)
         self._last_error = torch.zeros_like(self._reach)
         self._starts: Tensor | None = None
         self._has_start = torch.zeros_like(search.done)
+        # A budget has about as many rounds as each has probes.
+        self._rounds_without_start = min(_MOST_ROUNDS_WITHOUT_START, math.isqrt(self.budget) // 2)
 
-    def start_from(self, starts: Tensor, found: Tensor | bool = True) -> None:
-        self._starts = starts
-        self._has_start |= found
-        self._reach.masked_fill_(self._has_start, (_LEAVE_FOR_START + _AT_START) / 2)
+    def start_from(self, ids: Tensor, starts: Tensor) -> None:
+        """Have these images walk in from points that meet the goal."""
+        if self._starts is None:
+            self._starts = self.search.clean.clone()
+        self._starts[ids] = starts
+        self._has_start.index_fill_(0, ids, True)
+        self._reach.index_fill_(0, ids, (_LEAVE_FOR_START + _AT_START) / 2)
+        self._width.index_fill_(0, ids, 1)
 
     def look_for_starts(self) -> None:
+        """Try the other images, and then random ones."""
         search = self.search
-        n = len(self.search.clean)
-        starts = search.clean.clone()
-        found = torch.zeros_like(search.done)
-        for attempt in range(self.budget // 10):
-            ids = search.active(~found)
+        self._try_starts(*search.starts_among_others(~self._has_start))
+        for attempt in range(int(_START_SHARE * self.budget)):
+            ids = search.active(~self._has_start)
             if not len(ids):
                 break
-            points = search.clean[(ids + attempt + 1) % n] if attempt < n - 1 else search.random_images(ids, attempt)
-            starts[ids] = search.on_free_pixels(ids, points - search.clean[ids]) + search.clean[ids]
-            found[ids] = self._fools(ids, starts[ids])
-        self.start_from(starts, found)
+            change = search.on_free_pixels(ids, search.random_images(ids, attempt) - search.clean[ids])
+            self._try_starts(ids, search.clean[ids] + change)
+
+    def _try_starts(self, ids: Tensor, points: Tensor) -> None:
+        rows = self._fools(ids, points).nonzero()[:, 0]
+        if len(rows):
+            self.has_hit.index_fill_(0, ids[rows], True)
+            self.start_from(ids[rows], points[rows])
+
+    def _before_round(self, index: int) -> None:
+        if index == self._rounds_without_start:
+            self._try_starts(*self.search.starts_among_others(~self.has_hit & ~self._has_start))
 
     def _fools(self, ids: Tensor, points: Tensor) -> Tensor:
         return self.search.is_adversarial(ids, points, within_budget=True)
@@ -124,18 +144,21 @@ class _OnLabels(Regression):
         return offsets.add_(clean)
 
     def _steer(self, ids: Tensor, error: Tensor) -> None:
-        """Move outwards by `error`, the share of wrong answers that was missing. An overshoot halves the speed."""
+        """Move outwards by `error`, the share of wrong answers that was missing, and widen or narrow the probes."""
         span = self.search.span
         reach = self._reach[ids]
         width = self._width[ids]
-        overshot = error * self._last_error[ids] < -0.04
-        self._speed[ids] = (self._speed[ids] * torch.where(overshot, 0.5, 1.2)).clamp(0.1, 1.5)
+        overshot = error * self._last_error[ids] < -(_CLEAR_ERROR**2)
+        self._speed[ids] = (self._speed[ids] * torch.where(overshot, _SLOW_DOWN, _SPEED_UP)).clamp(*_SPEEDS)
         self._last_error[ids] = error
-        furthest = torch.where(self._has_start[ids], _AT_START, max(2.0, 0.3 * span / self.pixel_eps))
-        moved = (reach + self._speed[ids] * error * reach.abs().clamp_min(0.5)).clamp_min(-1).minimum(furthest)
+        without_start = max(_LEAVE_FOR_START, _FURTHEST_CHANGE * span / self.pixel_eps)
+        furthest = torch.where(self._has_start[ids], _AT_START, without_start)
+        move = self._speed[ids] * error * reach.abs().clamp_min(_LEAST_REACH)
+        moved = (reach + move).clamp_min(_FURTHEST_BACK).minimum(furthest)
         # Where the example goes further than the centre and still gets a right answer, the probes do the damage.
-        too_wide = ((moved < _LEAST_REACH) & (error < 0) & ~self.example_fools[ids]) | (moved == -1)
-        too_narrow = ~self.has_hit[ids] | ((moved == furthest) & ~self._has_start[ids] & (error > 0.35))
-        width = width * torch.where(too_wide, 2 ** (2 * error), torch.where(too_narrow, 1.5, width**-0.05))
+        too_wide = ((moved < _LEAST_REACH) & (error < 0) & ~self.example_fools[ids]) | (moved == _FURTHEST_BACK)
+        too_narrow = ~self.has_hit[ids] | ((moved == furthest) & ~self._has_start[ids] & (error > _LARGE_ERROR))
+        widening = torch.where(too_narrow, _WIDEN, width**-_RELAX)
+        width = width * torch.where(too_wide, _NARROW**error, widening)
         self._reach[ids] = torch.where(too_wide, moved.clamp_min(0), moved)
-        self._width[ids] = width.clamp(0.05, LARGEST_SIZE * span / self.size)
+        self._width[ids] = width.clamp(_LEAST_WIDTH, LARGEST_SIZE * span / self.size)

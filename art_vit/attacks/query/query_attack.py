@@ -57,6 +57,7 @@ class QueryAttack(EvasionAttack):
 
     :ivar queries: The queries spent.
     :ivar first_success: The query that first gave a wrong answer, inside `eps` if the attack has one; else −1.
+    :ivar found_no_start: The attack must start from a point that meets the goal, and found none at any distance.
     :ivar distances: The least adversarial distance after each of `checkpoints` queries; infinite before there is one.
     """
 
@@ -181,17 +182,21 @@ class QueryAttack(EvasionAttack):
                 )
                 self.queries[group] = oracle.spent.numpy(force=True)
                 self.first_success[group] = search.first_success.numpy(force=True)
+                self.found_no_start[group] = search.found_no_start.numpy(force=True)
                 self.distances[group] = search.curve.numpy(force=True)
                 bar.update(int((self.max_queries - self.queries[group]).sum()))
-        self._warn()
+        if self.found_no_start.any():
+            warnings.warn(
+                f"{type(self).__name__} found no adversarial point at any distance for {self.found_no_start.sum()} of "
+                f"{counted(len(x), 'image')}, which says little about their robustness. Attack more "
+                "images of several classes together, or in Python pass misclassified starts as `x_adv_init`.",
+                stacklevel=4,
+            )
         return x_adv
 
     @abstractmethod
     def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
         """Attack one group of images through the oracle."""
-
-    def _warn(self) -> None:
-        pass
 
     def _may_round(self, answers: Answers) -> bool:
         is_worth_asking = self._takes_large_steps and self.max_queries >= LEAST_BUDGET * self.repeats
@@ -218,6 +223,7 @@ class QueryAttack(EvasionAttack):
         self.checkpoints = np.unique(np.geomspace(1, self.max_queries, 64).round().astype(np.int64))
         self.queries = np.zeros(nb_images, np.int64)
         self.first_success = np.full(nb_images, -1)
+        self.found_no_start = np.zeros(nb_images, bool)
         self.distances = np.full((nb_images, len(self.checkpoints)), np.inf, np.float32)
 
     def _range_of(self, x: np.ndarray) -> tuple[float, float]:
@@ -329,7 +335,9 @@ class BoundaryWalk(QueryAttack):
     :param probe_scale: Multiplies the size of the probes. A noise defence hides small ones.
     """
 
-    declaration = replace(QueryAttack.declaration, norms=(2.0, math.inf), has_radius=False, probes_leave_radius=True)
+    declaration = replace(
+        QueryAttack.declaration, norms=(2.0, math.inf), has_radius=False, probes_leave_radius=True, revision=1
+    )
     attack_params = [*QueryAttack.attack_params, "probe_scale"]
     _per_image_options: ClassVar[tuple[str, ...]] = ("x_adv_init",)
 
@@ -351,15 +359,6 @@ class BoundaryWalk(QueryAttack):
     @abstractmethod
     def _search(self, search: LabelSearch) -> None:
         """Ask `search` about points. It keeps the closest adversarial one of each image."""
-
-    def _warn(self) -> None:
-        if not self.succeeded.all():
-            warnings.warn(
-                f"{type(self).__name__} found no adversarial point at any distance for {(~self.succeeded).sum()} of "
-                f"{counted(len(self.succeeded), 'image')}, which says little about their robustness. Attack more "
-                "images of several classes together, or in Python pass misclassified starts as `x_adv_init`.",
-                stacklevel=4,
-            )
 
     def _check_params(self) -> None:
         super()._check_params()

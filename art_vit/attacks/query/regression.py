@@ -101,6 +101,7 @@ class Regression(ABC):
         confirm(search, wrong_at_once, search.clean[wrong_at_once], self._fools, self._batch_size)
         nb_images = len(search.clean)
         for index in rounds:
+            self._before_round(index)
             ids = search.active(search.left() > nb_probes)
             if not len(ids):
                 break
@@ -118,6 +119,9 @@ class Regression(ABC):
     @abstractmethod
     def _responses(self, ids: Tensor, changes: Tensor, progress: float) -> Tensor:
         """How far each of `changes` moves each image's answer towards the goal, with a variance near 1."""
+
+    def _before_round(self, index: int) -> None:  # noqa: B027
+        """Prepare a round of probes, which may take queries."""
 
     def _nb_changes(self, nb_probes: int) -> int:
         return nb_probes

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from art_vit.attacks.query.selection import add_rows as add_rows
-from art_vit.attacks.query.selection import probe_batches as probe_batches
 from art_vit.attacks.query.selection import put, reads_are_free
 from art_vit.errors import UserError
 from art_vit.estimators.oracle import Oracle
@@ -17,6 +15,7 @@ from art_vit.threats.geometry import lengths, per_image, within_radius
 
 # Shares of its distance by which a point on the boundary is moved outwards, until float32 confirms it.
 CLEARANCES = (0.001, 0.004, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32)
+_WHITE_NOISE_TRIES = 3
 
 
 @dataclass
@@ -36,9 +35,6 @@ class SearchProblem:
     generator: torch.Generator
     grain: float = 0.0  # the grey level to which the model rounds its images, if it does
     noise_drowns_rounding: bool = False  # whether a defence's noise lets the queries run in bfloat16
-
-
-Task = SearchProblem  # the released name
 
 
 class Search:
@@ -64,6 +60,7 @@ class Search:
         self.curve = self.distance[:, None].repeat(1, len(problem.checkpoints))
         self.first_success = torch.full_like(oracle.spent, -1)
         self.done = torch.zeros_like(oracle.spent, dtype=torch.bool)
+        self.found_no_start = torch.zeros_like(self.done)
         self._everyone = torch.arange(len(problem.clean), device=self.device)
         self._clean_logits = oracle.logits(self._everyone, problem.clean, exact=True, within_budget=True)[1]
         self._labels = self._clean_logits.mean(1).argmax(1) if problem.labels is None else problem.labels
@@ -175,8 +172,14 @@ class LabelSearch(Search):
         clean = self.clean[ids]
         return lambda rows, shares: clean[rows].lerp_(far[rows], per_image(shares, far))
 
-    def find_start(self, tries: int, draw: Callable[[Tensor, int], Tensor] | None = None) -> None:
-        """Find any adversarial point for each image, as `best`, and give up on the images where there is none."""
+    def find_start(
+        self, tries: int, draw: Callable[[Tensor, int], Tensor] | None = None, others_after: int = _WHITE_NOISE_TRIES
+    ) -> None:
+        """Find any adversarial point for each image, as `best`, and give up on the images where there is none.
+
+        :param draw: Makes the random tries, from the images' indices and the try's number.
+        :param others_after: After this many random tries, try another image of the group.
+        """
         if self.start is not None:
             ids = self.active()
             self.attempt(ids, self._masked(ids, self.start[ids]), within_budget=True)
@@ -185,12 +188,27 @@ class LabelSearch(Search):
             if not len(ids):
                 break
             self.attempt(ids, self._masked(ids, (draw or self.random_images)(ids, attempt)), within_budget=True)
-        self.done |= self.distance.isinf()
+            if attempt + 1 == min(others_after, tries):
+                self.attempt(*self.starts_among_others(self.distance.isinf()), within_budget=True)
+        self.found_no_start = self.distance.isinf()
+        self.done |= self.found_no_start
+
+    def starts_among_others(self, wanted: Tensor) -> tuple[Tensor, Tensor]:
+        """Find the nearest other image whose answer would be a success. This takes no query.
+
+        :return: The active `wanted` images that have one, and these starts, on the pixels that may change.
+        """
+        problem = self._problem
+        answers = self._clean_logits.mean(1).argmax(1)
+        suits = goal_reached(answers[None], self._labels[:, None], problem.targeted, problem.reject_class)
+        ids = self.active(wanted & suits.any(1))
+        distances = torch.cdist(self.clean[ids].flatten(1), self.clean.flatten(1))
+        return ids, self._masked(ids, self.clean[distances.masked_fill(~suits[ids], torch.inf).argmin(1)])
 
     def random_images(self, ids: Tensor, attempt: int) -> Tensor:
         """White noise first. A model may give all of it one class, so later tries are coarser, down to flat colour."""
         _, C, H, W = self.clean.shape
-        tiles = max(H, W) if attempt < 3 else 2 ** (attempt % 4)
+        tiles = max(H, W) if attempt < _WHITE_NOISE_TRIES else 2 ** (attempt % 4)
         noise = torch.nn.functional.interpolate(self.uniform(len(ids), C, min(H, tiles), min(W, tiles)), (H, W))
         return self._problem.low + (self._problem.high - self._problem.low) * noise
 

@@ -11,6 +11,7 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
+from art_vit.attacks.adapters.gradient_watch import gradient_errors
 from art_vit.attacks.base import (
     attack_seed,
     check_limits,
@@ -146,7 +147,8 @@ class TransferAttack(EvasionAttack):
         x_adv = np.empty_like(x)
         members = [AttackedModel(model, None, nb_draws=1) for model in single_models(self.estimator)]
         starts = range(0, len(x), self.batch_size)
-        with progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose) as bar:
+        bar = progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose)
+        with bar, gradient_errors(self, x):
             for rows in (slice(start, start + self.batch_size) for start in starts):
                 batch = Batch(self, members, torch.from_numpy(labels[rows]).to(device), stream)
                 movable = None if free is None else to_tensor(free[rows], device)
