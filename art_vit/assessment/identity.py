@@ -12,9 +12,9 @@ import torch
 from art_vit.assessment.cascade import REVISION
 from art_vit.assessment.journal import CLEAN, RESULT, Steps
 from art_vit.assessment.lineups import Setup
-from art_vit.assessment.observation import witness
 from art_vit.attacks.declaration import ATTACKS
 from art_vit.estimators import Ensemble, OnnxClassifier
+from art_vit.estimators.traits import witness
 from art_vit.estimators.views import Answers
 from art_vit.studies.protocols.base import JUDGE_REVISION, attacks_revision
 from art_vit.studies.records import digest
