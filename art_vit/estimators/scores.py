@@ -1,14 +1,22 @@
 """Reading a model's outputs."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from art_vit.errors import UserError
+from art_vit.estimators.inputs import REJECTED
 
+# A share of the largest score. Another batch or another machine moves float32 scores by far less.
+ROUNDING = 1e-4
+_TINY = torch.finfo(torch.float32).tiny
+# The margin of an answer that is certain, once `AsLogits` has taken its logarithm.
+_CERTAIN = -math.log(_TINY)
 _CALLS_BETWEEN_CHECKS = 64
 _unchecked: ContextVar[list[Tensor] | None] = ContextVar("art_vit_unchecked_scores", default=None)
 
@@ -26,6 +34,9 @@ def checking_scores_later() -> Iterator[None]:
 
 
 def check_scores(scores: Tensor) -> Tensor:
+    """Refuse NaN and infinity."""
+    if torch.compiler.is_exporting():
+        return scores
     maxima = _unchecked.get()
     if maxima is None or scores.is_cpu or not scores.numel():
         return _checked_now(scores)
@@ -45,7 +56,8 @@ def _checked_now(scores: Tensor) -> Tensor:
     # The argmax of NaN would read as a class.
     if (scores.isnan() | scores.isposinf()).any():
         raise FloatingPointError(
-            'The model returned NaN or infinity. Check its weights; in half precision, try precision="float32".'
+            "The model returned NaN or infinity. Check the images and the weights; in half precision, try "
+            'precision="float32".'
         )
     return scores
 
@@ -59,22 +71,44 @@ def check_one_score_per_class(scores: Tensor) -> Tensor:
     return scores
 
 
-def are_probabilities(scores: Tensor) -> bool:
-    """Whether each row is a distribution, or the top few entries of one with zeros elsewhere."""
+def rejections(scores: Tensor) -> Tensor:
+    """Which rows are all zeros. By such a row a model declines to answer, among logits too."""
+    return (scores == 0).all(-1)
+
+
+def top_classes(scores: Tensor) -> Tensor:
+    """The class of each row of scores or logits, or `REJECTED` for a row of zeros."""
+    return scores.argmax(-1).masked_fill(rejections(scores), REJECTED)
+
+
+def same_answers(first: Tensor | np.ndarray, second: Tensor | np.ndarray, tolerance: float = ROUNDING) -> Tensor:
+    """For each row, whether both name one class, with scores that differ by at most a share of the row's largest."""
+    first, second = torch.broadcast_tensors(torch.as_tensor(first), torch.as_tensor(second))
+    largest = first.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+    are_close = (first == second) | ((first - second).abs() <= tolerance * largest)
+    return are_close.all(-1) & (top_classes(first) == top_classes(second))
+
+
+def are_probabilities(scores: Tensor | np.ndarray) -> bool:
+    """Whether each row is a distribution, the top few entries of one with zeros elsewhere, or a rejection."""
+    scores = torch.as_tensor(scores)
     total = scores.sum(1)
-    cut_short = (scores == 0).any(1) & (total > 0) & (total < 1) & (scores.shape[1] > 2)
-    return bool((scores >= 0).all() & (((total - 1).abs() < 0.01) | cut_short).all())
+    cut_short = (scores == 0).any(1) & (total < 1) & (scores.shape[1] > 2)
+    return bool((scores >= 0).all() & (((total - 1).abs() < 0.01) | cut_short | (total == 0)).all())
 
 
 class AsLogits:
-    """Takes the logarithm of one model's outputs, until they turn out not to be probabilities."""
+    """Takes the logarithm of one model's outputs, until they turn out not to be probabilities. Rejections stay zero."""
 
     def __init__(self) -> None:
         self._probabilities = True
 
     def __call__(self, scores: Tensor) -> Tensor:
-        self._probabilities = self._probabilities and are_probabilities(check_one_score_per_class(scores))
-        return scores.clamp_min(torch.finfo(torch.float32).tiny).log() if self._probabilities else scores
+        if not torch.compiler.is_exporting():
+            self._probabilities = self._probabilities and are_probabilities(check_one_score_per_class(scores))
+        if not self._probabilities:
+            return scores
+        return torch.where(rejections(scores)[:, None], scores, scores.clamp_min(_TINY).log())
 
 
 def margins(logits: Tensor, labels: Tensor, targeted: bool = False, reject_class: int | None = None) -> Tensor:
@@ -82,13 +116,18 @@ def margins(logits: Tensor, labels: Tensor, targeted: bool = False, reject_class
     labelled = logits.gather(1, labels[:, None])[:, 0]
     others = logits.scatter(1, labels[:, None], -torch.inf)
     if targeted:
-        return others.amax(1) - labelled
-    if reject_class is None:
-        return labelled - others.amax(1)
-    return torch.maximum(labelled, logits[:, reject_class]) - others[:, :reject_class].amax(1)
+        found = others.amax(1) - labelled
+    elif reject_class is None:
+        found = labelled - others.amax(1)
+    else:
+        found = torch.maximum(labelled, logits[:, reject_class]) - others[:, :reject_class].amax(1)
+    # A row of zeros would pass for a tie, which is as near to the goal as an answer can be.
+    return torch.where(rejections(logits), found + _CERTAIN, found)
 
 
 def goal_reached(answers: Tensor, labels: Tensor, targeted: bool, reject_class: int | None) -> Tensor:
+    """Whether each of the `top_classes` is what the attacker wants."""
     if targeted:
         return answers == labels
-    return (answers != labels) if reject_class is None else (answers != labels) & (answers != reject_class)
+    is_wrong = (answers != labels) & (answers != REJECTED)
+    return is_wrong if reject_class is None else is_wrong & (answers != reject_class)

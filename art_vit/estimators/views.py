@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from art_vit.checks import check_count
 from art_vit.errors import UserError
 from art_vit.estimators.base import Classifier, TensorClassifier, has_own_predict
+from art_vit.estimators.black_box import QueryOnlyClassifier
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier
 from art_vit.estimators.defended_model import DefendedModel
@@ -18,11 +20,14 @@ from art_vit.estimators.inputs import REJECTED, to_tensor
 from art_vit.estimators.meter import ask_black_box
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import nb_probes, watching_draws
-from art_vit.estimators.scores import check_one_score_per_class, check_scores
+from art_vit.estimators.scores import check_one_score_per_class, check_scores, same_answers, top_classes
 from art_vit.estimators.single_score import SingleScore
 from art_vit.estimators.trial import any_images
 from art_vit.plurals import counted
 from art_vit.randomness import seeded
+
+# Two zeros are a rejection from these, and a single score of 0 from others. One batch alone may not tell which.
+_seen_with_two_scores: WeakSet[Classifier] = WeakSet()
 
 
 def as_tensor_classifier(estimator: Classifier) -> TensorClassifier:
@@ -86,7 +91,6 @@ class Answers:
         self.nb_classes: int = estimator.nb_classes
         self.reject_class: int | None = getattr(estimator, "reject_class", None)
         self._single_score = SingleScore(is_probability=True)
-        self._columns_differed = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -108,6 +112,7 @@ class Answers:
         return bool(getattr(self._view or self._estimator, "is_deterministic", False))
 
     def __call__(self, x: Tensor) -> Tensor:
+        """A score for each class. A rejection is a row of zeros."""
         return self._with_a_score_per_class(self._ask(x))
 
     def labels(self, x: np.ndarray, batch_size: int) -> np.ndarray:
@@ -130,11 +135,7 @@ class Answers:
         count = max(nb_probes(x[0].size), len(x) // 16)
         second, first = np.partition(scores, -2, axis=1)[:, -2:].T
         rows = np.union1d(np.argsort(first - second)[:count], np.linspace(0, len(x) - 1, count).astype(int))
-        before = scores[rows]
-        again = self._exact_scores(x[rows], batch_size)
-        # Another batch is rounded in another way.
-        rounding = 1e-4 * np.abs(before[np.isfinite(before)]).max(initial=0)
-        return np.array_equal(again.argmax(1), before.argmax(1)) and np.allclose(again, before, 0, rounding)
+        return bool(same_answers(scores[rows], self._exact_scores(x[rows], batch_size)).all())
 
     def _exact_scores(self, x: np.ndarray, batch_size: int) -> np.ndarray:
         with full_precision():
@@ -148,7 +149,7 @@ class Answers:
         else:
             predict = partial(self._estimator.predict, batch_size=len(x))
             answered = np.array(ask_black_box(predict, x.numpy().copy()))
-            scores = check_scores(to_tensor(answered[:, None] if answered.ndim == 1 else answered, self.device))
+            scores = to_tensor(answered[:, None] if answered.ndim == 1 else answered, self.device)
         if len(scores) != len(x):
             raise UserError(
                 f"The estimator gives {len(scores)} answers for {counted(len(x), 'image')}, which happens with an EoT "
@@ -157,14 +158,23 @@ class Answers:
         return scores
 
     def _with_a_score_per_class(self, scores: Tensor) -> Tensor:
-        if self._view is None and self.nb_classes == 2 and not self._columns_differed:
-            # ART's `BlackBoxClassifier` copies a single score into both columns.
-            self._columns_differed = not torch.equal(scores[:, 0], scores[:, -1])
-            if not self._columns_differed:
-                scores = self._single_score.paired(scores[:, :1])
-                scores = scores.softmax(1) if self._single_score.is_probability else scores
-        return check_one_score_per_class(scores)
+        if self._view is not None:
+            return check_one_score_per_class(scores)
+        declined = scores.isnan().all(1, keepdim=True)
+        scores = check_scores(scores.masked_fill(declined, 0))
+        if self._holds_one_score(scores):
+            scores = self._single_score.paired(scores[:, :1])
+            scores = scores.softmax(1) if self._single_score.is_probability else scores
+        return check_one_score_per_class(scores).masked_fill(declined, 0)
+
+    def _holds_one_score(self, scores: Tensor) -> bool:
+        """ART's `BlackBoxClassifier` copies a single score into both columns. Ours never do."""
+        if self.nb_classes != 2 or isinstance(self._estimator, QueryOnlyClassifier):
+            return False
+        if not torch.equal(scores[:, 0], scores[:, -1]):
+            _seen_with_two_scores.add(self._estimator)
+        return self._estimator not in _seen_with_two_scores
 
     def _verdicts(self, scores: np.ndarray) -> np.ndarray:
-        labels = scores.argmax(1)
+        labels = top_classes(torch.from_numpy(scores)).numpy()
         return np.where(labels == self.reject_class, REJECTED, labels)
