@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from types import ModuleType
 from typing import Any
 
-from art_vit.errors import UserError
+from art_vit.errors import MissingExtra, UserError
 
 
 def check_number(
@@ -50,6 +50,6 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
+        raise MissingExtra(
             f'This needs {module}, from the `{extra}` extra. In the art-vit checkout, run: pip install ".[{extra}]"'
         ) from error

@@ -1,4 +1,4 @@
-"""The error for a user's mistake."""
+"""The errors that a command prints as one line."""
 
 
 class UserError(ValueError):
@@ -6,3 +6,7 @@ class UserError(ValueError):
 
     A command prints it as one line. Any other exception is a bug of ours, and keeps its traceback.
     """
+
+
+class MissingExtra(ModuleNotFoundError):
+    """An optional dependency is not installed. The message names the extra that has it."""

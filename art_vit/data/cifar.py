@@ -10,7 +10,6 @@ from .dataset import Dataset
 from .errors import reading
 from .labels import Labelling
 from .request import Request, choose_labels
-from .splits import choose_split
 
 CIFAR_NAMES = ("cifar10", "cifar100")
 
@@ -19,7 +18,7 @@ class CifarImages(Dataset):
     def __init__(self, name: str, root: Path, request: Request) -> None:
         self._dataset_name = name
         self._root = root
-        self._split = choose_split(("train", "test"), request.split, name)
+        self._split = request.choose_split(("train", "test"), name)
         source = self._open()
         self._pixels: np.ndarray | None = source.data
         labelling = Labelling()

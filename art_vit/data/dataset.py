@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from .errors import DataError
-from .images import Shape, check_geometry, displayed_shape, fit_image, prepare_pixels, warn_if_dim
+from .images import Shape, checked_geometry, displayed_shape, fit_picture
 from .labels import Labelling
 from .spelling import writable
 from .stamps import Stamps
@@ -23,7 +23,6 @@ class Dataset(ABC):
     """
 
     _stamps: Stamps | None = None  # absent from older pickles
-    _has_warned = False
 
     def __init__(self, size: int, labelling: Labelling) -> None:
         self._size = size
@@ -41,16 +40,9 @@ class Dataset(ABC):
         """One name per image, which does not depend on where the data lies."""
         return [writable(self._name(index)) for index in range(len(self))]
 
-    def load(
-        self,
-        indices: Sequence[int] | np.ndarray,
-        shape: Shape,
-        *,
-        crop_pct: float = 1.0,
-        interpolation: str = "bicubic",
-    ) -> np.ndarray:
+    def load(self, indices: Sequence[int] | np.ndarray, shape: Shape, **geometry: Any) -> np.ndarray:
         """Return the images at `indices`: float32 in 0..1, with shape (N, C, H, W). See `prepare_image`."""
-        check_geometry(shape, crop_pct, interpolation)
+        checked = checked_geometry(shape, **geometry)
         batch = np.empty((len(indices), *shape), dtype=np.float32)
         for position, wanted in enumerate(indices):
             if not -len(self) <= wanted < len(self):
@@ -58,11 +50,7 @@ class Dataset(ABC):
             index = range(len(self))[wanted]
             picture = self._picture(index)
             try:
-                if isinstance(picture, np.ndarray):
-                    batch[position] = prepare_pixels(picture, shape, crop_pct=crop_pct, interpolation=interpolation)
-                else:
-                    self._has_warned = self._has_warned or warn_if_dim(picture, self._name(index))
-                    batch[position] = fit_image(picture, shape, crop_pct=crop_pct, interpolation=interpolation)
+                batch[position] = fit_picture(picture, shape, checked)
             except DataError as error:
                 raise DataError(f"{self._name(index)}: {error}") from error
             except MemoryError:

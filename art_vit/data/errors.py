@@ -16,7 +16,7 @@ class DataError(UserError):
 
 
 class DataWarning(UserWarning):
-    """Data that was read, but perhaps not as its owner meant."""
+    """Images that were left out, because the table that was named as the labels does not list them."""
 
     def __init__(self, message: str) -> None:
         super().__init__(writable(message))

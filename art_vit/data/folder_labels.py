@@ -10,10 +10,10 @@ from .errors import DataError, DataWarning, reading
 from .folders import ImageFiles, open_class_folders
 from .label_table import LabelTable, Row, images_of
 from .labels import Labelling, several_labels
-from .layout import images_of_classes, numbered_parts, refuse_masks
-from .request import FOLDER_LABELS, OR_NONE, Request
+from .layout import images_of_classes, refuse_masks
+from .request import FOLDER_LABELS, NO_LABELS, OR_NONE, Request
 from .spelling import loosely, writable
-from .splits import choose_split
+from .splits import split_hinted
 from .surroundings import SHEET_SUFFIXES, Surroundings
 
 
@@ -74,7 +74,7 @@ def _open_one_of(paths: list[Path], around: Surroundings, request: Request) -> D
     tables = [table for path in paths if (table := LabelTable(path, around.index)).may_hold_labels]
     splits = {around.split_of(table.path) or "" for table in tables}
     if len(splits) > 1 and "" not in splits:  # train.csv and test.csv for one folder of images
-        chosen = choose_split(splits, request.split, around.root.path)
+        chosen = request.choose_split(splits, around.root.path)
         tables = [table for table in tables if around.split_of(table.path) == chosen]
     if len(tables) > 1:
         names = ", ".join(repr(around.name(table.path)) for table in tables[:8])
@@ -99,9 +99,16 @@ def _open_table(table: LabelTable, around: Surroundings, request: Request, vouch
     folder = around.folder
     if not rows:
         return None
-    if len(rows) < len(folder.images) and not (table.has_splits or around.split_of(table.path)):
-        message = f"{table.path} names {len(rows)} of the {len(folder.images)} images. The others are left out."
-        warnings.warn(DataWarning(message), stacklevel=2)
+    if split := around.split_of(table.path):
+        if split_hinted(request.split or "") == split:
+            request.splits_read.append(split)
+    elif len(rows) < len(folder.images) and not table.has_splits:
+        message = f"{table.path} names {len(rows)} of the {len(folder.images)} images."
+        if not vouched:
+            raise DataError(
+                f"{message} Add the others, or set labels to {around.name(table.path)!r} to leave them out."
+            )
+        warnings.warn(DataWarning(f"{message} The others are left out."), stacklevel=2)
     return images_of(rows, folder.path, table.labelling(rows, request))
 
 
@@ -112,6 +119,7 @@ def _open_classes(around: Surroundings, images: list[str], tables: list[Path], r
     for file in around.unreadable():
         if file.stem.lower() == "labels" and file.suffix.lower() in SHEET_SUFFIXES:
             raise _unreadable(file)
+    images = _in_stated_split(images, tables, around, request)
     try:
         if not certain:
             refuse_masks(folder)
@@ -124,11 +132,21 @@ def _open_classes(around: Surroundings, images: list[str], tables: list[Path], r
     labels = dict(zip(by_folder.names, by_folder.labels.tolist(), strict=True))
     unread = [error for path in tables if (error := _compare(path, around, labels, request))]
     if unread and not certain:
-        if numbered_parts(folder):
-            raise DataError(f"{unread[0]} If the folders are the classes, set labels to {FOLDER_LABELS!r}.")
-        message = f"The labels are taken from the folders in {folder.path}, and not from this table: {unread[0]}"
-        warnings.warn(DataWarning(message), stacklevel=2)
+        raise DataError(f"{unread[0]} If the folders are the classes, set labels to {FOLDER_LABELS!r}.")
     return by_folder
+
+
+def _in_stated_split(images: list[str], tables: list[Path], around: Surroundings, request: Request) -> list[str]:
+    """Only the images of the wanted split, where a table beside the class folders has a column of splits."""
+    for path in [] if request.splits_read else tables:
+        try:
+            table = LabelTable(path, around.index)
+        except DataError:
+            continue  # `_compare` reports it.
+        if table.has_splits:
+            listed = {row.image for row in _rows(table, around, replace(request, labels=NO_LABELS))}
+            return [image for image in images if around.folder.path / image in listed]
+    return images
 
 
 def _compare(path: Path, around: Surroundings, labels: dict[str, int], request: Request) -> DataError | None:

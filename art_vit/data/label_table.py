@@ -13,7 +13,6 @@ from .image_index import ImageIndex
 from .labels import WORDNET_ID, Labelling, several_labels, whole_number
 from .request import FILE_HEADINGS, OR_NONE, Request, choose_labels, is_id_heading, may_hold_labels, usual_label_heading
 from .spelling import bare
-from .splits import choose_split
 from .tables import HEADER_CURE, Record, Table, read_table
 from .tree import Folder
 
@@ -56,7 +55,7 @@ class LabelTable:
         records = self._table.records
         if self._split_column is not None:
             splits = [self._cell(record, self._split_column, "split").lower() for record in records]
-            chosen = choose_split(set(splits), request.split, self.path)
+            chosen = request.choose_split(set(splits), self.path)
             records = [record for record, split in zip(records, splits, strict=True) if split == chosen]
         rows: dict[Path, Row] = {}
         for record, label in zip(records, self._labels(records, request, vouched), strict=True):

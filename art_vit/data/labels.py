@@ -2,12 +2,11 @@
 
 import difflib
 import re
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +18,7 @@ WORDNET_ID = re.compile(r"n[0-9]{8}")
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]00?)?")
 _EXPONENT_NUMBER = re.compile(r"[0-9](?:\.[0-9]{1,30})?[eE]\+?[0-9]{1,2}")
 _ANY_NUMBER = re.compile(r"[+-]?[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?")
+_PLACEHOLDER = re.compile(r"(label|class|category)? ?[0-9]+")
 
 Locate = Callable[[str], str]  # from a label to the place where the user wrote it
 
@@ -37,7 +37,7 @@ class ModelClasses:
 
     def knows(self, texts: Collection[str]) -> bool:
         """Whether there are `texts`, and each is a class for certain: one of the model's names, or a WordNet id."""
-        named = all(self._candidates(list(texts)))
+        named = all(map(self.fitting, texts))
         return bool(texts) and (named or all(WORDNET_ID.fullmatch(text.lower()) for text in texts))
 
     def refuse_several(self, texts: Sequence[str], locate: Callable[[int], str]) -> None:
@@ -97,22 +97,37 @@ class ModelClasses:
         )
         return Labelling(np.array(indices, dtype=np.int64)[labels], names)
 
-    @cached_property
-    def _lookups(self) -> tuple[dict[str, set[int]], ...]:
-        exact: dict[str, set[int]] = defaultdict(set)
-        loose: dict[str, set[int]] = defaultdict(set)
-        synonyms: dict[str, set[int]] = defaultdict(set)
-        for index, name in enumerate(self.names or []):
-            exact[composed(name)].add(index)
-            loose[loosely(name)].add(index)
-            for synonym in name.split(","):
-                synonyms[loosely(synonym)].add(index)
-        return exact, loose, synonyms
+    def fitting(self, text: str) -> set[int]:
+        """The classes that `text` may mean: by name or first synonym as spelt, else loosely, else by any synonym."""
+        keys = [composed(text)] * 2 + [loosely(text)] * 3
+        return next((table[key] for table, key in zip(self._spellings, keys, strict=True) if key in table), set())
 
     def _candidates(self, texts: list[str]) -> list[set[int]]:
-        """The model's classes that each text may mean: by exact name, else by loose spelling, else by synonym."""
-        exact, loose, synonyms = self._lookups
-        return [exact[composed(text)] or loose[loosely(text)] or synonyms[loosely(text)] for text in texts]
+        return list(map(self.fitting, texts))
+
+    @cached_property
+    def wordnet_indices(self) -> dict[str, int]:
+        """ImageNet's index for each WordNet id. It is empty where no ImageNet has the model's number of classes."""
+        return {name: index for index, name in enumerate(self._imagenet.label_names() if self._imagenet else [])}
+
+    @cached_property
+    def _imagenet(self) -> Any:
+        from timm.data import ImageNetInfo, infer_imagenet_subset
+
+        subset = infer_imagenet_subset({"num_classes": self.count or 1000})
+        return subset and ImageNetInfo(subset)
+
+    @cached_property
+    def _spellings(self) -> list[dict[str, set[int]]]:
+        """One table for each step of `fitting`."""
+        tables: list[dict[str, set[int]]] = [{} for _ in range(5)]
+        for index, name in enumerate(self.names or []):
+            synonyms = [synonym.strip() for synonym in name.split(",")]
+            steps = [composed(name)], [composed(synonyms[0])], [loosely(name)], [loosely(synonyms[0])]
+            for table, keys in zip(tables, [*steps, map(loosely, synonyms)], strict=True):
+                for key in keys:
+                    table.setdefault(key, set()).add(index)
+        return tables
 
     def _by_name(self, texts: list[str]) -> tuple[list[int], list[str] | None] | None:
         candidates = self._candidates(texts)
@@ -121,22 +136,20 @@ class ModelClasses:
         return [min(found) for found in candidates], self.names
 
     def _by_wordnet_id(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None] | None:
-        if not all(WORDNET_ID.fullmatch(text.lower()) for text in texts):
+        # A model may be trained on these classes alone, as for Imagenette.
+        if not all(WORDNET_ID.fullmatch(text.lower()) for text in texts) or not self.wordnet_indices:
             return None
-        from timm.data import ImageNetInfo, infer_imagenet_subset
-
-        subset = infer_imagenet_subset({"num_classes": self.count or 1000})
-        if subset is None:  # a model trained on these classes alone, as for Imagenette
-            return None
-        imagenet = ImageNetInfo(subset)
-        index_of = {wordnet_id: index for index, wordnet_id in enumerate(imagenet.label_names())}
         for text in texts:
-            if text.lower() in index_of:
+            if text.lower() in self.wordnet_indices:
                 continue
             if self.count is None:
                 return None
-            raise DataError(f"{locate(text)}: {text!r} is not a class of {subset}. Correct it or remove its images.")
-        return [index_of[text.lower()] for text in texts], self.names or list(imagenet.label_descriptions())
+            raise DataError(
+                f"{locate(text)}: {text!r} is none of ImageNet's {self.count:,} classes. Correct it or remove its "
+                "images."
+            )
+        names = self.names or list(self._imagenet.label_descriptions())
+        return [self.wordnet_indices[text.lower()] for text in texts], names
 
     def _by_number(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None] | None:
         if not all(_ANY_NUMBER.fullmatch(text) for text in texts):
@@ -167,8 +180,7 @@ class ModelClasses:
 
     def _by_position(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None]:
         candidates = self._candidates(texts)
-        agrees_with_names = all(not found or position in found for position, found in enumerate(candidates))
-        if self.count in (None, len(texts)) and agrees_with_names:
+        if self.count in (None, len(texts)) and self._confirms_order(texts):
             return list(range(len(texts))), list(texts)
         text, found = next(pair for pair in zip(texts, candidates, strict=True) if len(pair[1]) != 1)
         if found:
@@ -178,12 +190,26 @@ class ModelClasses:
         obstacle = (
             f"the data has {len(texts)} classes where the model has {self.count}"
             if self.count != len(texts)
-            else "the data's classes are in another order than the model's"
+            else "the model's names do not confirm the order of the data's classes"
         )
         raise DataError(
             f"{locate(text)}: {text!r} is not a known class name of the model{hint}, and {obstacle}. "
-            "Label the images with the model's class names or indices, or use a model trained on these classes."
+            "Label the images with the model's class names or indices, or give the data's names in the order of the "
+            "model's outputs, as --classes or `class_names`."
         )
+
+    def _confirms_order(self, texts: list[str]) -> bool:
+        """Whether the model has no real names, or each text but one is, or is nearest to, the name at its position."""
+        names = [loosely(name) for name in self.names or []]
+        if all(map(_PLACEHOLDER.fullmatch, names)):
+            return True
+        nb_unknown = 0
+        for position, text in enumerate(texts):
+            found = self.fitting(text) or set(map(names.index, difflib.get_close_matches(loosely(text), names, n=1)))
+            nb_unknown += not found
+            if nb_unknown > 1 or (found and position not in found):
+                return False
+        return True
 
 
 def several_labels(place: str, labels: object) -> DataError:

@@ -1,14 +1,13 @@
 """Tells splits from classes, by a tree's shape, the model's classes and, as a hint, the folders' names."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 
-from .errors import DataError, DataWarning
+from .errors import DataError
 from .labels import ModelClasses
 from .request import FOLDER_LABELS, Request
 from .spelling import loosely, words
-from .splits import choose_split, entry_named, split_hinted, split_named, without_hint
+from .splits import entry_named, split_hinted, split_named, without_hint
 from .tree import Folder
 
 # Words that say what a folder holds, and nothing about its class.
@@ -79,20 +78,11 @@ def _settle(folder: Folder, below: dict[str, list[str]], request: Request) -> bo
         return count == len(inner)
     if count and all(name.isdecimal() and int(name) < count for name in below):
         return False
-    asked = entry_named(below, request.split or "test")
-    if asked and sum(not split_hinted(name) for name in below) <= 1:
-        _warn(f"{folder.path}: only {asked!r} is read, as a split. If it is a class, set labels to {FOLDER_LABELS!r}.")
+    if request.is_split_given and entry_named(below, request.split):
         return True
-    if request.ignores_labels:
+    if request.ignores_labels and not entry_named(below, request.split or "test"):
         return False
-    if _could_be_splits(below):
-        raise _unclear(folder, inner)
-    _warn(f"{folder.path}: {', '.join(below)} are read as classes. If they are splits, set the split to one of them.")
-    return False
-
-
-def _warn(message: str) -> None:
-    warnings.warn(DataWarning(message), stacklevel=2)
+    raise _unclear(folder, inner)
 
 
 def _named_as_splits(below: dict[str, list[str]]) -> bool:
@@ -133,19 +123,11 @@ def images_of_classes(folder: Folder, request: Request) -> list[str]:
     """The images below `folder`; only those of one split where each class holds its own."""
     if not class_splits(folder, request.model):
         return folder.images
-    chosen = choose_split(
-        {split for each in folder.folders.values() for split in each.folders}, request.split, folder.path
-    )
+    chosen = request.choose_split({split for each in folder.folders.values() for split in each.folders}, folder.path)
     kind = split_hinted(chosen)
     own = {name: chosen in each.folders for name, each in folder.folders.items()}
     parts = ((image, *image.split("/")[:2]) for image in folder.images if "/" in image)
     return [image for image, name, split in parts if (split == chosen if own[name] else split_hinted(split) == kind)]
-
-
-def numbered_parts(folder: Folder) -> bool:
-    """Whether the folders differ only by a number, as those of a download in parts do."""
-    names = {tuple(words(name)) for name in folder.folders}
-    return len(names) == 1 and names != {()}
 
 
 def refuse_masks(folder: Folder) -> None:

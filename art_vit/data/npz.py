@@ -20,7 +20,7 @@ from .errors import DataError, reading
 from .images import within
 from .labels import Labelling, ModelClasses, from_one_hot
 from .request import Request, choose_labels
-from .splits import choose_split, split_named
+from .splits import split_named
 from .spool import Spool
 from .stamps import Stamps
 
@@ -34,7 +34,7 @@ class NpzImages(Dataset):
         self._spool = Spool()
         self._stamps = Stamps([path])
         with self._archive() as archive:
-            self._key, others = _choose_keys(path, archive.namelist(), request.split)
+            self._key, others = _choose_keys(path, archive.namelist(), request)
             with archive.open(f"{self._key}.npy") as stream:
                 self._shape, _, self._dtype = _read_header(stream)
             self._check_layout()
@@ -152,7 +152,7 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return npy.read_array_header_1_0(stream) if major == 1 else npy.read_array_header_2_0(stream)
 
 
-def _choose_keys(path: Path, members: list[str], split: str | None) -> tuple[str, dict[str, str]]:
+def _choose_keys(path: Path, members: list[str], request: Request) -> tuple[str, dict[str, str]]:
     """The key of the images, such as `x_test`, and the other keys that may go with it, each without its split."""
     keys = [member.removesuffix(".npy") for member in members if member.endswith(".npy")]
     by_split: dict[str, dict[str, str]] = defaultdict(dict)
@@ -165,8 +165,8 @@ def _choose_keys(path: Path, members: list[str], split: str | None) -> tuple[str
         raise DataError(
             f"{path}: none of the arrays {keys} is named as images. Call the images 'x' and the labels 'y'."
         )
-    unsplit = splits == {""} or ("" in splits and split is None and "test" not in splits)
-    roles = by_split["" if unsplit else choose_split(splits - {""}, split, path)]
+    unsplit = splits == {""} or ("" in splits and request.split is None and "test" not in splits)
+    roles = by_split["" if unsplit else request.choose_split(splits - {""}, path)]
     image_key = next(roles[role] for role in _IMAGE_KEYS if role in roles)
     others = {key: role for role, key in roles.items() if key != image_key}
     # A key of a split that has no images, such as `y_test` beside `x`, keeps its whole name and must be asked for.

@@ -20,7 +20,7 @@ from .decoding import decode_image
 from .errors import DataError, reading
 from .labels import Labelling, ModelClasses, from_one_hot, several_labels
 from .request import Request, choose_labels
-from .splits import choose_split, split_named
+from .splits import split_named
 from .spool import Spool
 from .stamps import Stamps
 
@@ -129,7 +129,7 @@ def open_parquet_folder(root: Path, files: list[str], request: Request) -> Datas
         asked = request.split in own_names and not split_named(request.split or "")
         by_split[request.split if asked and request.split else _split_of(file)].append(root / file)
     splits = by_split.keys() - {""}
-    paths = by_split[choose_split(splits, request.split, root) if splits else ""]
+    paths = by_split[request.choose_split(splits, root) if splits else ""]
     if len(folders := sorted({str(path.parent) for path in paths})) > 1:
         raise DataError(f"{root}: holds several datasets, such as {folders[0]} and {folders[1]}. Name one of them.")
     return ParquetImages(paths, request)

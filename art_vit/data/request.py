@@ -1,11 +1,12 @@
 """What the user asked of a source, and which of its columns or arrays holds the labels."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 from .errors import DataError
 from .labels import ModelClasses
 from .spelling import bare, composed, words
+from .splits import choose_split
 
 NO_LABELS = "none"
 FOLDER_LABELS = "folders"
@@ -25,11 +26,21 @@ _NEVER_LABELS = {*FILE_HEADINGS, "", "id", "ids", "index", "indices", "indexleve
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `open_dataset`."""
+    """The arguments of `open_dataset`.
+
+    :param is_split_given: Whether the user named the split, so that it is no mere default.
+    :param splits_read: Grows as readers choose splits.
+    """
 
     split: str | None
     labels: str | None
     model: ModelClasses
+    is_split_given: bool = False
+    splits_read: list[str] = field(default_factory=list)
+
+    def choose_split(self, available: Collection[str], place: object) -> str:
+        self.splits_read.append(choose_split(available, self.split, place))
+        return self.splits_read[-1]
 
     @property
     def ignores_labels(self) -> bool:

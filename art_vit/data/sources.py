@@ -17,7 +17,7 @@ from .labels import Labelling, ModelClasses
 from .layout import holds_splits, plainly_splits, wrapped
 from .npz import NpzImages
 from .request import FOLDER_LABELS, Request, choose_labels
-from .splits import choose_split, split_hinted
+from .splits import is_named_as, split_hinted
 from .surroundings import SHEET_SUFFIXES, Surroundings
 from .tables import TABLE_SUFFIXES
 from .tree import Folder, is_image
@@ -32,15 +32,17 @@ def open_dataset(
     class_names: Sequence[str] | None = None,
     nb_classes: int | None = None,
     labels: str | None = None,
+    default_split: str | None = None,
 ) -> Dataset:
     """Open a user's images, with labels mapped to the classes of the model.
 
     :param source: A folder, an image, a CSV, Parquet or npz file, `cifar10:ROOT` or `cifar100:ROOT`.
-    :param split: Which split to read; by default the test split. A source without splits is read whole.
+    :param split: Which split to read. By default the test split, or all of a source that has no splits.
     :param class_names: The model's class names, in the order of its outputs.
     :param nb_classes: The number of the model's outputs.
     :param labels: Where the labels are, if that is unclear: a column, an npz key, a table's file name, `FILE:COLUMN`,
         or `"folders"`. With `"none"`, labels are ignored.
+    :param default_split: The split to read in place of the test split, where `split` is not given.
     :raises DataError: If the source cannot be read, or its labels cannot be mapped without guessing.
     """
     names = None if class_names is None else list(class_names)
@@ -48,8 +50,17 @@ def open_dataset(
         raise DataError(
             f"The list has {counted(len(names), 'class name')} for {nb_classes} classes. Give one name per class."
         )
-    request = Request(split, labels, ModelClasses(names or None, len(names) if names else nb_classes))
+    model = ModelClasses(names or None, len(names) if names else nb_classes)
+    request = Request(split or default_split, labels, model, is_split_given=bool(split))
+    dataset = _open(source, request)
+    if split and split != "train" and not request.splits_read and not is_named_as(_absolute(source).stem, split):
+        raise DataError(
+            f"{source}: has no splits, so it has no {split!r} split. To use all of it, leave the split out."
+        )
+    return dataset
 
+
+def _open(source: str | Path, request: Request) -> Dataset:
     scheme, colon, root = str(source).partition(":")
     if colon and scheme.lower() in CIFAR_NAMES:
         if not root:
@@ -101,7 +112,7 @@ def _open_folder(root: Folder, request: Request) -> Dataset:
 
             return open_parquet_folder(folder.path, shards, request)
         if is_split or holds_splits(folder, request):
-            chosen = choose_split(folder.folders, request.split, folder.path)
+            chosen = request.choose_split(folder.folders, folder.path)
             trail.append(split_folder := folder.folders[chosen])
             request = replace(request, split=split_hinted(chosen))
         elif inner := wrapped(folder, request.model):

@@ -34,6 +34,11 @@ def split_hinted(name: str) -> str | None:
     return hints.pop() if len(hints) == 1 else None
 
 
+def is_named_as(name: str, split: str) -> bool:
+    """Whether a file or folder is that split by its own name, as `test.parquet` is."""
+    return name == split or split_hinted(name) == (split_named(split) or split)
+
+
 def without_hint(name: str) -> list[str]:
     return [word for word in words(name) if not _HINT.fullmatch(word)]
 

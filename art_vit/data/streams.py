@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from art_vit.data import Dataset
+from art_vit.data.dataset import Dataset
+from art_vit.data.images import geometry_of
 
 
 class ImageStream:
@@ -22,7 +23,7 @@ class ImageStream:
         estimator = self._estimator
         shape = estimator.input_shape
         C, H, W = shape if estimator.channels_first else (shape[2], *shape[:2])
-        x = self._data.load(indices, (C, H, W), crop_pct=estimator.crop_pct, interpolation=estimator.interpolation)
+        x = self._data.load(indices, (C, H, W), **geometry_of(estimator)._asdict())
         return x if estimator.channels_first else np.ascontiguousarray(np.moveaxis(x, 1, 3))
 
     def batches(self, batch_size: int) -> Iterator[np.ndarray]:

@@ -28,7 +28,8 @@ class Surroundings:
         self.root = trail[0]
         self.folder = trail[-1]
         self.split_folder = split_folder
-        self.index, self.root_index = ImageIndex(self.folder), ImageIndex(self.root)
+        self.index = ImageIndex(self.folder)
+        self.root_index = ImageIndex(self.root)
         self._trail = trail
 
     @cached_property

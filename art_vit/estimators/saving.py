@@ -12,6 +12,7 @@ from art.preprocessing.standardisation_mean_std import StandardisationMeanStd, S
 from pydantic import ValidationError
 from torch import Tensor
 
+from art_vit.data.images import geometry_of
 from art_vit.errors import UserError
 from art_vit.estimators.base import TensorClassifier, has_own_predict
 from art_vit.estimators.classifier import VisionClassifier
@@ -23,7 +24,7 @@ from art_vit.estimators.stored_defences import classes_in, stored_defence
 from art_vit.estimators.trial import any_images
 from art_vit.models import Pretrained, load_pretrained
 from art_vit.models.architecture import library_of, timm_config
-from art_vit.models.folders import CONFIG, replacing_files, write_json
+from art_vit.models.folders import CONFIG, replacing_model, write_json
 from art_vit.models.loading import described_as, stored_in
 from art_vit.models.stored import (
     FORMAT,
@@ -66,7 +67,7 @@ def save_classifier(classifier: TensorClassifier, folder: Path, own_module: bool
             f"{folder / CONFIG} does not belong to a model, and would be overwritten. Choose another folder."
         )
     # Building a model draws its first weights, which must not move the user's generators.
-    with replacing_files(folder) as new, seeded(0, "saving"):
+    with replacing_model(folder) as new, seeded(0, "saving"):
         try:
             _write(classifier, new, own_module)
         except ValidationError as error:
@@ -142,8 +143,7 @@ def _described(classifier: VisionClassifier) -> Pretrained:
 def _images_of(classifier: TensorClassifier) -> dict[str, Any]:
     return {
         "input_shape": tuple(map(int, classifier.input_shape)),
-        "crop_pct": classifier.crop_pct,
-        "interpolation": classifier.interpolation,
+        **geometry_of(classifier)._asdict(),
         "class_names": None if classifier.class_names is None else list(map(str, classifier.class_names)),
     }
 

@@ -1,11 +1,10 @@
-"""Writing a model's folder so that a failure leaves the model that was there."""
+"""Writing a model's folder so that a failure or a kill leaves a model that loads."""
 
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,14 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from art_vit.errors import UserError
+from art_vit.files import replacing_files
+from art_vit.models.lora import ADAPTER_CONFIG
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+# Holds the earlier model while a new one moves in.
+_PREVIOUS = ".previous-model"
+_MODEL_FILES = ("*config.json", "model*.safetensors*", "pytorch_model*.bin*", "member-*/**/*.*")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -33,49 +37,36 @@ def write_weights(module: nn.Module, folder: Path) -> None:
     safetensors.torch.save_file(weights, folder / WEIGHTS)
 
 
+def whole_model_in(folder: Path) -> Path:
+    """The folder itself, or the place of its earlier model if a save was killed before the new one was complete."""
+    was_killed = not (folder / CONFIG).exists() and (folder / _PREVIOUS / CONFIG).exists()
+    return folder / _PREVIOUS if was_killed else folder
+
+
 @contextmanager
-def replacing_files(folder: Path) -> Iterator[Path]:
-    """Yields an empty folder, whose files then take their places in `folder`. Other files there stay."""
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    work = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
-    new = work / "new"
-    old = work / "old"
+def replacing_model(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files then replace the model in `folder`. Other files there stay."""
+    if (folder / ADAPTER_CONFIG).exists():
+        raise UserError(f"{folder} holds an adapter, which would be applied to the saved model. Choose another folder.")
     try:
-        new.mkdir()
-        yield new
-        _move_in(new, folder, old)
-        shutil.rmtree(old, ignore_errors=True)
+        # The configuration leaves first and arrives last, so new weights never load with old settings.
+        with replacing_files(folder, CONFIG) as new:
+            yield new
+            if (folder / CONFIG).exists():
+                _keep_previous(folder)
     except safetensors.SafetensorError as error:
         raise OSError(f"The weights could not be written to {folder}: {error}") from error
     finally:
-        # Earlier files that could not be put back are not thrown away.
-        shutil.rmtree(new if any(path.is_file() for path in old.rglob("*")) else work, ignore_errors=True)
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
+        if (folder / CONFIG).exists():
+            shutil.rmtree(folder / _PREVIOUS, ignore_errors=True)
 
 
-def _move_in(new: Path, folder: Path, old: Path) -> None:
-    """The configurations leave first and arrive last, so new weights never load with old settings."""
-    names = [path.relative_to(new) for path in new.rglob("*") if path.is_file()]
-    names.sort(key=lambda name: (name.name != CONFIG, len(name.parts)))
-    for name in names:
-        if (folder / name).is_dir():
-            raise IsADirectoryError(f"{folder / name} is a folder. Save the model somewhere else.")
-        # safetensors makes its files readable by their owner alone, whatever the umask.
-        shutil.copymode(new / CONFIG, new / name)
-        with (new / name).open("r+b") as file:
-            os.fsync(file.fileno())
-    moves = [(folder / name, old / name) for name in names if os.path.lexists(folder / name)]
-    moves += [(new / name, folder / name) for name in reversed(names)]
-    done = []
-    try:
-        for source, target in moves:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            source.replace(target)
-            done.append((source, target))
-    except BaseException:
-        for source, target in reversed(done):
-            target.replace(source)
-        raise
+def _keep_previous(folder: Path) -> None:
+    shutil.rmtree(folder / _PREVIOUS, ignore_errors=True)
+    for file in {path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()}:
+        kept = folder / _PREVIOUS / file.relative_to(folder)
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(file.resolve(), kept)
+        except OSError:  # Not every file system has hard links.
+            shutil.copyfile(file, kept)

@@ -16,8 +16,8 @@ from torch import nn
 
 from art_vit.checks import import_extra, suggestion
 from art_vit.errors import UserError
-from art_vit.models import transformers_vit
-from art_vit.models.folders import CONFIG, WEIGHTS
+from art_vit.models import lora, transformers_vit
+from art_vit.models.folders import CONFIG, WEIGHTS, whole_model_in
 from art_vit.models.pretrained import Pretrained
 from art_vit.models.shapes import check_input_shape
 from art_vit.models.stored import KEY, StoredClassifier, StoredEnsemble, member_folder, read_stored
@@ -54,7 +54,7 @@ def load_pretrained(
         raise TypeError(f"`model` must be a torch module for the weights to fill, not {model!r}.")
     try:
         if Path(name).expanduser().is_dir():
-            return _from_repository(str(Path(name).expanduser()), pretrained, model_args, model)
+            return _from_repository(str(whole_model_in(Path(name).expanduser())), pretrained, model_args, model)
         if Path(name).is_file():
             raise ModelLoadError(f"{name} is a file. Pass the folder that holds config.json and the weights.")
         if "/" in name:
@@ -72,7 +72,10 @@ def load_pretrained(
             f"{name} is neither a local folder nor a Hugging Face model that can be downloaded. Check the spelling, "
             f"and log in if it is private. The hub said: {str(error).strip().splitlines()[0]}"
         ) from error
-    except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+    except ModelLoadError:
+        raise
+    # timm checks a configuration and its arguments only by using them.
+    except (OSError, RuntimeError, ValueError, TypeError, AssertionError, safetensors.SafetensorError) as error:
         raise ModelLoadError(f"{name} could not be loaded: {error}") from error
 
 
@@ -89,11 +92,22 @@ def _from_timm_name(name: str, pretrained: bool, model_args: dict[str, Any]) -> 
 def stored_in(repository: str | Path) -> StoredClassifier | StoredEnsemble | None:
     """What `save_pretrained` has noted in a folder."""
     try:
-        return read_stored(_read_json(str(repository), CONFIG))
+        return read_stored(_read_json(str(whole_model_in(Path(repository))), CONFIG))
     except (ValueError, FileNotFoundError, NotADirectoryError) as error:
         if isinstance(error, ModelLoadError | HFValidationError | LocalEntryNotFoundError):
             raise
         raise ModelLoadError(f"{repository} could not be loaded: {error}") from error
+
+
+def member_folders(folder: Path, stored: StoredEnsemble) -> list[Path]:
+    """Where the members of the ensemble in `folder` lie."""
+    folder = whole_model_in(folder)
+    members = []
+    for index in range(stored.nb_members):
+        members.append(member := folder / member_folder(index))
+        if not member.is_dir() or member.resolve().parent != folder.resolve():
+            raise ModelLoadError(f"{member} is missing, or is a link that leaves the ensemble's folder.")
+    return members
 
 
 def described_as(module: nn.Module, stored: StoredClassifier) -> Pretrained:
@@ -103,6 +117,13 @@ def described_as(module: nn.Module, stored: StoredClassifier) -> Pretrained:
 def _from_repository(
     repository: str, pretrained: bool, model_args: dict[str, Any], model: nn.Module | None
 ) -> Pretrained:
+    if _has(repository, lora.ADAPTER_CONFIG) and not all(
+        _has(repository, name) for name in (CONFIG, WEIGHTS, lora.ADAPTER_WEIGHTS)
+    ):
+        raise ModelLoadError(
+            f"{repository} holds an adapter, which is read only as {lora.ADAPTER_WEIGHTS} beside its base model's "
+            f"{CONFIG} and {WEIGHTS}. {lora.MERGE_IT}"
+        )
     config = _read_json(repository, CONFIG)
     stored = stored_in(repository) if KEY in config else None
     if isinstance(stored, StoredEnsemble):
@@ -115,7 +136,7 @@ def _from_repository(
     if stored is None:
         return _from_library(repository, config, pretrained, model_args)
     # Without this file, the libraries would look for a pickle.
-    if not _has_safetensors(repository):
+    if not _has(repository, WEIGHTS):
         raise ModelLoadError(f"{repository} has lost its weights, {WEIGHTS}.")
     if stored.own_module is None:
         return _from_saved(repository, config, stored, pretrained, model_args)
@@ -187,7 +208,8 @@ def _from_timm_repository(
 ) -> Pretrained:
     source = "local-dir" if Path(repository).is_dir() else "hf-hub"
     overlay = None
-    if pretrained and config.get("model_type") == "timm_wrapper" and _has_safetensors(repository):
+    is_wrapped = config.get("model_type") == "timm_wrapper" and _has(repository, WEIGHTS)
+    if pretrained and (is_wrapped or _has(repository, lora.ADAPTER_CONFIG)):
         # transformers' `TimmWrapper` may have put its own name before that of each weight.
         weights = {name.removeprefix("timm_model."): value for name, value in _weights(repository).items()}
         overlay = {"source": "", "state_dict": weights}
@@ -198,7 +220,7 @@ def _from_timm_repository(
 
 def _from_transformers(repository: str, config: dict[str, Any], settings: ImageSettings) -> Pretrained:
     takes_rgb = list(settings.order) == sorted(settings.order)
-    if takes_rgb and transformers_vit.is_convertible(config) and _has_safetensors(repository):
+    if takes_rgb and transformers_vit.is_convertible(config) and _has(repository, WEIGHTS):
         weights = transformers_vit.timm_weights(_weights(repository))
         arguments = transformers_vit.timm_arguments(config)
         eps = config.get("layer_norm_eps", 1e-12)
@@ -210,8 +232,15 @@ def _from_transformers(repository: str, config: dict[str, Any], settings: ImageS
         return loaded
     transformers = import_extra("transformers", "transformers")
     with without_transformers_bars():
-        loader = transformers.AutoModelForImageClassification
-        module, info = loader.from_pretrained(repository, output_loading_info=True)
+        if _has(repository, lora.ADAPTER_CONFIG):
+            built = transformers.AutoConfig.from_pretrained(repository)
+            loader = transformers.AutoModelForImageClassification.from_config(built)
+            module, info = loader.from_pretrained(
+                None, config=built, state_dict=_weights(repository), output_loading_info=True
+            )
+        else:
+            loader = transformers.AutoModelForImageClassification
+            module, info = loader.from_pretrained(repository, output_loading_info=True)
     missing = sorted(info["missing_keys"])
     if any("classifier" not in key for key in missing):
         raise ModelLoadError(f"The checkpoint of {repository} lacks weights that the model needs: {missing[:3]}.")
@@ -222,12 +251,17 @@ def _from_transformers(repository: str, config: dict[str, Any], settings: ImageS
 
 
 def _weights(repository: str) -> dict[str, torch.Tensor]:
-    return safetensors.torch.load_file(_fetch(repository, WEIGHTS))
+    """With the adapter that lies beside them, if there is one."""
+    weights = safetensors.torch.load_file(_fetch(repository, WEIGHTS))
+    if not _has(repository, lora.ADAPTER_CONFIG):
+        return weights
+    adapter = safetensors.torch.load_file(_fetch(repository, lora.ADAPTER_WEIGHTS))
+    return lora.merged(weights, _read_json(repository, lora.ADAPTER_CONFIG), adapter)
 
 
-def _has_safetensors(repository: str) -> bool:
+def _has(repository: str, filename: str) -> bool:
     try:
-        return Path(_fetch(repository, WEIGHTS)).is_file()
+        return Path(_fetch(repository, filename)).is_file()
     except huggingface_hub.errors.EntryNotFoundError:
         return False
 
@@ -268,9 +302,10 @@ def _describe_timm(module: Any, config: dict[str, Any], model_args: dict[str, An
     mean, std = (per_channel(data[key], channels) for key in ("mean", "std"))
     names = _timm_class_names(module)
     shape = (channels, *size)
-    return Pretrained(
-        module.eval(), shape, module.num_classes, mean, std, data["crop_pct"], data["interpolation"], names, kept
-    )
+    geometry = {key: data[key] for key in ("crop_pct", "interpolation", "crop_mode")}
+    if data["crop_mode"] == "border":
+        geometry["crop_fill"] = mean
+    return Pretrained(module.eval(), shape, module.num_classes, mean, std, class_names=names, config=kept, **geometry)
 
 
 def _timm_class_names(module: Any) -> list[str] | None:
@@ -290,5 +325,5 @@ def _describe_transformers(
     labels = config.get("id2label") or {}
     names = [labels[str(index)] for index in range(nb_classes)] if len(labels) == nb_classes else None
     shape = (len(settings.mean), *settings.size)
-    geometry = (settings.crop_pct, settings.interpolation)
-    return Pretrained(module.eval(), shape, nb_classes, settings.mean, settings.std, *geometry, names)
+    described = {key: value for key, value in settings._asdict().items() if key not in ("size", "order")}
+    return Pretrained(module.eval(), shape, nb_classes, class_names=names, **described)

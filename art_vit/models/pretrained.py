@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from art_vit.models.architecture import library_of
-from art_vit.models.folders import CONFIG, replacing_files, write_json, write_weights
+from art_vit.models.folders import CONFIG, replacing_model, write_json, write_weights
 from art_vit.models.stored import FORMAT, KEY, EstimatorSettings, StoredClassifier
 from art_vit.models.transformers_processor import ImageSettings, processor_config
 from art_vit.progress import without_transformers_bars
@@ -32,6 +32,8 @@ class Pretrained:
     class_names: list[str] | None = None
     config: dict[str, Any] | None = None
     estimator: EstimatorSettings | None = None
+    crop_mode: str = "center"
+    crop_fill: tuple[float, ...] = (0.0,)
 
     def __str__(self) -> str:
         """For messages, where the repr would list every layer and class name."""
@@ -52,7 +54,7 @@ class Pretrained:
     def save(self, folder: str | Path) -> None:
         """Write a folder that `load_pretrained` reads, as does timm or transformers."""
         is_own = self.estimator is not None and self.config is None and library_of(self.module) != "transformers"
-        with replacing_files(Path(folder)) as new:
+        with replacing_model(Path(folder)) as new:
             self.write(new, own_module=is_own)
 
     def write(self, folder: Path, own_module: bool) -> None:
@@ -67,7 +69,7 @@ class Pretrained:
         write_json(folder / CONFIG, config)
 
     def stored(self, own_module: bool) -> StoredClassifier:
-        described = {name: value for name, value in vars(self).items() if name not in ("module", "config")}
+        described = {name: value for name, value in vars(self).items() if name in StoredClassifier.model_fields}
         own = type(self.module).__name__ if own_module else None
         return StoredClassifier.model_validate({"format": FORMAT, "kind": "classifier", "own_module": own, **described})
 
@@ -75,8 +77,8 @@ class Pretrained:
         with without_transformers_bars():
             self.module.save_pretrained(folder)
         order = tuple(range(self.input_shape[0]))
-        geometry = (self.crop_pct, self.interpolation)
-        settings = ImageSettings(self.input_shape[1:], *self._for_unit_range(), order, *geometry)
+        geometry = (self.crop_pct, self.interpolation, self.crop_mode)
+        settings = ImageSettings(self.input_shape[1:], *self.for_unit_range(), order, *geometry)
         write_json(folder / "preprocessor_config.json", processor_config(settings))
         config = json.loads((folder / CONFIG).read_bytes())
         config.pop(KEY, None)
@@ -88,7 +90,7 @@ class Pretrained:
         return config
 
     def _timm_description(self) -> dict[str, Any]:
-        mean, std = self._for_unit_range()
+        mean, std = self.for_unit_range()
         source = getattr(self.module, "pretrained_cfg", {})
         data = {
             "input_size": self.input_shape,
@@ -96,6 +98,7 @@ class Pretrained:
             "std": std,
             "crop_pct": self.crop_pct,
             "interpolation": self.interpolation,
+            "crop_mode": self.crop_mode,
             "num_classes": self.nb_classes,
             **{key: source.get(key) for key in ("first_conv", "classifier", "fixed_input_size")},
         }
@@ -106,7 +109,7 @@ class Pretrained:
         """A single score stands for the second of two classes."""
         return self.class_names[-1:] if self.class_names and self.nb_classes == 1 else self.class_names
 
-    def _for_unit_range(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    def for_unit_range(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The normalisation as the libraries state it: for each channel, of pixels in 0…1."""
         if self.estimator is None:
             return self.mean, self.std

@@ -11,6 +11,7 @@ from art_vit.models.shapes import check_input_shape
 KEY = "art_vit"
 FORMAT = 1
 Interpolation = Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+CropMode = Literal["center", "squash", "border"]
 Loss = Literal["CrossEntropyLoss", "NLLLoss", "MultiMarginLoss", "BCELoss", "BCEWithLogitsLoss"]
 
 
@@ -54,6 +55,8 @@ class _Stored(_Record):
     input_shape: tuple[PositiveInt, ...]
     crop_pct: Annotated[float, Field(ge=0.01, le=100)]
     interpolation: Interpolation
+    crop_mode: CropMode = "center"
+    crop_fill: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field((0.0,), min_length=1)
     class_names: list[str] | None
 
     @model_validator(mode="after")
@@ -115,7 +118,8 @@ def read_stored(config: dict[str, Any]) -> StoredClassifier | StoredEnsemble | N
 def first_problem(error: ValidationError) -> str:
     problem = error.errors()[0]
     place = ".".join(map(str, problem["loc"]))
-    return f"{place:.80}{': ' * bool(place)}{problem['msg'].removeprefix('Value error, ')}."
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"{place:.80}: {message}." if place else f"{message}."
 
 
 def _numbers(values: Any) -> np.ndarray:

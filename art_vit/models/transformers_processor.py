@@ -31,6 +31,7 @@ class ImageSettings(NamedTuple):
     order: tuple[int, ...]
     crop_pct: float
     interpolation: str
+    crop_mode: str
 
 
 def read_processor(repository: str, config: dict[str, Any], stored: dict[str, Any]) -> ImageSettings:
@@ -40,7 +41,7 @@ def read_processor(repository: str, config: dict[str, Any], stored: dict[str, An
     for key in {"size", "crop_size"} & set(given):
         check_input_shape((channels, *pair(given[key])))
     if set(stored) == _FIRST_FORMAT:
-        return _from_plain({**_VIT, **given}, channels)._replace(crop_pct=given["crop_pct"])
+        return _from_plain({**_VIT, **given}, channels)._replace(crop_pct=given["crop_pct"], crop_mode="center")
     kind = given.get("image_processor_type") or given.get("feature_extractor_type")
     kind = kind or ("ViT" if config["model_type"] == "vit" else "")
     kind = kind.removesuffix("Fast").removesuffix("ImageProcessor").removesuffix("FeatureExtractor")
@@ -62,10 +63,12 @@ def read_processor(repository: str, config: dict[str, Any], stored: dict[str, An
 def processor_config(settings: ImageSettings) -> dict[str, Any]:
     """A preprocessor_config.json with which transformers prepares images as we do."""
     height, width = settings.size
+    size = {"height": math.floor(height / settings.crop_pct), "width": math.floor(width / settings.crop_pct)}
+    keeps_proportions = settings.crop_mode == "center" and height == width
     return {
         "image_processor_type": "ViTImageProcessor",
-        "size": {"height": math.floor(height / settings.crop_pct), "width": math.floor(width / settings.crop_pct)},
-        "do_center_crop": settings.crop_pct != 1,
+        "size": {"shortest_edge": size["height"]} if keeps_proportions else size,
+        "do_center_crop": keeps_proportions or settings.crop_pct != 1,
         "crop_size": {"height": height, "width": width},
         "crop_pct": settings.crop_pct,
         "resample": int(Image.Resampling[settings.interpolation.upper()]),
@@ -111,14 +114,16 @@ def _from_plain(settings: dict[str, Any], channels: int) -> ImageSettings:
     scale = 255 * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 255
     pairs = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize", True) else (0.0, 1.0)
     mean, std = (tuple(value / scale for value in per_channel(values, channels)) for values in pairs)
-    return ImageSettings(size, mean, std, tuple(range(channels)), crop_pct, _interpolation(settings["resample"]))
+    keeps_proportions = isinstance(settings["size"], dict) and settings["size"].get("shortest_edge")
+    geometry = crop_pct, _interpolation(settings["resample"]), "center" if keeps_proportions else "squash"
+    return ImageSettings(size, mean, std, tuple(range(channels)), *geometry)
 
 
 def _observed(processor: Any, channels: int, model_size: Any) -> ImageSettings:
     """Each of transformers' processors has settings and defaults of its own, so see what it does to known images."""
 
-    def processed(pixels: np.ndarray) -> np.ndarray:
-        pixels = np.broadcast_to(pixels, (_SIDE, _SIDE, channels)).astype(np.uint8)
+    def processed(pixels: np.ndarray, height: int = _SIDE) -> np.ndarray:
+        pixels = np.broadcast_to(pixels, (height, _SIDE, channels)).astype(np.uint8)
         values = processor(Image.fromarray(pixels.squeeze()), return_tensors="pt").get("pixel_values")
         if values is None or values.dim() != 4 or values.shape[1] != channels:
             raise UserError(
@@ -135,19 +140,28 @@ def _observed(processor: Any, channels: int, model_size: Any) -> ImageSettings:
         processed(colour), black + gain * colour[order, None, None] / 255, atol=1e-3 * np.abs(gain).max()
     ):
         raise UserError(f"its {type(processor).__name__} does more than to resize, crop and scale each channel")
-    ramp = ((processed(np.linspace(0, 255, _SIDE).round()[:, None, None]) - black) / gain)[0]
-    size = ramp.shape
+
+    def seen_of(height: int) -> tuple[tuple[int, int], float]:
+        """The size that the model gets of an image of that height, and the share of its rows."""
+        ramp = ((processed(np.linspace(0, 255, height).round()[:, None, None], height) - black) / gain)[0]
+        return ramp.shape, np.polyfit(np.arange(len(ramp)) / len(ramp), ramp[:, ramp.shape[1] // 2], 1)[0]
+
+    size, seen = seen_of(_SIDE)
+    tall_size, seen_of_tall = seen_of(2 * _SIDE)
+    # A crop at the centre shows half as much of an image that is twice as tall.
+    crop_mode = "squash" if tall_size == size and seen_of_tall > 0.75 * seen else "center"
     if size == (_SIDE, _SIDE):
         size = pair(model_size or dict(processor.size))
     crop_pct = 1.0
     if processor.do_resize:
         resized = pair(dict(processor.size))[0]
-        seen = np.polyfit(np.arange(len(ramp)) / len(ramp), ramp[:, 0], 1)[0]
         stated = getattr(processor, "crop_pct", None) or 1.0, size[0] / resized, 1.0, 224 / 256
         crop_pct = next((share for share in stated if abs(share - seen) < 0.02), float(seen))
     mean = _as_stated(-black / gain, getattr(processor, "image_mean", None), 0.0)
     std = _as_stated(1 / gain, getattr(processor, "image_std", None), 1.0)
-    return ImageSettings(size, mean, std, tuple(order.tolist()), crop_pct, _interpolation(processor.resample))
+    return ImageSettings(
+        size, mean, std, tuple(order.tolist()), crop_pct, _interpolation(processor.resample), crop_mode
+    )
 
 
 def _as_stated(seen: np.ndarray, *stated: Any) -> tuple[float, ...]:

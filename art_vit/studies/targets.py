@@ -80,7 +80,9 @@ class Targets:
 
     def training_data(self, source: str, split: str) -> Dataset:
         if (source, split) not in self._training:
-            self._training[source, split] = open_dataset(source, split=split)
+            # "train" is the default, which data without splits meets too.
+            given = None if split == "train" else split
+            self._training[source, split] = open_dataset(source, split=given, default_split="train")
         return self._training[source, split]
 
     def training_fingerprint(self, source: str, split: str) -> str:

@@ -49,11 +49,11 @@ def test_class_names_are_indexed_by_label(tmp_path):
     "folders, model, message",
     [
         (["cat", "dog"], {"nb_classes": 1000}, "2 classes where the model has 1000"),
-        (["cat", "dgo"], {"class_names": ["dog", "cat"]}, "did you mean 'dog'.*another order"),
+        (["cat", "dgo"], {"class_names": ["dog", "cat"]}, "did you mean 'dog'.*do not confirm the order"),
         (["crane"], {"class_names": ["crane", "cat", "crane"]}, r"classes \[0, 2\]"),
         (["1", "2"], {"nb_classes": 2}, "subtract 1"),
         (["0", "1", "misc"], {}, "'misc' is not a class index"),
-        (["n01443537", "n99999999"], {"nb_classes": 1000}, "n99999999.*not a class of imagenet-1k"),
+        (["n01443537", "n99999999"], {"nb_classes": 1000}, "n99999999.*none of ImageNet's 1,000"),
         (["cat", "."], {}, "loose images"),
     ],
 )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from art_vit.data import DataError, DataWarning, open_dataset, prepare_image
+from art_vit.data import DataError, open_dataset, prepare_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 
@@ -18,15 +18,24 @@ def shown(path, shape=(3, 6, 8)):
 @pytest.mark.parametrize("size", [(50, 37), (37, 50), (9, 11), (101, 33)])
 @pytest.mark.parametrize("target", [(16, 16), (16, 24), (23, 10)])
 @pytest.mark.parametrize("crop_pct, interpolation", [(1.0, "bicubic"), (0.875, "bilinear"), (1.15, "nearest")])
-def test_resizing_gives_the_pixels_of_timm(size, target, crop_pct, interpolation):
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+def test_resizing_gives_the_pixels_of_timm(size, target, crop_pct, interpolation, crop_mode):
     from timm.data import create_transform
 
     image = Image.fromarray(np.random.default_rng(1).integers(0, 256, (*size, 3), dtype=np.uint8))
-    options = {"crop_pct": crop_pct, "interpolation": interpolation}
+    options = {"crop_pct": crop_pct, "interpolation": interpolation, "crop_mode": crop_mode}
     expected = create_transform((3, *target), mean=(0, 0, 0), std=(1, 1, 1), **options)(image).numpy()
     actual = prepare_image(image, (3, *target), **options)
     assert actual.dtype == np.float32
     np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_a_border_has_the_models_mean_colour(tmp_path, dtype):
+    np.savez(tmp_path / "a.npz", x=np.zeros((1, 4, 16), dtype))
+    (image,) = open_dataset(tmp_path / "a.npz").load([0], (3, 8, 8), crop_mode="border", crop_fill=(0.2, 0.4, 0.6))
+    expected = np.float32([0.2, 0.4, 0.6])[:, None, None] * np.float32([1, 1, 1, 0, 0, 1, 1, 1])[:, None]
+    np.testing.assert_allclose(image, np.broadcast_to(expected, image.shape), atol=1e-6)
 
 
 def test_an_image_of_the_right_size_is_not_cropped():
@@ -73,12 +82,20 @@ def write_png(path, size, colour_type, depth=8, rows=b""):
 
 @pytest.mark.parametrize("colour_type, channels", [(0, 1), (2, 3)])
 @pytest.mark.parametrize("bits", [8, 10, 12, 16])
-def test_fewer_bits_in_a_16_bit_png_are_warned_of_once(tmp_path, recwarn, bits, colour_type, channels):
+def test_fewer_bits_in_a_16_bit_png_are_refused(tmp_path, bits, colour_type, channels):
     pixels = (PIXELS[..., :channels].astype(int) << (bits - 8)).astype(">u2")
     write_png(tmp_path / "scan.png", (8, 6), colour_type, 16, b"".join(b"\0" + row.tobytes() for row in pixels))
-    open_dataset(tmp_path).load([0, 0], (3, 6, 8))
-    messages = [str(each.message) for each in recwarn if each.category is DataWarning]
-    assert [text[:32] for text in messages] == ["scan.png is read as almost black"] * (bits < 16)
+    if bits == 16:
+        np.testing.assert_allclose(shown(tmp_path)[..., :channels], PIXELS[..., :channels], atol=1)
+        return
+    with pytest.raises(DataError, match=r"scan\.png.*no value above 4095"):
+        shown(tmp_path)
+
+
+def test_a_tiff_that_states_its_12_bits_is_read_by_them(tmp_path):
+    grey = PIXELS[..., 0]
+    Image.fromarray(grey.astype(np.uint16) * 16).save(tmp_path / "scan.tiff", tiffinfo={281: 4095})
+    np.testing.assert_allclose(shown(tmp_path)[..., 0], grey, atol=1)
 
 
 @pytest.mark.parametrize("colour_type", [0, 2, 6])

@@ -7,6 +7,7 @@ import pickle
 import sys
 import unicodedata
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -100,13 +101,13 @@ def test_an_unlabelled_test_folder_beside_a_labelled_one(tree, test, model):
     ],
 )
 def test_classes_may_hold_folders(tree, pattern, model, split):
-    assert tree(pattern)(split=split, **model) == pets(pattern)
+    assert tree(pattern)(default_split=split, **model) == pets(pattern)
 
 
 @pytest.mark.parametrize("split", [None, "train"])
 @pytest.mark.parametrize("names", ["bullet_train,test_tube", "bus,train", "invalid,valid", "cat,test_tube,train"])
 def test_classes_may_sound_like_splits(tree, names, split):
-    assert list(tree(f"{{{names}}}/1.png")(split=split).values()) == names.split(",")
+    assert list(tree(f"{{{names}}}/1.png")(default_split=split).values()) == names.split(",")
 
 
 def test_classes_may_hold_their_own_splits(tree):
@@ -126,17 +127,19 @@ def test_a_tree_with_two_readings_is_refused_with_the_way_to_choose(tree):
     assert list(read(labels="folders").values()) == ["lernen", "lernen", "prüfen", "prüfen"]
 
 
-def test_one_folder_called_train_is_a_split_only_with_a_warning(tree):
+def test_one_folder_called_train_is_a_split_only_if_the_user_says_so(tree):
     read = tree("{train,unseen}/{cats,dogs}/1.png")
-    with pytest.warns(DataWarning, match="only 'train' is read"):
-        assert read(split="train") == pets("train/{cats,dogs}/1.png")
+    with pytest.raises(DataError, match="may be classes, or splits"):
+        read(default_split="train")
+    assert read(split="train") == pets("train/{cats,dogs}/1.png")
     assert read(split="train", **PETS) == pets("train/{cats,dogs}/1.png")
 
 
-def test_one_deeper_folder_is_a_class_only_with_a_warning(tree):
+def test_one_deeper_folder_is_not_guessed_to_be_a_class(tree):
     read = tree("learn/{cats,dogs}/1.png check/1.png")
-    with pytest.warns(DataWarning, match="check, learn are read as classes"):
-        assert set(read().values()) == {"check", "learn"}
+    with pytest.raises(DataError, match="check, learn may be classes"):
+        read()
+    assert set(read(labels="folders").values()) == {"check", "learn"}
     assert read(split="learn") == pets("learn/{cats,dogs}/1.png")
     with pytest.raises(DataError, match="one of: check, learn"):
         read(**PETS)
@@ -152,8 +155,9 @@ def test_an_unclear_table_beside_folders_is_not_passed_over(tree, tmp_path):
         read()
     assert list(read(labels="dx").values()) == ["y", "x", "x"]
     (tmp_path / "part1").rename(tmp_path / "cats")
-    with pytest.warns(DataWarning, match=r"taken from the folders.*'dx'"):
-        assert list(read().values()) == ["cats", "cats", "part2"]
+    with pytest.raises(DataError, match=r"one of: 'dx'.*'folders'"):
+        read()
+    assert list(read(labels="folders").values()) == ["cats", "cats", "part2"]
 
 
 def test_tiny_imagenet(tree, tmp_path):
@@ -292,10 +296,48 @@ def test_tables_split_one_folder_of_images(tree):
     assert (read(split="train"), read()) == ({"images/a.png": 1}, {"images/b.png": 2})
 
 
-def test_images_that_a_table_omits_are_warned_of(tree):
+def test_images_that_a_table_omits_are_left_out_only_on_request(tree):
     read = tree("{a,b}.png", {"metadata.csv": "file,label\nb.png,2\n"})
+    with pytest.raises(DataError, match=r"1 of the 2 images.*'metadata\.csv'"):
+        read()
     with pytest.warns(DataWarning, match="1 of the 2 images"):
-        assert read() == {"b.png": 2}
+        assert read(labels="metadata.csv") == {"b.png": 2}
+
+
+def test_a_split_that_the_data_lacks_is_refused(tree, tmp_path):
+    read = tree("{cats,dogs}/1.png")
+    np.savez(tmp_path / "all.npz", x=np.zeros((2, 4, 4), np.uint8))
+    (tmp_path / "all.csv").write_text("file,label\ncats/1.png,cats\n")
+    for source in ".", "all.npz", "all.csv", "cats/1.png":
+        with pytest.raises(DataError, match="has no splits"):
+            open_dataset(tmp_path / source, split="validation")
+    assert read(default_split="train") == pets("{cats,dogs}/1.png")
+    assert len(open_dataset((tmp_path / "all.npz").rename(tmp_path / "test.npz"), split="test")) == 2
+
+
+def test_a_column_of_splits_divides_class_folders(tree):
+    rows = "".join(
+        f"{pet}/{n}.png,{pet},{split}\n" for pet in ("cats", "dogs") for n, split in enumerate(["train", "test"])
+    )
+    read = tree("{cats,dogs}/{0,1}.png", {"metadata.csv": f"file,label,split\n{rows}"})
+    assert (read(split="train"), read()) == (pets("{cats,dogs}/0.png"), pets("{cats,dogs}/1.png"))
+
+
+@pytest.mark.parametrize("names", ["reds greens blues", "reds green blues", "one two three"])
+def test_the_models_names_are_not_dropped_for_the_sorted_order(tree, names):
+    with pytest.raises(DataError, match="--classes"):
+        tree("{red,green,blue}/1.png")(class_names=names.split())
+
+
+@pytest.mark.parametrize("names", ["blues greens reds", "LABEL_0 LABEL_1 LABEL_2", "blue lime red"])
+def test_the_sorted_order_holds_where_the_models_names_confirm_it_or_say_nothing(tree, tmp_path, names):
+    tree("{red,green,blue}/1.png")
+    assert open_dataset(tmp_path, class_names=names.split()).labels.tolist() == [0, 1, 2]
+
+
+def test_a_first_synonym_wins_over_another_class_in_other_case(tree):
+    names = ["cardigan", "Cardigan, Cardigan Welsh corgi"]
+    assert tree("Cardigan/1.png")(class_names=names) == {"Cardigan/1.png": names[1]}
 
 
 def test_a_table_that_contradicts_the_folders_is_refused(tree):

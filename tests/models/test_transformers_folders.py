@@ -9,13 +9,15 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tiny import enliven
 
 from art_vit import VisionClassifier
 from art_vit.data import prepare_image
+from art_vit.data.images import geometry_of
 from art_vit.models import ModelLoadError, load_pretrained
 
-PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 6, 3), np.uint8)).resize((96, 96))
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 6, 3), np.uint8)).resize((192, 96))
 VIT = {
     "image_size": 32,
     "patch_size": 8,
@@ -72,7 +74,7 @@ def theirs(folder):
 
 def ours(folder):
     model = VisionClassifier.from_pretrained(folder, precision="float32")
-    x = prepare_image(PHOTO, model.input_shape, crop_pct=model.crop_pct, interpolation=model.interpolation)
+    x = prepare_image(PHOTO, model.input_shape, **geometry_of(load_pretrained(folder))._asdict())
     return model.predict(x[None])
 
 
@@ -144,3 +146,34 @@ def test_saved_weights_have_the_umasks_mode(architecture, tmp_path):
     finally:
         os.umask(usual)
     assert stat.S_IMODE((tmp_path / "again/model.safetensors").stat().st_mode) == 0o640
+
+
+def write_adapter(folder, layer, down, up, **settings):
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2, "lora_alpha": 6, **settings}))
+    parts = {f"base_model.model.{layer}.lora_A.weight": down, f"base_model.model.{layer}.lora_B.weight": up}
+    save_file(parts, folder / "adapter_model.safetensors")
+
+
+@pytest.mark.parametrize("architecture", ["ViT", "Dinov2"])
+def test_an_adapter_beside_its_base_model_is_applied(architecture, tmp_path):
+    for name in "adapted", "merged":
+        write(tmp_path / name, architecture, "ViT", {"size": 32})
+    weights = load_file(tmp_path / "merged/model.safetensors")
+    key = next(key for key in weights if key.endswith("value.weight"))
+    down, up = torch.randn(2, 8), torch.randn(8, 2)
+    before = theirs(tmp_path / "merged")
+    save_file(weights | {key: weights[key] + 3 * up @ down}, tmp_path / "merged/model.safetensors", {"format": "pt"})
+    write_adapter(tmp_path / "adapted", key.removesuffix(".weight"), down, up)
+    expected = theirs(tmp_path / "merged")
+    assert np.abs(expected - before).max() > 0.01
+    np.testing.assert_allclose(ours(tmp_path / "adapted"), expected, atol=3e-3)
+    with pytest.raises(ValueError, match="holds an adapter"):
+        load_pretrained(tmp_path / "adapted").save(tmp_path / "adapted")
+
+
+@pytest.mark.parametrize(("layer", "settings"), [("classifier", {"use_dora": True}), ("absent", {})])
+def test_an_adapter_that_cannot_be_merged_is_refused(layer, settings, tmp_path):
+    write(tmp_path, "ViT", "ViT", {"size": 32})
+    write_adapter(tmp_path, layer, torch.ones(2, 8), torch.ones(4, 2), **settings)
+    with pytest.raises(ModelLoadError, match="merge_and_unload"):
+        load_pretrained(tmp_path)
