@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from art_vit.assessment.lineups import Setup
-from art_vit.studies.estimates import duration
+from art_vit.runs.costs import duration
 
 # In passes: the time of a gradient, and of a query with the attack's own work.
 _GRADIENT_TIME = 3.0

@@ -16,8 +16,8 @@ from art_vit.attacks.declaration import ATTACKS
 from art_vit.estimators import Ensemble, OnnxClassifier
 from art_vit.estimators.traits import witness
 from art_vit.estimators.views import Answers
+from art_vit.runs.store import digest
 from art_vit.studies.protocols.base import JUDGE_REVISION, attacks_revision
-from art_vit.studies.records import digest
 
 _NB_WITNESSES = 48
 # The share of the answers that all stored draws agreed on, and that a new draw contradicts.

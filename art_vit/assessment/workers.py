@@ -20,8 +20,8 @@ from art_vit.estimators.meter import LimitReachedError, Meter
 from art_vit.estimators.remote import CallLimitError
 from art_vit.estimators.views import Answers
 from art_vit.plurals import counted
+from art_vit.runs.cluster import ray_session
 from art_vit.studies import plug_ins
-from art_vit.studies.ray_pool import ray_session
 
 
 class Shard(NamedTuple):

@@ -15,7 +15,7 @@ from art_vit.reports.html import image_uri, perturbation_uri, write_page
 from art_vit.reports.next_steps import Commands, next_steps
 from art_vit.reports.verdict import ATTACKERS, Bar, Panel, Verdict
 from art_vit.reports.verdict_files import write_verdict_files
-from art_vit.studies.environment import versions
+from art_vit.runs.environment import versions
 
 _MOST_CLASSES = 8
 _MOST_EXAMPLES = 4

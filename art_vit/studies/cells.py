@@ -3,9 +3,10 @@
 from typing import Any
 
 from art_vit.errors import UserError
+from art_vit.runs.store import digest
 from art_vit.studies.planning import Planner
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.records import NO_DEFENCE, Cell, digest
+from art_vit.studies.records import NO_DEFENCE, Cell
 from art_vit.studies.schema import Study
 
 MAX_CELLS = 20_000

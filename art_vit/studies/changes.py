@@ -11,9 +11,10 @@ from art_vit.data.streams import ImageStream
 from art_vit.errors import UserError
 from art_vit.estimators.views import Answers
 from art_vit.randomness import seeded
+from art_vit.runs.store import digest
 from art_vit.studies.model_sources import description_of
 from art_vit.studies.probes import behave_alike, observe, probes_for, weigh_alike, weight_sketch
-from art_vit.studies.records import Cell, digest, plain_target
+from art_vit.studies.records import Cell, plain_target
 from art_vit.studies.results import read_cell
 from art_vit.studies.store import RunFolder
 from art_vit.studies.validation import Materials

@@ -1,25 +1,24 @@
 """What a study will cost, from timing its own models."""
 
-import time
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from art_vit.data.streams import ImageStream
-from art_vit.estimators.views import Answers
 from art_vit.plurals import counted
-from art_vit.studies.environment import hardware
+from art_vit.runs.costs import Rates, duration
+from art_vit.runs.environment import hardware
+from art_vit.runs.guards import refusing_exits, within_memory
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.protocols.base import Pricing, Rates
+from art_vit.studies.protocols.base import Pricing
 from art_vit.studies.records import Target, plain_target
 from art_vit.studies.study_file import StudyLike, load_study
-from art_vit.studies.targets import within_memory
 from art_vit.studies.validation import Materials, validated
 
 _BISECTIONS = 8
+# A few large images keep a CPU as busy as a whole batch does.
+_VALUES_FOR_A_CPU = 300_000
 
 
+@refusing_exits()
 def dry_run(study: StudyLike, *, device: str | None = None) -> str:
     """Validate a study, and list its cells with their queries, gradients and time. Nothing is written."""
     materials = validated(load_study(study), device)
@@ -73,30 +72,12 @@ class _Clock:
         if key not in self._known:
             estimator = self._materials.targets.estimator(target)
             study = self._materials.study
-            # A few large images keep a CPU as busy as a whole batch does.
-            enough = study.batch_size if estimator.device.type != "cpu" else 300_000 // np.prod(estimator.input_shape)
+            on_cpu = estimator.device.type == "cpu"
+            enough = _VALUES_FOR_A_CPU // np.prod(estimator.input_shape) if on_cpu else study.batch_size
             size = max(1, min(int(enough), study.batch_size, study.data.images, len(self._materials.data)))
-            self._known[key] = within_memory(lambda count: self._measure(estimator, count), size)[0]
+            x = ImageStream(self._materials.data, estimator)[np.arange(size)]
+            self._known[key] = within_memory(lambda count: Rates.measured(estimator, x[:count]), size)[0]
         return self._known[key]
-
-    def _measure(self, estimator: Any, count: int) -> Rates:
-        x = ImageStream(self._materials.data, estimator)[np.arange(count)]
-        y = np.eye(1, estimator.nb_classes, dtype=np.float32).repeat(count, 0)
-        query = _seconds(lambda: estimator.predict(x, count))
-        verdict = _seconds(lambda: Answers(estimator).labels(x, count))
-        try:
-            gradient = _seconds(lambda: estimator.loss_gradient(x, y))
-        except (ValueError, FloatingPointError, AttributeError):
-            gradient = 3 * query  # The model has none, so only BPDA can ask for one.
-        return Rates(query / count, verdict / count, gradient / count)
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    """The first call warms up."""
-    work()
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def _search_seconds(materials: Materials, clock: _Clock, nb_clean: int) -> float:
@@ -104,10 +85,3 @@ def _search_seconds(materials: Materials, clock: _Clock, nb_clean: int) -> float
     seconds = sum(protocol.search_seconds(study, clock) for protocol in PROTOCOLS.values())
     passes = _BISECTIONS * nb_clean * study.clean_draws
     return seconds + sum(passes * clock(plain_target(model)).verdict for model, *_ in materials.searches)
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.1f} {unit}"
-    return f"{seconds:.1f} s"

@@ -1,19 +1,22 @@
 """The key of each cell, which decides whether a stored result still stands."""
 
+import uuid
 from dataclasses import replace
 from typing import Any
 
+from art_vit.estimators import RemoteClassifier
+from art_vit.runs.store import digest
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.records import Cell, digest, without_paths
-from art_vit.studies.results import read_cell
-from art_vit.studies.store import RunFolder
+from art_vit.studies.records import Cell, without_paths
+from art_vit.studies.store import RunFolder, tasks_of
 from art_vit.studies.validation import Materials
 
 
-def keyed(cell: Cell[Any], materials: Materials, data: str, folder: RunFolder, image_sets: dict[str, Any]) -> Cell[Any]:
-    """The cell under its own key, or under an earlier revision's if today's code would give that result again.
+def keyed(cell: Cell[Any], materials: Materials, data: str, earlier: dict[str, Any]) -> Cell[Any]:
+    """The cell with its key. A stored cell of a later revision stands too, since it is not outdated.
 
     :param data: The data's fingerprint.
+    :param earlier: The manifest of the previous start.
     """
     study = materials.study
     protocol = PROTOCOLS[cell.kind]
@@ -21,12 +24,45 @@ def keyed(cell: Cell[Any], materials: Materials, data: str, folder: RunFolder, i
     weights = [materials.fingerprints[name] for name in protocol.model_names(cell.work)]
     parts = cell.kind, without_paths(work), weights, data, [study.seed, study.batch_size, study.precision, save]
 
-    def at(revision: int) -> Cell[Any]:
-        return replace(cell, revision=revision, key=digest(*parts, *[revision] * bool(revision)))
+    def key_at(revision: int) -> str:
+        return digest(*parts, revision) if revision else digest(*parts)
 
-    if not folder.cell_path(at(cell.revision)).is_dir():
-        for earlier in map(at, reversed(range(cell.revision))):
-            result = read_cell(folder, earlier, image_sets, study.shard_size, materials.nb_classes)
-            if result.is_complete and not result.is_outdated and not protocol.was_misjudged(result, materials.targets):
-                return earlier
-    return at(cell.revision)
+    for stored in earlier.get("cells", []):
+        revision = stored.get("revision", 0)
+        if stored["kind"] == cell.kind and revision > cell.revision and stored["key"] == key_at(revision):
+            return replace(cell, revision=revision, key=stored["key"])
+    return replace(cell, key=key_at(cell.revision))
+
+
+def mark_deployments(materials: Materials, folder: RunFolder, earlier: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """Under a requirement, make each endpoint a new model, unless this very study is unfinished on it.
+
+    Nothing shows whether an endpoint has been deployed anew, so a random `nonce` enters its fingerprint. This changes
+    the fingerprints in `materials` and in `earlier`, and returns the `deployments` of the manifest.
+    """
+    deployments = {}
+    for name, model in materials.models.items():
+        if not isinstance(model.deployed, RemoteClassifier):
+            continue
+        identity = model.deployed.identity
+        known = earlier.get("deployments", {}).get(name)
+        resumes = known and known["identity"] == identity and _is_unfinished(name, materials, folder, earlier)
+        if materials.study.require and not resumes:
+            known = {"identity": identity, "nonce": uuid.uuid4().hex}
+            earlier.get("fingerprints", {}).get("models", {}).pop(name, None)
+        if known:
+            deployments[name] = known
+            materials.fingerprints[name] = digest(materials.fingerprints[name], known["nonce"])
+    return deployments
+
+
+def _is_unfinished(name: str, materials: Materials, folder: RunFolder, earlier: dict[str, Any]) -> bool:
+    """Whether the previous start ran the same study, and left shards on this model undone."""
+    now = materials.study.model_dump(mode="json")
+    before = earlier["study"]
+    # A model's table holds the limit of calls, which the user may have raised to go on.
+    if {**now, "models": list(now["models"])} != {**before, "models": list(before["models"])}:
+        return False
+    cells = [Cell(**cell) for cell in earlier["cells"] if name in PROTOCOLS[cell["kind"]].model_names(cell["work"])]
+    tasks = (task for cell in cells for task in tasks_of(cell, earlier["image_sets"], before["shard_size"]))
+    return not all(folder.shard_path(task).is_file() for task in tasks)

@@ -20,7 +20,7 @@ from art_vit.estimators.repeatability import nb_probes
 from art_vit.estimators.trial import any_images
 from art_vit.estimators.views import Answers
 from art_vit.randomness import seeded
-from art_vit.studies.environment import hardware
+from art_vit.runs.environment import hardware
 
 Observation = dict[str, np.ndarray]
 _MOST_OF_A_KIND = 16

@@ -1,7 +1,5 @@
 """A cell, which is one measurement of a study, and what computing it leaves."""
 
-import hashlib
-import json
 import traceback
 from dataclasses import dataclass, field
 from typing import Any, Generic, NotRequired, Self, TypedDict, TypeVar
@@ -46,10 +44,6 @@ class Work(TypedDict):
 
 
 WorkType = TypeVar("WorkType", bound=Work)
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def without_paths(work: Any, *, keep_code: bool = True) -> Any:

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from art_vit.errors import UserError
+from art_vit.runs.store import read_arrays
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell, Stored, WorkType
-from art_vit.studies.store import RunFolder, read_arrays, tasks_of
+from art_vit.studies.store import RunFolder, tasks_of
 
 
 @dataclass
@@ -32,11 +33,9 @@ class CellResult(Stored[WorkType]):
 
     @cached_property
     def is_outdated(self) -> bool:
-        """Whether code that has been corrected since computed it, and might now give another result."""
-        protocol = PROTOCOLS[self.cell.kind]
+        """Whether it was computed by an attack or a judge that has been corrected since."""
         cell = self.cell
-        is_stored = bool(cell.key and self.facts)
-        return is_stored and cell.revision < protocol.revision(cell.work) and protocol.would_differ(self)
+        return bool(cell.key and self.facts) and cell.revision < PROTOCOLS[cell.kind].revision(cell.work)
 
 
 @dataclass

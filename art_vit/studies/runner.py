@@ -5,26 +5,28 @@ import itertools
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from art_vit.checks import check_count, import_extra
 from art_vit.data import DataError, DataWarning
-from art_vit.data.streams import ImageStream
-from art_vit.errors import UserError
+from art_vit.data.streams import ImageStream, geometry_of
 from art_vit.estimators import RemoteClassifier
 from art_vit.plurals import counted
 from art_vit.progress import progress
+from art_vit.runs.cluster import RayOptions
+from art_vit.runs.environment import hardware, versions
 from art_vit.runs.folder import check_usable, claimed, clear_verdict
+from art_vit.runs.guards import refusing_exits
+from art_vit.runs.pool import Pool, WorkerDied, ray_pool
 from art_vit.studies.cells import plan_cells
 from art_vit.studies.changes import Changes
-from art_vit.studies.environment import hardware, versions
-from art_vit.studies.keys import keyed
+from art_vit.studies.keys import keyed, mark_deployments
 from art_vit.studies.planning import Planner
 from art_vit.studies.preparation import Preparation
 from art_vit.studies.protocols import PROTOCOLS
@@ -32,12 +34,14 @@ from art_vit.studies.records import Outcome, Task
 from art_vit.studies.results import Run, load_run
 from art_vit.studies.store import RunFolder, tasks_of
 from art_vit.studies.study_file import StudyLike, load_study
+from art_vit.studies.targets import Targets
 from art_vit.studies.validation import Materials, validated
 from art_vit.studies.worker import Worker
 
 log = logging.getLogger("art_vit")
 
 
+@refusing_exits()
 def run_study(
     study: StudyLike,
     out: str | Path,
@@ -56,19 +60,8 @@ def run_study(
     clear_verdict(out)
     study = load_study(study)
     folder = RunFolder(out)
-    on_ray = ray or ray_address is not None
-    if on_ray:
-        import_extra("ray", "ray")
-    if workers is not None:
-        check_count("workers", workers)
-        if not on_ray:
-            raise UserError("`workers` counts Ray's workers, but Ray is not in use. Add --ray or --ray-address.")
+    options = RayOptions(ray, ray_address, workers, device)
     check_usable(folder.path, "run")
-    if ray_address is not None and (device or "").startswith("cuda:"):
-        raise UserError(
-            f"A Ray cluster hands out its own GPUs, so the device cannot be {device}. Give the device as `cuda`, or "
-            "use --ray to run on this machine."
-        )
     with _data_warnings() as data_notes:
         materials = validated(study, device)
     with claimed(folder.path, "run"):
@@ -79,17 +72,33 @@ def run_study(
             raise
         with progress(total=len(tasks), title="Shards", unit="shard", verbose=verbose and bool(tasks)) as bar:
             ledger = _Ledger(materials, folder, bar)
-            remote = [task for task in tasks if on_ray and not _stays_here(task, materials)]
-            if remote:
-                from art_vit.studies.ray_pool import compute_on_ray
-
-                with closing(compute_on_ray(materials, ledger.loaded(remote), ray_address, workers, device)) as done:
-                    for task, outcome in done:
-                        ledger.record(task, outcome)
+            goes_to_ray = [options.is_on and not _stays_here(task, materials) for task in tasks]
+            local = [task for task, goes in zip(tasks, goes_to_ray, strict=True) if not goes]
+            if any(goes_to_ray):
+                with ray_pool(options) as pool:
+                    _send_models(pool, materials, device, computes_here=bool(local))
+                    for (task, _), outcome in pool.map(ledger.loaded(itertools.compress(tasks, goes_to_ray))):
+                        ledger.record(task, Outcome.failure(outcome) if isinstance(outcome, WorkerDied) else outcome)
             worker = Worker(materials.targets, study.seed, study.batch_size, study.save)
-            for task, x in ledger.loaded(t for t in tasks if not on_ray or _stays_here(t, materials)):
+            for task, x in ledger.loaded(local):
                 ledger.record(task, worker.compute(task, x))
         return load_run(folder.path)
+
+
+def _send_models(pool: Pool, materials: Materials, device: str | None, computes_here: bool) -> None:
+    """They travel on the CPU. Unless some shards stay here, this machine's GPU is then left to its worker."""
+    models = materials.models
+    devices = {name: materials.targets.plain(name).device for name in models}
+    for model in models.values():
+        model.module.cpu()
+    theirs = "cuda" if pool.on_gpu else device or "cpu"
+    settings = materials.study.model_dump(include={"seed", "batch_size", "save"})
+    targets = Targets(models.__getitem__, materials.study.precision, theirs, materials.targets.plug_ins.__getitem__)
+    pool.start(Worker(targets, **settings).compute)
+    if computes_here:
+        for name, model in models.items():
+            model.module.to(devices[name])
+    torch.cuda.empty_cache()
 
 
 @contextmanager
@@ -111,6 +120,7 @@ def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str
     study = materials.study
     earlier = folder.manifest() or {}
     data = materials.data.fingerprint()
+    deployments = mark_deployments(materials, folder, earlier)
     with _data_warnings() as of_images:
         changes = Changes(materials, folder, earlier, data)
         materials.fingerprints = changes.fingerprints
@@ -123,9 +133,7 @@ def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str
     data_notes = list(dict.fromkeys([*data_notes, *of_images]))
     fingerprints: dict[str, Any] = {"data": data, "models": materials.fingerprints}
     planner = Planner(study, materials.models, preparation)
-    cells = [
-        keyed(cell, materials, fingerprints["data"], folder, preparation.image_sets) for cell in plan_cells(planner)
-    ]
+    cells = [keyed(cell, materials, data, earlier) for cell in plan_cells(planner)]
     own_images = functools.cache(lambda: materials.data.fingerprint(with_labels=False))
     notes = [note for cell in cells for note in PROTOCOLS[cell.kind].notes(cell.work, materials.targets, own_images)]
     first = materials.targets.plain(materials.first)
@@ -138,6 +146,7 @@ def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str
         {
             "study": study.model_dump(mode="json"),
             "fingerprints": fingerprints,
+            "deployments": deployments,
             "starts": [*earlier.get("starts", []), session],
             "nb_classes": materials.nb_classes,
             "class_names": materials.data.class_names or first.class_names,
@@ -201,7 +210,7 @@ class _Ledger:
                     self._bar.update()
                     continue
                 estimator = self._materials.targets.estimator(task.cell.work["target"])
-                wanted = estimator.input_shape, estimator.crop_pct, estimator.interpolation
+                wanted = estimator.input_shape, geometry_of(estimator)
                 try:
                     if wanted != geometry:
                         x = ImageStream(self._materials.data, estimator)[task.indices]

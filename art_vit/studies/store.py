@@ -2,8 +2,6 @@
 
 import json
 import logging
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +14,9 @@ from PIL import Image
 from art_vit.errors import UserError
 from art_vit.files import replacing
 from art_vit.runs.folder import UNREADABLE
+from art_vit.runs.store import digest, read_arrays, write_arrays, write_json, write_text
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.records import Cell, Outcome, Task, digest
+from art_vit.studies.records import Cell, Outcome, Task
 
 FORMAT_VERSION = 1
 _FACTS = b"art_vit"
@@ -27,7 +26,8 @@ log = logging.getLogger("art_vit")
 
 def tasks_of(cell: Cell, image_sets: dict[str, Any], shard_size: int) -> list[Task]:
     images = image_sets[PROTOCOLS[cell.kind].image_set]
-    indices, labels = (np.asarray(images[key], np.int64) for key in ("indices", "labels"))
+    indices = np.asarray(images["indices"], np.int64)
+    labels = np.asarray(images["labels"], np.int64)
     parts = [slice(start, start + shard_size) for start in range(0, len(indices), shard_size)]
     return [Task(cell, number, indices[part], labels[part]) for number, part in enumerate(parts)]
 
@@ -54,7 +54,7 @@ class RunFolder:
         return manifest
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
-        _write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **manifest})
+        write_json(self.path / "run.json", {"format_version": FORMAT_VERSION, **manifest})
 
     def remembered(self, name: str, inputs: Any, compute: Callable[[], Any]) -> Any:
         """The result of a step that comes before the cells, computed once for these `inputs`."""
@@ -65,7 +65,7 @@ class RunFolder:
             pass
         except ValueError:
             log.warning(f"Warning: {path} is damaged, so it is computed again.")
-        _write_json(path, compute())
+        write_json(path, compute())
         return json.loads(path.read_bytes())
 
     def recalled(self, name: str, inputs: Any) -> Any:
@@ -82,8 +82,7 @@ class RunFolder:
         return self.path / "prepared" / f"probes-{fingerprint}.npz"
 
     def write_probes(self, fingerprint: str, record: dict[str, Any]) -> None:
-        with replacing(self.probe_path(fingerprint)) as file:
-            np.savez(file, allow_pickle=False, **record)
+        write_arrays(self.probe_path(fingerprint), record)
 
     def probe_records(self, description: str, first: str | None) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
         """The fingerprint and the record of each model of that description which the folder has met."""
@@ -100,8 +99,7 @@ class RunFolder:
         if error is None:
             (self.path / UNREADABLE).unlink(missing_ok=True)
         else:
-            with replacing(self.path / UNREADABLE) as file:
-                file.write(str(error).encode())
+            write_text(self.path / UNREADABLE, str(error))
 
     def met_unreadable_image(self, manifest: dict[str, Any]) -> bool:
         """Whether the last start told the user to replace or remove an image."""
@@ -119,11 +117,10 @@ class RunFolder:
         """The Parquet file comes last, because its presence says that the shard is done."""
         path = self.shard_path(task)
         if outcome.example is not None:
-            with replacing(path.with_suffix(".example.npz")) as file:
-                np.savez(file, allow_pickle=False, **outcome.example)
+            write_arrays(path.with_suffix(".example.npz"), outcome.example)
         if outcome.x_adv is not None and save == "exact":
-            with replacing(path.with_suffix(".adversarial.npz")) as file:
-                np.savez(file, x=outcome.x_adv, y=task.labels, image=task.indices)
+            arrays = {"x": outcome.x_adv, "y": task.labels, "image": task.indices}
+            write_arrays(path.with_suffix(".adversarial.npz"), arrays)
         elif outcome.x_adv is not None:
             for index, image in zip(task.indices, outcome.x_adv, strict=True):
                 pixels = (np.moveaxis(image, 0, 2) * 255).round().astype(np.uint8)
@@ -148,8 +145,7 @@ class RunFolder:
         return {name: _from_arrow(table[name].combine_chunks()) for name in table.column_names}, facts
 
     def write_failure(self, cell: Cell, error: str) -> None:
-        with replacing(self.cell_path(cell) / "failure.txt") as file:
-            file.write(error.encode(errors="replace"))
+        write_text(self.cell_path(cell) / "failure.txt", error)
 
     def clear_failure(self, cell: Cell) -> None:
         (self.cell_path(cell) / "failure.txt").unlink(missing_ok=True)
@@ -157,20 +153,6 @@ class RunFolder:
     def failure(self, cell: Cell) -> str | None:
         path = self.cell_path(cell) / "failure.txt"
         return path.read_text(encoding="utf-8", errors="replace").split("\n\n")[0] if path.is_file() else None
-
-
-def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
-    """None for a damaged file."""
-    try:
-        with path.open("rb") as file, np.load(file) as stored:
-            return dict(stored)
-    except (ValueError, EOFError, OSError, TypeError, NotImplementedError, zipfile.BadZipFile, zlib.error):
-        return None
-
-
-def _write_json(path: Path, content: Any) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(content, indent=1, default=str).encode())
 
 
 def _to_arrow(values: np.ndarray) -> pa.Array:

@@ -1,9 +1,7 @@
 """The estimators that cells describe."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-import torch
+from typing import Any
 
 from art_vit.data import Dataset, open_dataset
 from art_vit.defences import Defence
@@ -11,12 +9,12 @@ from art_vit.defences.foreign import with_gradient
 from art_vit.errors import UserError
 from art_vit.estimators import Ensemble, VisionClassifier
 from art_vit.estimators.ensemble import at_size
+from art_vit.runs.store import digest
 from art_vit.studies import plug_ins
 from art_vit.studies.names import defence_kind, make_defence
-from art_vit.studies.records import DefencePart, Target, digest
+from art_vit.studies.records import DefencePart, Target
 from art_vit.studies.study_model import StudyModel
 
-T = TypeVar("T")
 _KEPT_ESTIMATORS = 256
 
 
@@ -109,16 +107,3 @@ def _with_only(estimator: Any, made: Callable[[int], list[Defence]]) -> Any:
     if isinstance(estimator, Ensemble):
         return Ensemble([_with_only(member, made) for member in estimator.members], estimator.rule, input_shape=shape)
     return estimator.with_defences([with_gradient(each, shape, estimator.device) for each in made(min(shape[1:]))])
-
-
-def within_memory(work: Callable[[int], T], batch_size: int) -> tuple[T, int]:
-    """Start `work` again with half the batch for as long as the GPU runs out. Also return the batch that fitted."""
-    while True:
-        try:
-            return work(batch_size), batch_size
-        except torch.OutOfMemoryError:
-            if batch_size == 1:
-                raise
-        # Outside the handler, whose traceback holds on to the tensors.
-        batch_size //= 2
-        torch.cuda.empty_cache()

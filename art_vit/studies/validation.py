@@ -59,6 +59,6 @@ def validated(study: Study, device: str | None) -> Materials:
             PROTOCOLS[cell.kind].try_out(cell.work, targets, study)
         except (ValueError, TypeError, RuntimeError, FloatingPointError) as error:
             misfit = isinstance(error, UnsupportedModelError) and len(study.models) > 1
-            cure = (" In a study file, `models` limits a defence to the models that it lists.") * misfit
+            cure = " In a study file, `models` limits a defence to the models that it lists." if misfit else ""
             raise UserError(f"{cell}: {error}{cure}") from error
     return Materials(study, models, sections, fingerprints, targets, data, draft, planner.searches)

@@ -10,14 +10,17 @@ from art_vit.estimators import RemoteClassifier
 from art_vit.evaluation import Constraint, EvaluationWarning
 from art_vit.evaluation.verdicts import radius_warnings
 from art_vit.randomness import derive_seed, seeded
-from art_vit.studies.environment import hardware, versions
+from art_vit.runs.environment import hardware, versions
+from art_vit.runs.guards import refusing_exits, within_memory
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.protocols.base import Shard, seed_role
 from art_vit.studies.records import Outcome, Task
-from art_vit.studies.targets import Targets, within_memory
+from art_vit.studies.targets import Targets
 
 
 class Worker:
+    """Keeps the estimators, and the batch sizes that fitted into memory, from one shard to the next."""
+
     def __init__(self, targets: Targets, seed: int, batch_size: int, save: str) -> None:
         self._targets = targets
         self._seed = seed
@@ -27,13 +30,14 @@ class Worker:
         self._kept: dict[str, Any] = {}
 
     def compute(self, task: Task, x: np.ndarray) -> Outcome:
+        """The shard's records, or the error that its cell fails with."""
         cell = task.cell
         start = time.perf_counter()
         seed = derive_seed(self._seed, cell.kind, seed_role(cell.work), task.number)
 
         def attempt(batch_size: int) -> Outcome:
             shard = Shard(task, x, seed, batch_size, self._targets, self._seed, self._save, self._kept)
-            with seeded(seed, "shard"):
+            with seeded(seed, "shard"), refusing_exits():
                 return PROTOCOLS[cell.kind].compute(cell.work, shard)
 
         try:

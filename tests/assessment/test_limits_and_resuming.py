@@ -187,7 +187,7 @@ def test_a_folder_of_other_files_is_left_alone(problem, tmp_path):
 def test_ray_gives_the_same_figures_and_keeps_to_one_cap(problem, tmp_path, monkeypatch):
     pytest.importorskip("ray")
     from art_vit.assessment import schedule
-    from art_vit.studies.ray_pool import ray_session
+    from art_vit.runs.cluster import ray_session
 
     monkeypatch.setattr(schedule, "_USUAL_SHARD", 4)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))

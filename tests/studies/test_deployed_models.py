@@ -35,7 +35,7 @@ def test_an_endpoint_is_a_model_whose_limit_and_changes_are_noticed(small, mater
         assert "Not met: the requirement failed." in write_report(run).read_text(encoding="utf-8")
         server.answer = lambda request: "0"
         with pytest.raises(ValueError, match="have changed"):
-            run_study(small, tmp_path / "run", verbose=False)
+            run_study(small | {"require": []}, tmp_path / "run", verbose=False)
         for changes, message in ({"attacks": ["PGD"]}, "only be queried"), ({"defences": ["SND"]}, "No defence can"):
             with pytest.raises(ValueError, match=message):
                 dry_run(small | changes)

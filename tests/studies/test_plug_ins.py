@@ -17,6 +17,7 @@ from art_vit.cli import app
 from art_vit.data import open_dataset
 from art_vit.evaluation import compare_defences, strongest_setting, trade_off
 from art_vit.reports import write_report
+from art_vit.runs.pool import Pool
 from art_vit.studies import dry_run, load_study, plug_ins, run_study
 from art_vit.studies.names import split_defences
 
@@ -195,9 +196,7 @@ def test_names_and_strengths_are_told_apart():
 
 @pytest.mark.slow
 def test_plug_ins_reach_rays_workers_without_their_files(study, own, tmp_path, records, monkeypatch):
-    from art_vit.studies import ray_pool
-
     study |= {"attacks": f"{own}:Brighten", "defences": f"{own}:Posterise:8"}
-    local, dispatch = records(run_study(study, tmp_path / "local")), ray_pool._dispatch
-    monkeypatch.setattr(ray_pool, "_dispatch", lambda *args: shutil.rmtree(own.parent) or dispatch(*args))
+    local, start = records(run_study(study, tmp_path / "local")), Pool.start
+    monkeypatch.setattr(Pool, "start", lambda *args: start(*args) or shutil.rmtree(own.parent))
     assert records(run_study(study, tmp_path / "ray", ray=True, workers=1)) == local

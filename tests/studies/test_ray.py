@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
-from art_vit.studies import load_run, ray_pool, run_study
+from art_vit.runs.cluster import ray_session
+from art_vit.runs.pool import Pool
+from art_vit.studies import load_run, run_study
 
 psutil = pytest.importorskip("psutil")
 pytest.importorskip("ray")
@@ -48,7 +50,7 @@ def test_two_workers_on_loopback_match_the_local_runner_though_one_is_killed(
     study["models"] = {"vit": {"factory": f"{files / 'mine.py'}:Mine", "input_shape": [3, 16, 16]}}
     study["defences"] = ["SND", "PRDrop"]
     local = records(run_study(study, tmp_path / "local", device="cpu"))
-    addresses, commands, dispatch = set(), [], ray_pool._dispatch
+    addresses, commands, dispatch = set(), [], Pool.map
 
     def watched(*arguments):
         shutil.rmtree(files)  # The workers must get the model and its class through Ray.
@@ -58,7 +60,7 @@ def test_two_workers_on_loopback_match_the_local_runner_though_one_is_killed(
                 commands.extend(process.cmdline())
                 addresses.update(end.ip for each in process.net_connections() for end in each[3:5] if end)
 
-    monkeypatch.setattr(ray_pool, "_dispatch", watched)
+    monkeypatch.setattr(Pool, "map", watched)
     assert records(run_study(study, tmp_path / "ray", device="cpu", ray=True, workers=2)) == local
     assert (tmp_path / "killed").exists()
     assert addresses
@@ -72,7 +74,7 @@ def test_another_process_joins_a_cluster_by_its_address(study, tmp_path, records
     local = run_study(study, tmp_path / "local", device="cpu")
     script = "import sys, art_vit.studies as s; s.run_study(s.load_run(sys.argv[1]).manifest['study'], sys.argv[2], "
     script += "ray_address=sys.argv[3], device='cpu')"
-    with ray_pool.ray_session(None, 1) as ray:
+    with ray_session(None, 1) as ray:
         address = ray.get_runtime_context().gcs_address
         assert address.startswith("127.0.0.1:")
         subprocess.run([sys.executable, "-c", script, local.folder, tmp_path / "ray", address], check=True)

@@ -1,5 +1,6 @@
 import errno
 import shutil
+import sys
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -7,11 +8,13 @@ import pytest
 import safetensors.torch
 import torch
 from art.attacks.evasion import FastGradientMethod
+from endpoints import serving
 from PIL import Image
 
 from art_vit import VisionClassifier, evaluate
 from art_vit.attacks import Square, white_box
 from art_vit.data import open_dataset
+from art_vit.errors import UserError
 from art_vit.files import locked
 from art_vit.studies import load_run, run_study
 from art_vit.studies.worker import Worker
@@ -202,3 +205,42 @@ def test_wrong_labels_get_a_warning_and_no_figure(study, materials, tmp_path, ca
     with pytest.raises(ValueError, match="vit gets 0 of 24 right"):
         run_study({**study, "data": tmp_path / "shifted.npz"}, tmp_path / "run")
     assert "near chance" in caplog.text
+
+
+@pytest.mark.parametrize("code", [None, 0, "bye"])
+def test_an_attack_that_exits_is_a_failed_cell(study, tmp_path, monkeypatch, code):
+    monkeypatch.setattr(FastGradientMethod, "generate", lambda *args: sys.exit(code))
+    run = run_study({**study, "defences": []}, tmp_path)
+    (failure,) = run.failures.values()
+    assert f"called sys.exit({code!r})" in failure
+    assert [result.is_complete for result in run.results] == [result.cell.attack != "FGSM" for result in run.results]
+
+
+def test_an_exit_before_any_cell_is_an_error(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(FastGradientMethod, "__init__", lambda *args, **options: sys.exit(0))
+    with pytest.raises(UserError, match=r"sys\.exit"):
+        run_study(study, tmp_path)
+
+
+def test_under_a_requirement_an_endpoints_cells_resume_only_while_unfinished(study, tmp_path, monkeypatch, computed):
+    monkeypatch.setenv("no_proxy", "*")
+    x = np.random.default_rng(0).integers(0, 128, (4, 1, 4, 4), np.uint8)
+    x[::2] += 128
+    np.savez(tmp_path / "images.npz", x=x, y=[1, 0, 1, 0])
+    study |= {"data": tmp_path / "images.npz", "defences": [], "attacks": "RayS", "require": "clean>=10%", "draws": 1}
+    study["models"] = {"live": {"source": "env:LIVE_URL"}}
+
+    def nb_computed(url, *, interrupted=False):
+        monkeypatch.setenv("LIVE_URL", url)
+        computed.clear()
+        run = run_study(study, tmp_path / "run", verbose=False)
+        assert run.is_complete, run.failures
+        if interrupted:
+            next((run.folder / "cells" / run.results[-1].cell.key).glob("*.parquet")).unlink()
+        return len(computed)
+
+    with serving(lambda request: int(request.pixels.mean() > 127.5)) as server:
+        whole = nb_computed(f"{server.url}?version=1")
+        assert nb_computed(f"{server.url}?version=1", interrupted=True) == whole > 1
+        assert nb_computed(f"{server.url}?version=1", interrupted=True) == 1
+        assert nb_computed(f"{server.url}?version=2") == whole

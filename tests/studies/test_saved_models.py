@@ -13,7 +13,8 @@ from art_vit.data import open_dataset
 from art_vit.defences import SmallNoise
 from art_vit.estimators.ensemble import load_classifier
 from art_vit.reports import write_report
-from art_vit.studies import load_study, plug_ins, ray_pool, run_study
+from art_vit.runs.cluster import ray_session
+from art_vit.studies import load_study, plug_ins, run_study
 from art_vit.studies.validation import validated
 
 OWN = """
@@ -151,7 +152,7 @@ def test_ray_sees_only_the_gpu_that_was_asked_for(monkeypatch, quick, tmp_path, 
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(ray, "init", lambda *_, **__: found.append(os.environ["CUDA_VISIBLE_DEVICES"]))
     monkeypatch.setattr(ray, "shutdown", lambda: None)
-    with ray_pool.ray_session(None, 1, device):
+    with ray_session(None, 1, device):
         assert found == [seen]
     assert os.environ.get("CUDA_VISIBLE_DEVICES") == visible
     with pytest.raises(ValueError, match="cannot be cuda:1"):

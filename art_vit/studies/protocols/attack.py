@@ -191,18 +191,6 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         # At first, a stand-in was not checked against the model's own gradient.
         return super().revision(work) + own + ("bpda" in work)
 
-    def would_differ(self, stored: Stored[AttackWork]) -> bool:
-        """The first judge dropped stray examples, and did not check the gradients of the images that held."""
-        if stored.cell.revision or self.revision(stored.cell.work) > base.JUDGE_REVISION:
-            return True
-        held = stored.columns["held"] > 0
-        return bool((held & (~stored.columns["valid"] | (stored.cell.threat == "gradients"))).any())
-
-    def was_misjudged(self, stored: Stored[AttackWork], targets: Targets) -> bool:
-        work = stored.cell.work
-        reads_scores = "scores" in _named(work, targets).declaration.needs
-        return super().was_misjudged(stored, targets) or (reads_scores and _has_coarse_scores(work, targets))
-
 
 def built_attack(work: AttackWork, targets: Targets, batch_size: int) -> EvasionAttack:
     named = _named(work, targets)
@@ -329,14 +317,6 @@ def _facts(attack: EvasionAttack, estimator: TensorClassifier, work: AttackWork)
     if isinstance(attack, SubstituteAttack):
         facts["training_queries"] = attack.total_queries
     return facts
-
-
-def _has_coarse_scores(work: AttackWork, targets: Targets) -> bool:
-    """Whether scores tie, as those of a model that gives only labels, rounded scores or its top classes do."""
-    estimator = targets.estimator(work["target"])
-    with seeded(0, "probe"):
-        scores = estimator.predict(np.random.random((2, *estimator.input_shape)).astype(np.float32))
-    return len(np.unique(scores)) <= scores.size / 2
 
 
 def _substitute_price(attack: SubstituteAttack, work: AttackWork, pricing: Pricing, verdicts: int) -> Price:

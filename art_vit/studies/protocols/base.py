@@ -11,8 +11,10 @@ from art_vit.attacks.declaration import ATTACKS, Declaration
 from art_vit.errors import UserError
 from art_vit.evaluation import Share
 from art_vit.evaluation.faults import FAULT_COLUMNS
+from art_vit.runs.costs import Rates
+from art_vit.runs.store import digest
 from art_vit.studies.planning import Planner
-from art_vit.studies.records import Cell, Outcome, Stored, Target, Task, WorkType, digest, without_paths
+from art_vit.studies.records import Cell, Outcome, Stored, Target, Task, WorkType, without_paths
 from art_vit.studies.sections import Section, Settings, Weights
 from art_vit.studies.targets import Targets
 
@@ -35,14 +37,6 @@ class Shard:
     kept: dict[str, Any]
 
 
-class Rates(NamedTuple):
-    """The seconds that one image takes in a query, in a float32 verdict and in a gradient."""
-
-    query: float
-    verdict: float
-    gradient: float
-
-
 class Price(NamedTuple):
     """The most that one image of a cell takes."""
 
@@ -61,8 +55,8 @@ class Pricing(NamedTuple):
         return 1 if self.targets.estimator(target).is_deterministic else draws
 
     def of(self, target: Target, *, queries: float = 0, gradients: float = 0, verdicts: float = 0) -> Price:
-        rates = self.rates(target)
-        return Price(queries, gradients, queries * rates.query + gradients * rates.gradient + verdicts * rates.verdict)
+        seconds = self.rates(target).seconds(queries=queries, gradients=gradients, verdicts=verdicts)
+        return Price(queries, gradients, seconds)
 
 
 class Protocol(ABC, Generic[SectionType, WorkType]):
@@ -147,15 +141,6 @@ class Protocol(ABC, Generic[SectionType, WorkType]):
 
     def revision(self, work: WorkType) -> int:
         return JUDGE_REVISION
-
-    def would_differ(self, stored: Stored[WorkType]) -> bool:
-        """For a cell of an earlier revision: whether today's code might give another result."""
-        return True
-
-    def was_misjudged(self, stored: Stored[WorkType], targets: Targets) -> bool:
-        """For such a cell: whether the model, now that it is at hand, shows what its records cannot."""
-        seemed_steady = not all(facts["is_random"] for facts in stored.facts)
-        return seemed_steady and not targets.estimator(stored.cell.work["target"]).is_deterministic
 
 
 PROTOCOLS: dict[str, Protocol[Any, Any]] = {}

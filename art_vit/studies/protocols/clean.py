@@ -33,5 +33,6 @@ class Clean(Protocol[Section, Work]):
     def price(self, work: Work, pricing: Pricing) -> Price:
         return pricing.of(work["target"], verdicts=pricing.passes(work["target"], work["draws"]))
 
-    def would_differ(self, stored: Stored[Work]) -> bool:
-        return False
+    def revision(self, work: Work) -> int:
+        """No attack and no judge takes part, so their corrections change nothing here."""
+        return 0

@@ -12,9 +12,10 @@ from art_vit.errors import UserError
 from art_vit.estimators import Ensemble
 from art_vit.evaluation import search_saga_weights
 from art_vit.evaluation.ensembles import EnsembleOutcome, ensemble_attacks, judged_outcomes
+from art_vit.runs.costs import Rates
 from art_vit.studies.planning import Planner, radius_label
 from art_vit.studies.protocols import base
-from art_vit.studies.protocols.base import Price, Pricing, Protocol, Rates, Shard
+from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
 from art_vit.studies.records import Cell, Outcome, Stored, Target, Work, plain_target
 from art_vit.studies.sections import Count, Radius, Section, Settings
 from art_vit.studies.targets import Targets

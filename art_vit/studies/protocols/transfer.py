@@ -131,14 +131,6 @@ class TransferMatrix(Protocol[TransferSection, TransferWork]):
     def revision(self, work: TransferWork) -> int:
         return super().revision(work) + base.attacks_revision(work["attacks"])
 
-    def would_differ(self, stored: Stored[TransferWork]) -> bool:
-        """Not where no model rejects, and each falls to its own examples, which shows that its gradients work."""
-        work = stored.cell.work
-        transfer = self.read(stored)
-        rejects = any(target.get("rule") == "consensus" for target in work["models"].values())
-        falls = not work["copies"] and bool((transfer.matrix.diagonal() == 1).all())
-        return rejects or not falls or self.revision(work) - stored.cell.revision > 1
-
 
 def _all_targets(work: TransferWork) -> list[Target]:
     return [work["target"], *work["models"].values(), *work["copies"].values()]

@@ -6,6 +6,8 @@ from importlib import metadata
 
 import torch
 
+from art_vit.plurals import counted
+
 _PACKAGES = ("art-vit", "adversarial-robustness-toolbox", "torch", "timm", "torchattacks", "numpy", "pillow")
 
 
@@ -20,8 +22,7 @@ def hardware(device: torch.device) -> str:
     if device.type != "cpu":
         return device.type
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    threads = torch.get_num_threads()
-    return f"CPU ({name}), {threads} thread{'s' * (threads > 1)}"
+    return f"CPU ({name}), {counted(torch.get_num_threads(), 'thread')}"
 
 
 def _version(package: str) -> str:
