@@ -55,14 +55,19 @@ def count_passes(count: int) -> None:
         meter.on_count(meter.passes)
 
 
-def ask_black_box(predict: Predict, x: np.ndarray) -> np.ndarray:
-    if (meter := _meter.get()) is None:
+def counted_call(predict: Predict, x: np.ndarray) -> np.ndarray:
+    """Ask a black box, and count one pass for each image."""
+    count_passes(len(x))
+    # It may be one of our own models inside, whose passes would count a second time.
+    with Meter().running():
         return predict(x)
 
-    def counted(x: np.ndarray) -> np.ndarray:
-        count_passes(len(x))
-        # It may be one of our own models inside, whose passes would count a second time.
-        with Meter().running():
-            return predict(x)
 
-    return counted(x) if meter.relay is None else meter.relay(counted, x)
+def relayed(predict: Predict, x: np.ndarray) -> np.ndarray:
+    """Ask through the running meter's relay, if it has one."""
+    meter = _meter.get()
+    return predict(x) if meter is None or meter.relay is None else meter.relay(predict, x)
+
+
+def ask_black_box(predict: Predict, x: np.ndarray) -> np.ndarray:
+    return relayed(lambda points: counted_call(predict, points), x)
