@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from art_vit.estimators.base import has_own_predict
+from art_vit.estimators.consistency import watching
 from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.inputs import clip_bounds, real_classes, to_tensor
 from art_vit.estimators.interface import Classifier
@@ -54,6 +55,7 @@ class Traits:
         )
 
 
+@watching()
 def observe(estimator: Classifier, x: np.ndarray, labels: np.ndarray) -> Traits:
     answers = Answers(estimator)
     repeats = []

@@ -15,9 +15,10 @@ from art_vit.estimators.base import Classifier, TensorClassifier, has_own_predic
 from art_vit.estimators.black_box import QueryOnlyClassifier
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier
+from art_vit.estimators.consistency import watched
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.inputs import REJECTED, to_tensor
-from art_vit.estimators.meter import ask_black_box
+from art_vit.estimators.meter import counted_call, relayed
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import nb_probes, watching_draws
 from art_vit.estimators.scores import check_one_score_per_class, check_scores, same_answers, top_classes
@@ -147,8 +148,8 @@ class Answers:
         if self._view is not None:
             scores = self._view.scores(x)
         else:
-            predict = partial(self._estimator.predict, batch_size=len(x))
-            answered = np.array(ask_black_box(predict, x.numpy().copy()))
+            ask = partial(watched, self._estimator, partial(counted_call, self._predict))
+            answered = np.array(relayed(ask, x.numpy().copy()))
             scores = to_tensor(answered[:, None] if answered.ndim == 1 else answered, self.device)
         if len(scores) != len(x):
             raise UserError(
@@ -156,6 +157,9 @@ class Answers:
                 "preprocessor. Attack with this estimator, but judge on one with `nb_samples=1`."
             )
         return scores
+
+    def _predict(self, x: np.ndarray) -> np.ndarray:
+        return self._estimator.predict(x, batch_size=len(x))
 
     def _with_a_score_per_class(self, scores: Tensor) -> Tensor:
         if self._view is not None:

@@ -1,0 +1,342 @@
+"""Whether a black box answered as one model from start to end.
+
+An attack that meets an outage or a redeployment fails, and the model would seem robust. So inside `watching()`, some
+images are asked about again at short intervals and at the end: a few canaries of different classes, and a few from
+each spell of one constant answer. A random model changes its answers too, but it does not stay with the new ones.
+"""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+import torch
+
+from art_vit.errors import UserError
+from art_vit.estimators.interface import Classifier
+from art_vit.estimators.scores import same_answers, top_classes
+from art_vit.randomness import seeded
+
+Predict = Callable[[np.ndarray], np.ndarray]
+
+# A check is due after so many answers, or later where the last one cost more than this share of the images or calls.
+_ANSWERS_BETWEEN_CHECKS = 512
+_COST = 0.035
+_CANARIES_PER_CHECK = 4
+_SPELLS_PER_CHECK = 4
+_IMAGES_PER_SPELL = 3
+# The canaries are the first images, then some of other classes, then blends of two classes.
+_NB_FIRST = 10
+_NB_OF_OTHER_CLASSES = 4
+_NB_BLENDS = 12
+_SHORTEST_SPELL = 6
+_KEPT_PER_SPELL = 12
+# A share of the largest score. Half precision and 8-bit weights move scores by less from one batch to another.
+_TOLERANCE = 0.02
+# A new answer is a change once it has lasted for longer than a random model's would once in `_ODDS` times. Images
+# that were seen too seldom for that count where enough of them keep theirs for `_MOST_ROUNDS`.
+_ODDS = 10**6
+_ENOUGH_IMAGES = 3
+_MOST_ROUNDS = 500
+
+
+class InconsistentModelError(UserError):
+    """The model had an outage, or was replaced. Nothing that was stored about it may be used again."""
+
+
+@dataclass(eq=False)
+class _Record:
+    """An image, and the answer that it got `times` in a row, from its first on.
+
+    :param batch: All images of the first call, since they may sway one another's rounding.
+    """
+
+    batch: np.ndarray
+    position: int
+    answer: np.ndarray
+    times: int = 1
+    scores_vary: bool = False
+    has_differed: bool = False
+
+    @property
+    def image(self) -> np.ndarray:
+        return self.batch[self.position]
+
+    @cached_property
+    def label(self) -> int:
+        return int(top_classes(torch.from_numpy(self.answer)))
+
+    def matches(self, first: np.ndarray, second: np.ndarray) -> bool:
+        if self.scores_vary:
+            return top_classes(torch.from_numpy(first)).equal(top_classes(torch.from_numpy(second)))
+        return np.array_equal(first, second) or bool(same_answers(first, second, _TOLERANCE))
+
+    def note(self, answer: np.ndarray) -> bool:
+        """Count one more answer, and return whether it is the known one."""
+        if self.times == 1 and not self.matches(self.answer, answer):
+            self.scores_vary = True
+        agrees = self.matches(self.answer, answer)
+        self.has_differed |= not agrees
+        self.times += not self.has_differed
+        return agrees
+
+    def is_contradicted_after(self, rounds: int) -> bool:
+        """Independent draws come in any order alike, so only one order in C(times + rounds, times) is this one."""
+        return math.comb(self.times + rounds, rounds) >= _ODDS
+
+
+@dataclass
+class _Spell:
+    """Answers in a row that are all the same."""
+
+    answer: bytes = b""
+    length: int = 0
+    surprise: float = 0.0
+    records: list[_Record] = field(default_factory=list)
+
+
+class _Watch:
+    """Follows the answers of one black box."""
+
+    def __init__(self, estimator: Classifier) -> None:
+        self._estimator = estimator
+        self._canaries: dict[int, _Record] = {}
+        self._has_blends = False
+        self._spell = _Spell()
+        self._spells: list[_Spell] = []
+        self._frequencies: Counter[bytes] = Counter()
+        self._batch_size = 1
+        self._nb_rounds = 0
+        # The images and the calls that the checks so far have cost beyond their share of all.
+        self._debt = np.zeros(2)
+        self.nb_unconfirmed = 0
+
+    def ask(self, predict: Predict, x: np.ndarray) -> np.ndarray:
+        self._predict = predict
+        batch = np.array(x)
+        with _in_watches(None):
+            answered = predict(x)
+        if not len(batch) or len(answered) != len(batch):
+            return answered
+        is_asked_alone = getattr(self._estimator, "images_per_call", None) == 1
+        for position, answer in enumerate(_rows(answered)):
+            record = _Record(batch[[position]], 0, answer) if is_asked_alone else _Record(batch, position, answer)
+            self._follow_canaries(record)
+            self._follow_spell(record)
+        self._batch_size = max(self._batch_size, len(batch))
+        self._debt = np.maximum(0, self._debt - _COST * self._cost_of(batch))
+        self.nb_unconfirmed += len(batch)
+        if self.nb_unconfirmed >= _ANSWERS_BETWEEN_CHECKS and not self._debt.any():
+            self.check(_CANARIES_PER_CHECK)
+            self._add_blends()
+        return answered
+
+    def check(self, nb_canaries: int | None = None) -> None:
+        """Ask again about so many canaries, by default all, and about the most surprising spells."""
+        self._end_spell()
+        self._debt[:] = 0
+        canaries = self._next_canaries(nb_canaries)
+        samples = [
+            record
+            for spell in self._spells
+            for record in spell.records[1 :: math.ceil(len(spell.records) / _IMAGES_PER_SPELL)]
+        ]
+        # The canaries go first. If they are right, the others are not asked about during an outage that still lasts.
+        differing = self._differing([*canaries, *samples])
+        if changed := [each for each in canaries if each in differing]:
+            if self._lasting(changed) and self._have_changed(list(self._canaries.values())):
+                raise self._error("it has changed its answers to some images, and stays with the new ones")
+            differing = self._differing(samples)
+        lasting = self._lasting(list(differing))
+        for spell in self._spells:
+            if lasting & set(spell.records) and self._have_changed(spell.records):
+                raise self._error(
+                    f"it gave one and the same answer to {spell.length:,} queries in a row, and now answers the same "
+                    "queries differently"
+                )
+        # Canaries that all got one answer cannot show that this is no outage, so the spells stay under suspicion.
+        kept = [] if len({each.answer.tobytes() for each in canaries}) > 1 else self._spells
+        self._canaries = {key: each for key, each in self._canaries.items() if not each.has_differed}
+        self.start_interval()
+        self._spells = kept
+
+    def start_interval(self) -> None:
+        self._spell = _Spell()
+        self._spells = []
+        self._frequencies.clear()
+        self.nb_unconfirmed = 0
+
+    def _follow_canaries(self, record: _Record) -> None:
+        key = _key(record.image)
+        if key in self._canaries:
+            self._canaries[key].note(record.answer)
+        elif len(self._canaries) < _NB_FIRST or (
+            len(self._canaries) < _NB_FIRST + _NB_OF_OTHER_CLASSES
+            and sum(each.label == record.label for each in self._canaries.values()) < _ENOUGH_IMAGES
+        ):
+            self._canaries[key] = replace(record)
+
+    def _add_blends(self) -> None:
+        """Another model may well agree on clean images, but hardly on those halfway between two classes."""
+        if self._has_blends:
+            return
+        pairs = [(a, b) for a, b in combinations(self._canaries.values(), 2) if a.label != b.label]
+        if pairs:
+            self._has_blends = True
+            batch = np.stack([(a.image + b.image) / 2 for a, b in pairs[:: math.ceil(len(pairs) / _NB_BLENDS)]])
+            blends = [_Record(batch, position, answer) for position, answer in enumerate(self._answers(batch))]
+            self._differing(blends)
+            self._canaries |= {_key(each.image): each for each in blends if not each.has_differed}
+
+    def _next_canaries(self, count: int | None) -> list[_Record]:
+        """Those whose turn it is, with the classes in alternation. They go to the back of the queue."""
+        seen: Counter[int] = Counter()
+        ranks = {}
+        for key, each in self._canaries.items():
+            seen[each.label] += 1
+            ranks[key] = seen[each.label], not each.has_differed
+        keys = sorted(ranks, key=ranks.__getitem__)[:count]
+        for key in keys:
+            self._canaries[key] = self._canaries.pop(key)
+        return [self._canaries[key] for key in keys]
+
+    def _follow_spell(self, record: _Record) -> None:
+        answer = record.answer.tobytes()
+        if answer != self._spell.answer:
+            self._end_spell()
+            self._spell.answer = answer
+        spell = self._spell
+        spell.length += 1
+        if len(spell.records) < _KEPT_PER_SPELL and not (spell.records and _are_alike(spell.records[-1], record)):
+            spell.records.append(record)
+
+    def _end_spell(self) -> None:
+        spell = self._spell
+        self._spell = _Spell()
+        if len(spell.records) >= _SHORTEST_SPELL:
+            frequency = (self._frequencies[spell.answer] + 1) / (self._frequencies.total() + 2)
+            spell.surprise = -spell.length * math.log(frequency)
+            self._spells = sorted([*self._spells, spell], key=lambda each: -each.surprise)[:_SPELLS_PER_CHECK]
+        self._frequencies[spell.answer] += spell.length
+
+    def _lasting(self, records: list[_Record]) -> set[_Record]:
+        """Those that differ twice more. It spares most of the rounds that a random model would cost."""
+        return set(self._differing(list(self._differing(records))))
+
+    def _have_changed(self, records: list[_Record]) -> bool:
+        """Ask until the images go back to their known answers, or have kept to new ones beyond doubt."""
+        new = self._differing(records)
+        for rounds in range(1, _MOST_ROUNDS):
+            if len(new) < _ENOUGH_IMAGES:
+                new = {each: answer for each, answer in new.items() if each.is_contradicted_after(_MOST_ROUNDS)}
+            if not new:
+                return False
+            if certain := [each for each in new if each.is_contradicted_after(rounds)]:
+                return self._count_changed_in_first_batch(certain) > 0
+            again = self._differing(list(new))
+            new = {each: answer for each, answer in again.items() if each.matches(new[each], answer)}
+        return self._count_changed_in_first_batch(list(new)) >= _ENOUGH_IMAGES
+
+    def _count_changed_in_first_batch(self, records: list[_Record]) -> int:
+        batches = {id(each.batch): each.batch for each in records}
+        answers = {key: self._answers(batch) for key, batch in batches.items()}
+        return sum(not each.matches(each.answer, answers[id(each.batch)][each.position]) for each in records)
+
+    def _differing(self, records: list[_Record]) -> dict[_Record, np.ndarray]:
+        """Ask again, and return the answers that are not the known ones."""
+        answers = self._answers(np.stack([each.image for each in records])) if records else []
+        return {each: answer for each, answer in zip(records, answers, strict=True) if not each.note(answer)}
+
+    def _answers(self, x: np.ndarray) -> np.ndarray:
+        self._nb_rounds += 1
+        self._debt += self._cost_of(x)
+        starts = range(0, len(x), self._batch_size)
+        # A model that runs in this process must not use up the draws that a seed holds for the figure.
+        with _in_watches(None), seeded(0, "consistency", self._nb_rounds):
+            return np.concatenate([_rows(self._predict(x[at : at + self._batch_size].copy())) for at in starts])
+
+    def _cost_of(self, x: np.ndarray) -> np.ndarray:
+        """Images and calls."""
+        per_call = min(self._batch_size, getattr(self._estimator, "images_per_call", self._batch_size))
+        return np.array([len(x), math.ceil(len(x) / per_call)])
+
+    def _error(self, seen: str) -> InconsistentModelError:
+        return InconsistentModelError(
+            f"{getattr(self._estimator, 'name', 'The model')} did not answer consistently: {seen}. It had an outage, "
+            "or the model was changed, so no figure is given. Run this again once it is stable."
+        )
+
+
+def _rows(answered: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.array(answered, np.float32).reshape(len(answered), -1), neginf=-np.inf)
+
+
+def _key(image: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(image).data)
+
+
+def _are_alike(first: _Record, second: _Record) -> bool:
+    """Whether two queries are one image but for rounding, and so no separate evidence."""
+    return np.allclose(first.image, second.image, rtol=1e-3, atol=1e-3)
+
+
+_watches: ContextVar[dict[int, _Watch] | None] = ContextVar("art_vit_watches", default=None)
+
+
+@contextmanager
+def _in_watches(watches: dict[int, _Watch] | None) -> Iterator[None]:
+    token = _watches.set(watches)
+    try:
+        yield
+    finally:
+        _watches.reset(token)
+
+
+@contextmanager
+def watching() -> Iterator[None]:
+    """Raise `InconsistentModelError` if a black box that is asked inside the block does not answer consistently.
+
+    Once the block has ended, all answers so far are confirmed, and what was made of them may be stored. Blocks may be
+    nested, and the inner ones share what the outer one knows. It is a decorator too.
+    """
+    watches = _watches.get()
+    watches = {} if watches is None else watches
+    unconfirmed = {key for key, watch in watches.items() if watch.nb_unconfirmed}
+    try:
+        with _in_watches(watches):
+            yield
+    except Exception:
+        # Nothing is made of these answers, and a limit that was reached leaves no calls to confirm them.
+        for key in watches.keys() - unconfirmed:
+            watches[key].start_interval()
+        raise
+    for watch in watches.values():
+        if watch.nb_unconfirmed:
+            watch.check()
+
+
+def confirm_models() -> None:
+    """Check now that every black box that the block has asked is still the same, after others have done work on it."""
+    for watch in (_watches.get() or {}).values():
+        watch.check()
+
+
+def answers_are_confirmed() -> bool:
+    """Whether a check has followed the latest answer, so that all answers so far may be stored."""
+    return not any(watch.nb_unconfirmed for watch in (_watches.get() or {}).values())
+
+
+def watched(estimator: Classifier, predict: Predict, x: np.ndarray) -> np.ndarray:
+    """`predict(x)`, which asks the black box `estimator`, under the watch of the enclosing `watching` block, if any."""
+    watches = _watches.get()
+    if watches is None:
+        return predict(x)
+    if id(estimator) not in watches:
+        watches[id(estimator)] = _Watch(estimator)
+    return watches[id(estimator)].ask(predict, x)
