@@ -67,7 +67,3 @@ def relayed(predict: Predict, x: np.ndarray) -> np.ndarray:
     """Ask through the running meter's relay, if it has one."""
     meter = _meter.get()
     return predict(x) if meter is None or meter.relay is None else meter.relay(predict, x)
-
-
-def ask_black_box(predict: Predict, x: np.ndarray) -> np.ndarray:
-    return relayed(lambda points: counted_call(predict, points), x)

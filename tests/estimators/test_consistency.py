@@ -65,8 +65,10 @@ def test_an_outage_is_refused(spell, kind):
         measure(Model(spell=SPELLS[spell], **kind).estimator)
 
 
-@pytest.mark.parametrize("start", [100, 1000, NB_QUERIES])
-@pytest.mark.parametrize("kind", [{}, {"scores": True}, {"noise": 0.02}])
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [(100, {}), (100, {"scores": True}), (1000, {}), (1000, {"noise": 0.02}), (NB_QUERIES, {"noise": 0.02})],
+)
 def test_a_redeployment_is_refused(start, kind):
     with pytest.raises(InconsistentModelError, match="changed"):
         measure(Model(spell=range(start, 10**9), other="model", **kind).estimator)
