@@ -1,4 +1,4 @@
-"""What an assessment will cost, and how many images a limit pays for."""
+"""What an assessment will cost, and whether its limits pay for a figure."""
 
 import math
 from dataclasses import dataclass
@@ -7,95 +7,80 @@ from typing import Self
 import numpy as np
 
 from art_vit.assessment.lineups import Setup
-from art_vit.runs.costs import duration
+from art_vit.plurals import counted
+from art_vit.runs.costs import Rates, duration
+from art_vit.runs.limits import Spending
 
-# In passes: the time of a gradient, and of a query with the attack's own work.
-_GRADIENT_TIME = 3.0
-_QUERY_TIME = 1.3
+# About so many images of a shard meet the attacks that are only tried.
 _IMAGES_IN_TRIALS = 3
-# Standard deviations. With less, shards are often cut off. With more, they are needlessly small.
-_CAUTION = 1.5
+# The passes that rank an example by its margin, beside those that judge it.
+_MARGIN_DRAWS = 4
 
 
 @dataclass(frozen=True)
 class Costs:
-    """The calls and the seconds of one image: under the leading attacks, and under those that are only tried."""
+    """The calls and the seconds of one image: under the main attacks, and under those that are only tried."""
 
-    leads: np.ndarray
+    main: np.ndarray
     trials: np.ndarray
     unit: str
 
     @classmethod
     def of(cls, setup: Setup) -> Self:
         plan = setup.plan
-        per_call = getattr(setup.estimator, "images_per_call", None)
-        judging = plan.draws + 4 if setup.traits.is_random or not setup.traits.has_gradients else 2
-        totals = {True: np.array([judging * (1.0 + len(plan.threat_models)), 0]), False: np.zeros(2)}
+        judging = plan.draws + _MARGIN_DRAWS if setup.traits.is_random or not setup.traits.has_gradients else 2
+        # Queries and gradients.
+        main = np.array([judging * (1.0 + len(plan.threat_models)), 0])
+        trials = np.zeros(2)
         for attacker in setup.everyone():
-            totals[attacker.leads] += np.add(attacker.cost, (judging, 0))
+            total = main if attacker.leads else trials
+            total += np.add(attacker.cost, (judging, 0))
+        per_call = getattr(setup.estimator, "images_per_call", None)
+        rates = Rates.from_pass(setup.traits.seconds_per_pass)
         # An endpoint's calls do not include the gradients of other models.
-        as_calls = (1 / per_call, 0) if per_call else (1, 1)
-        rates = np.array([as_calls, np.multiply((_QUERY_TIME, _GRADIENT_TIME), setup.traits.seconds_per_pass)])
-        return cls(rates @ totals[True], rates @ totals[False], "calls" if per_call else "passes through a model")
+        prices = np.array([(1 / per_call, 0) if per_call else (1, 1), (rates.query, rates.gradient)])
+        return cls(prices @ main, prices @ trials, "calls" if per_call else "passes through a model")
 
-    def if_none_falls(self, nb_images: int) -> np.ndarray:
-        return nb_images * self.leads + min(nb_images, _IMAGES_IN_TRIALS) * self.trials
+    def if_attacks_fail(self, nb_images: int) -> np.ndarray:
+        """The calls and the seconds of so many images, if the model withstands every attack."""
+        return nb_images * self.main + min(nb_images, _IMAGES_IN_TRIALS) * self.trials
 
-    def statement(self, nb_images: int, max_calls: int | None, max_minutes: float | None) -> str:
-        calls, seconds = self.if_none_falls(nb_images)
-        most_calls, most_seconds = nb_images * (self.leads + self.trials)
-        text = (
-            f"If every attack fails, {nb_images:,} images take about {_rounded(calls)} {self.unit} and "
-            f"{duration(seconds)} on one worker. An image costs less once an attack has fooled the model on it."
+    def at_most(self, nb_images: int) -> np.ndarray:
+        return nb_images * (self.main + self.trials)
+
+    def statement(self, nb_images: int, shard_size: int, spending: Spending) -> str:
+        usual = self.if_attacks_fail(nb_images)
+        most = self.at_most(nb_images)
+        sentences = [
+            f"If every attack fails, {nb_images:,} images take about {self._spelled(usual)} on one worker.",
+            "An image costs less once an attack has fooled the model on it.",
+        ]
+        if _rounded(most[0]) != _rounded(usual[0]):
+            sentences.append(f"At the very most, it takes {self._spelled(most)}.")
+        left = np.maximum(0, [spending.calls_left, spending.seconds_left])
+        limits = [f"{left[0]:,.0f} more {self.unit}"] if math.isfinite(left[0]) else []
+        if math.isfinite(left[1]):
+            limits.append(duration(left[1]))
+        if limits:
+            sentences.append(f"It stops after {' or '.join(limits)}.")
+        if (self.if_attacks_fail(shard_size) > left).any():
+            sentences.append(f"That may be too little for a figure. {self.advice(shard_size)}")
+        return " ".join(sentences)
+
+    def advice(self, shard_size: int) -> str:
+        """What to do about a limit that finishes no shard."""
+        return (
+            f"A figure needs one finished group of {counted(shard_size, 'image')}, which takes up to about "
+            f"{self._spelled(self.if_attacks_fail(shard_size))}. Raise the limit, or run again with the same folder, "
+            "which keeps the finished attacks. Fewer images, queries or threat models cost less."
         )
-        if _rounded(most_calls) != _rounded(calls):
-            text += f" At the very most, it takes {_rounded(most_calls)} {self.unit} and {duration(most_seconds)}."
-        limits = [f"{max_calls:,} {self.unit}"] if max_calls is not None else []
-        limits += [f"{max_minutes:g} minutes"] if max_minutes is not None else []
-        return text + f" It stops at {' or '.join(limits)}." * bool(limits)
+
+    def _spelled(self, cost: np.ndarray) -> str:
+        calls, seconds = cost
+        return f"{_rounded(calls):,} {self.unit} and {duration(seconds)}"
 
 
-class Pace:
-    """What the next shard may cost, judged by those that this start has finished.
-
-    An image that falls at once costs a hundredth of one that stands, so the mean of a few images is a poor guide. The
-    forecast takes each image to cost either all or nothing, which is the widest spread that the mean allows.
-    """
-
-    def __init__(self, costs: Costs) -> None:
-        self._costs = costs
-        self._nb_images = 0
-        self._stated, self._spent = np.zeros((2, 2))
-
-    @property
-    def has_measured(self) -> bool:
-        return bool(self._nb_images)
-
-    def record(self, sizes: list[int], spent: np.ndarray) -> None:
-        self._nb_images += sum(sizes)
-        self._stated += sum(map(self._costs.if_none_falls, sizes))
-        self._spent += spent
-
-    def forecast(self, size: int) -> np.ndarray:
-        """The calls and the seconds that a shard of this size will seldom exceed."""
-        # One imagined image that withstands everything keeps a run of easy ones from promising too much.
-        count = self._nb_images + 1
-        share = (self._nb_images * self._share + 1) / count
-        spread = math.sqrt(share * (1 - share) * (1 / size + 1 / count))
-        return self.if_none_falls(size) * min(1.0, share + _CAUTION * spread)
-
-    def if_none_falls(self, size: int) -> np.ndarray:
-        """The stated cost, at the speed that was measured."""
-        correction = self._spent / (self._stated * self._share + 1e-12) if self._share else 1.0
-        return self._costs.if_none_falls(size) * correction
-
-    @property
-    def _share(self) -> float:
-        """Of the stated calls, those that were needed."""
-        return min(1.0, float(self._spent[0] / self._stated[0])) if self._nb_images else 0.0
-
-
-def _rounded(count: float) -> str:
-    """Upwards, to two digits."""
+def _rounded(count: float) -> int:
+    """Round up to two digits."""
     step = 10 ** max(0, int(math.log10(max(count, 1))) - 1)
-    return f"{math.ceil(count / step) * step:,}"
+    return math.ceil(count / step) * step

@@ -4,7 +4,6 @@ import hashlib
 import io
 import shutil
 import struct
-import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from art_vit.estimators.meter import Predict
-from art_vit.files import replacing
+from art_vit.runs.store import read_arrays, write_arrays
 
 Arrays = dict[str, np.ndarray]
 CLEAN = "clean"
@@ -44,18 +43,13 @@ class Steps:
     def get(self, name: str) -> Arrays | None:
         if self._folder is None:
             return self.entries.get(name)
-        try:
-            with (self._folder / f"{name}.npz").open("rb") as file, np.load(file) as stored:
-                return dict(stored)
-        except (FileNotFoundError, ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-            return None  # A damaged step is done again.
+        return read_arrays(self._folder / f"{name}.npz")  # A damaged step is done again.
 
     def put(self, name: str, arrays: Arrays) -> None:
         if self._folder is None:
             self.entries = {**({} if name == RESULT else self.entries), name: arrays}
             return
-        with replacing(self._folder / f"{name}.npz") as file:
-            np.savez_compressed(file, allow_pickle=False, **arrays)
+        write_arrays(self._folder / f"{name}.npz", arrays, compressed=True)
         (self._folder / f"{name}.answers").unlink(missing_ok=True)
         if name == RESULT:
             for path in [*self._folder.glob("step-*"), *self._folder.glob("*.answers")]:
@@ -104,10 +98,9 @@ class Journal:
     def __init__(self, out: Path | None, key: str) -> None:
         self._folder = None if out is None else out / "progress" / key
 
-    def stops(self, start: int) -> list[int]:
-        """Where the shards that an earlier start began at this image end."""
-        found = [] if self._folder is None else self._folder.glob(f"{start}-*-*")
-        return sorted({int(stop) for path in found if (stop := path.name.split("-")[1]).isdecimal()})
+    def has_work_at(self, start: int) -> bool:
+        """Whether an earlier start began a shard at this place of the order."""
+        return self._folder is not None and any(self._folder.glob(f"{start}-*"))
 
     def steps(self, start: int, x: np.ndarray, labels: np.ndarray) -> Steps:
         name = f"{start}-{start + len(x)}-{array_digest(x, labels)}"
@@ -115,7 +108,7 @@ class Journal:
 
     def set_aside(self) -> None:
         """Start afresh. What was there is kept, until this happens again."""
-        if self._folder is not None:
+        if self._folder is not None and self._folder.is_dir():
             aside = self._folder.with_name(f"{self._folder.name}-earlier")
             shutil.rmtree(aside, ignore_errors=True)
             self._folder.rename(aside)

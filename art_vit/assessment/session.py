@@ -14,16 +14,14 @@ from numpy.typing import ArrayLike
 
 from art_vit.assessment.cautions import cautions
 from art_vit.assessment.costs import Costs
-from art_vit.assessment.identity import key_of
-from art_vit.assessment.journal import Journal
 from art_vit.assessment.lineups import INCLUDED, Plan, Setup
 from art_vit.assessment.observation import NB_OBSERVED, Traits, observe, why_only_queries
 from art_vit.assessment.results import Assessment, gathered
 from art_vit.assessment.schedule import Images, Schedule
-from art_vit.assessment.workers import limit_behind, spending_on, workers_for
+from art_vit.assessment.workers import workers_for
 from art_vit.attacks.base import check_limits, check_norm
 from art_vit.attacks.transfer.transfer_attack import Surrogates
-from art_vit.checks import check_choice, check_count, check_number, check_seed, import_extra
+from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.errors import UserError
 from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
@@ -32,18 +30,18 @@ from art_vit.estimators.views import as_tensor_classifier
 from art_vit.evaluation.attackers import ALL_THREAT_MODELS, without_defences
 from art_vit.evaluation.requirements import CLEAN, Requirement, parse_requirements
 from art_vit.randomness import derive_seed, seeded
+from art_vit.runs.cluster import RayOptions
 from art_vit.runs.folder import claimed, clear_verdict
+from art_vit.runs.guards import refusing_exits
+from art_vit.runs.limits import LIMIT_ERRORS, Limits, Spending
 from art_vit.threats.constraint import GREY_LEVELS, Constraint
 
 _MOST_DRAWS = 1000
 _NOT_ASKED = "It was not among the threat models that were asked for."
-_TIGHT_LIMIT = (
-    "The limit is too low to finish even one image that withstands every attack, so it favours images that fall, and "
-    "the figures may be too low. The intervals still hold. Raise the limit, lower the number of queries, or name only "
-    "the threat model `white_box`, whose attacks cost far less."
-)
+_USUAL_SHARD = 64
 
 
+@refusing_exits()
 def assess(
     estimator: Classifier,
     x: np.ndarray | Images,
@@ -83,14 +81,15 @@ def assess(
     :param dry_run: Only look at the model, and state the cost.
     :param ray: Start Ray on this machine, on loopback only. `ray_address` joins a cluster instead.
     """
-    began = time.monotonic()
     folder = None if out is None or dry_run else Path(out).expanduser()
     if folder is not None:
         clear_verdict(folder)
+    limits = Limits(max_calls, max_minutes)
+    ray_options = RayOptions(ray, ray_address, workers)
     requirements = parse_requirements(require)
     counts = {"max_queries": max_queries, "max_iter": max_iter, "nb_gradients": nb_gradients, "draws": draws}
     counts |= {"batch_size": batch_size}
-    _check_arguments(counts, max_images, max_calls, max_minutes, ray or ray_address is not None, workers, seed)
+    _check_arguments(counts, max_images, seed)
     norm = check_norm("An assessment", norm, (math.inf, 2.0))
     seed = derive_seed(None) if seed is None else seed
     model = _metered(estimator)
@@ -104,9 +103,10 @@ def assess(
     asked = _asked_for(threat_models, requirements, *means)
     _refuse_untestable(asked, _obstacles(model, why_only_queries(model), *means))
     order = np.random.default_rng(derive_seed(seed, "images")).permutation(len(x))[:max_images]
-    calls_before = getattr(model, "calls", 0)
+    size = math.ceil(len(order) / math.ceil(len(order) / _USUAL_SHARD))
+    spending = Spending(model, limits)
 
-    with nullcontext() if folder is None else claimed(folder, "assessment"), spending_on(model, max_calls) as spending:
+    with nullcontext() if folder is None else claimed(folder, "assessment"), spending.running():
         try:
             with seeded(seed, "observation"):
                 traits = observe(model, checked_images(model, x[order[:NB_OBSERVED]]), labels[order[:NB_OBSERVED]])
@@ -118,55 +118,39 @@ def assess(
             plan = Plan(float(eps), norm, threats, **counts, seed=seed, spares=spares)
             setup = Setup(model, list(map(_metered, others)), undefended and _metered(undefended), traits, plan)
             costs = Costs.of(setup)
-        except Exception as error:
-            if limit_behind(error):
-                raise UserError("The limit of calls is too low even to look at the model. Raise it.") from error
-            raise
-        cost = costs.statement(len(order), max_calls, max_minutes)
+        except LIMIT_ERRORS as error:
+            raise UserError("The limit of calls is too low even to look at the model. Raise it.") from error
+        spending.enforce_deadline()
+        cost = costs.statement(len(order), size, spending)
         if verbose:
             print(traits, cost, sep="\n", file=sys.stderr, flush=True)
-        journal = Journal(folder, "" if folder is None else key_of(setup))
-        schedule = Schedule(setup, x, labels, order, journal, requirements if stop_early else [], costs)
-        stopped = None
-        spending.meter.deadline = math.inf if max_minutes is None else began + 60 * max_minutes
+        schedule = Schedule(setup, x, labels, order, size, requirements if stop_early else [])
+        stopped: str | None = "dry_run"
         if not dry_run:
-            with workers_for(setup, spending, ray or ray_address is not None, ray_address, workers) as pool:
-                stopped = schedule.run(pool, spending, verbose)
+            with workers_for(setup, spending, ray_options) as pool:
+                stopped = schedule.run(pool, spending, costs, folder, verbose)
     result = gathered(setup, schedule.finished, len(order), requirements)
-    result.stopped = "dry_run" if dry_run else stopped
+    result.stopped = stopped
     result.cost = cost
     result.untested = untested
     result.passes = spending.meter.passes
-    result.seconds = time.monotonic() - began
-    result.calls = None if spending.endpoint is None else spending.endpoint.calls - calls_before
+    result.seconds = time.monotonic() - limits.began
+    result.calls = spending.calls
     result.class_names = getattr(model, "class_names", None)
     result.warnings = cautions(result, setup, schedule)
-    if stopped in ("calls", "minutes") and not schedule.pays_for_any_image:
-        result.warnings.append(_TIGHT_LIMIT)
+    if not dry_run and not schedule.finished:
+        result.warnings.append(costs.advice(size))
     return result
 
 
-def _check_arguments(
-    counts: dict[str, int],
-    max_images: int | None,
-    max_calls: int | None,
-    max_minutes: float | None,
-    on_ray: bool,
-    workers: int | None,
-    seed: int | None,
-) -> None:
-    optional = {"max_images": max_images, "max_calls": max_calls, "workers": workers}
-    for name, count in {**counts, **{name: each for name, each in optional.items() if each is not None}}.items():
+def _check_arguments(counts: dict[str, int], max_images: int | None, seed: int | None) -> None:
+    for name, count in counts.items():
         check_count(name, count)
+    if max_images is not None:
+        check_count("max_images", max_images)
     check_limits(counts)
     check_number("draws", counts["draws"], 1, _MOST_DRAWS)
     check_seed(seed)
-    if max_minutes is not None:
-        check_number("max_minutes", max_minutes, above=True)
-    if on_ray:
-        import_extra("ray", "ray")
-    elif workers is not None:
-        raise UserError("`workers` counts Ray's workers. Add --ray or --ray-address.")
 
 
 def _metered(estimator: Classifier) -> Classifier:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -14,6 +15,10 @@ Predict = Callable[[np.ndarray], np.ndarray]
 
 class LimitReachedError(Exception):
     """No `RuntimeError`, so that code which forgives a model's own errors cannot take it for one."""
+
+    def __init__(self, limit: Literal["calls", "minutes"]) -> None:
+        super().__init__(limit)
+        self.limit = limit
 
 
 @dataclass

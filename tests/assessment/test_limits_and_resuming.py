@@ -1,15 +1,15 @@
-import itertools
 import math
-import os
 import sys
 
 import numpy as np
 import pytest
+import torch
 from endpoints import flaky, serving
 from tiny import Linear
 
 from art_vit import RemoteClassifier, assess
 from art_vit.defences import SmallNoise
+from art_vit.errors import UserError
 from art_vit.estimators import meter
 from art_vit.estimators.remote import RemoteError
 
@@ -41,14 +41,14 @@ def test_a_flaky_top_1_endpoint_is_assessed_to_the_end_and_every_call_is_counted
     assert result.calls == len(server.requests) and model.failed_calls > 0.25 * result.calls
 
 
-@pytest.mark.parametrize("max_calls", [70, 500, 2500])
+@pytest.mark.parametrize("max_calls", [500, 7000])
 def test_an_image_that_a_limit_left_unattacked_counts_in_no_figure(problem, max_calls):
-    case = problem(100, robust=0.3)
+    case = problem(260, robust=0.3)
     service = Service(case)
     model = service.classifier(max_batch=1)
-    result = assess(model, case.x, case.y, max_calls=max_calls, require="labels>=40%", **SETTINGS)
+    result = assess(model, case.x, case.y, max_calls=max_calls, require="labels>=30%", **SETTINGS)
     assert result.calls == service.calls <= max_calls and model.max_calls is None
-    assert result.stopped == "calls" and result.met is False and bool(len(result.images)) == (max_calls > 70)
+    assert result.stopped == "calls" and result.met is False and bool(len(result.images)) == (max_calls > 500)
     assert (result["labels"].held == case.is_robust[result.images]).all()
 
 
@@ -65,43 +65,58 @@ def test_the_limits_stop_a_local_model_in_the_middle_of_an_attack(problem, monke
 LABELS_ONLY = {**SETTINGS, "max_queries": 100, "threat_models": ["labels"], "draws": 1}
 
 
-@pytest.mark.parametrize("limit", ["calls", "minutes"])
-def test_a_limit_buys_nearly_as_many_images_as_it_pays_for(problem, monkeypatch, limit):
-    case, budget = problem(128, robust=0.25, wrong=0.25), 2500
-    whole = Service(case)
-    assess(whole.classifier(), case.x, case.y, **LABELS_ONLY)
-    finished = []
-    for seed in range(4):
-        service = Service(case)
-        # Each image takes a second, which is far slower than the model seemed when it was first looked at.
-        monkeypatch.setattr(meter.time, "monotonic", lambda service=service: float(service.calls))
-        monkeypatch.setattr(meter.time, "perf_counter", lambda service=service: service.calls / 3)
-        option = {"max_calls": budget} if limit == "calls" else {"max_minutes": budget / 60}
-        result = assess(service.classifier(1), case.x, case.y, **option, **LABELS_ONLY, seed=seed)
-        assert result.stopped == limit and (result["labels"].held == case.is_robust[result.images]).all()
-        assert not any("too low" in text for text in result.warnings)
-        finished.append(len(result.images))
-    assert np.mean(finished) > 0.8 * budget / (whole.calls / 128)
+@pytest.mark.parametrize(("limit", "sigma"), [("calls", 0.02), ("minutes", None)])
+def test_a_limit_gives_the_first_images_of_the_whole_run_with_the_same_results(problem, monkeypatch, limit, sigma):
+    case = problem(260)
+
+    def run(**limits):
+        module = Linear(case.w)
+        monkeypatch.setattr(meter.time, "monotonic", lambda: float(module.seen))
+        model = case.model(module, defences=sigma and SmallNoise(sigma))
+        return assess(model, case.x, case.y, **limits, **SETTINGS, threat_models=["queries"])
+
+    whole = run()
+    budget = int(0.8 * whole.passes)
+    part = run(max_calls=budget) if limit == "calls" else run(max_minutes=budget / 60)
+    count = len(part.images)
+    assert part.stopped == limit and 130 <= count < 260
+    assert part.images.tolist() == whole.images[:count].tolist()
+    assert part["queries"].held.tolist() == whole["queries"].held[:count].tolist()
+    assert part["queries"].attack.tolist() == whole["queries"].attack[:count].tolist()
 
 
-def test_a_limit_favours_neither_the_images_that_fall_nor_those_that_stand(problem):
-    """Over every order of five images, of which the limit pays for only some."""
-    case, figures = problem(5, robust=0.4, wrong=0.6), []
-    for robust_places in itertools.combinations(range(5), 2):
-        rows = np.zeros(5, int)
-        rows[list(robust_places)] = np.flatnonzero(case.is_robust)
-        rows[np.setdiff1d(range(5), robust_places)] = np.flatnonzero(~case.is_robust)
-        result = assess(Service(case).classifier(1), case.x[rows], case.y[rows], max_calls=300, **LABELS_ONLY)
-        assert result.stopped == "calls"
-        figures.append(result["labels"].robust_accuracy)
-    assert np.mean(figures) == pytest.approx(0.4) and len(set(figures)) > 2
+def test_a_limit_below_one_group_gives_no_figure_but_repeated_starts_add_up(problem, tmp_path):
+    case = problem(40)
+    whole = assess(Service(case).classifier(1), case.x, case.y, **LABELS_ONLY)
+    settings = {"max_calls": whole.calls // 3, "out": tmp_path, **LABELS_ONLY}
+    results = (assess(Service(case).classifier(1), case.x, case.y, **settings) for _ in range(5))
+    first = next(results)
+    assert not len(first.images) and "too little for a figure" in first.cost
+    assert any("one finished group of 40 images" in text for text in first.warnings)
+    last = next(result for result in results if result.stopped is None)
+    assert last["labels"].held.tolist() == whole["labels"].held.tolist()
 
 
-def test_a_limit_that_no_robust_image_fits_into_is_warned_of(problem):
-    case = problem(40, robust=0.1, wrong=0.9)
-    result = assess(Service(case).classifier(1), case.x, case.y, max_calls=200, **LABELS_ONLY)
-    assert result["labels"].robust_accuracy == 0 and result["labels"].share.high > 0.1
-    assert any("favours images that fall" in text for text in result.warnings)
+def test_running_out_of_memory_halves_the_batch(problem):
+    class Hungry(Linear):
+        def forward(self, x):
+            if len(x) > 32:
+                raise torch.OutOfMemoryError
+            return super().forward(x)
+
+    case = problem(40)
+    result = assess(case.model(Hungry(case.w)), case.x, case.y, **SETTINGS)
+    assert result["white_box"].held.tolist() == case.is_robust[result.images].tolist() and result.stopped is None
+
+
+def test_a_model_that_exits_is_an_error(problem):
+    class Exiting(Linear):
+        def forward(self, x):
+            return sys.exit(0) if self.seen > 500 else super().forward(x)
+
+    case = problem(8)
+    with pytest.raises(UserError, match=r"sys\.exit"):
+        assess(case.model(Exiting(case.w)), case.x, case.y, **SETTINGS)
 
 
 def test_a_limit_that_pays_for_everything_changes_nothing(problem):
@@ -135,14 +150,34 @@ def test_a_failure_in_the_middle_of_an_attack_loses_no_answer(problem, tmp_path)
     assert second.calls < whole.calls * 0.2 + 250
 
 
-def test_a_redeployed_endpoint_does_not_inherit_the_verdict(problem, tmp_path):
-    case, settings = problem(40), {"out": tmp_path, "require": "labels>=20%", **SETTINGS}
-    assert assess(Service(case).classifier(), case.x, case.y, **settings).met
-    again = Service(case)
-    assert assess(again.classifier(), case.x, case.y, **settings).met and again.calls < 150
-    case.w = -case.w
-    result = assess(Service(case).classifier(), case.x, case.y, **settings)
-    assert not result.met and any("none was reused" in text for text in result.warnings)
+def test_a_finished_assessment_of_an_endpoint_is_never_reused(problem, tmp_path):
+    case = problem(40)
+    settings = {"out": tmp_path, "require": "labels>=20%", **SETTINGS}
+    first, again = (assess(Service(case).classifier(), case.x, case.y, **settings) for _ in range(2))
+    assert first.met and again.met and again.calls == first.calls
+
+
+@pytest.mark.parametrize("change", [None, "url", "requirement", "answers"])
+def test_an_unfinished_assessment_resumes_only_on_the_same_endpoint_with_the_same_options(problem, tmp_path, change):
+    case = problem(8)
+    settings = {**LABELS_ONLY, "max_queries": 20}
+    with serving(lambda request: case.label_of(request.pixels)) as server:
+
+        def run(version=1, **more):
+            model = RemoteClassifier(f"{server.url}?version={version}", (1, 4, 4), ["cat", "dog"])
+            return assess(model, case.x, case.y, **settings, **more)
+
+        whole = run().calls
+        assert run(out=tmp_path, max_calls=whole - 1).stopped == "calls"
+        if change == "answers":
+            case.w = -case.w
+        more = {"url": {"version": 2}, "requirement": {"require": "clean>=1%"}}.get(change, {})
+        result = run(out=tmp_path, **more)
+    if change == "answers":
+        assert result.clean_accuracy == np.mean(~case.is_right)
+        assert any("none was reused" in text for text in result.warnings)
+    else:
+        assert result.calls == whole if change else result.calls < whole / 2
 
 
 def test_a_local_model_resumes_to_the_same_result_but_other_weights_or_defences_do_not(problem, tmp_path):
@@ -181,23 +216,3 @@ def test_a_folder_of_other_files_is_left_alone(problem, tmp_path):
     with pytest.raises(ValueError, match="not empty"):
         assess(case.model(), case.x, case.y, out=tmp_path, **SETTINGS)
     assert (tmp_path / "index.html").read_text() == "mine"
-
-
-@pytest.mark.slow
-def test_ray_gives_the_same_figures_and_keeps_to_one_cap(problem, tmp_path, monkeypatch):
-    pytest.importorskip("ray")
-    from art_vit.assessment import schedule
-    from art_vit.runs.cluster import ray_session
-
-    monkeypatch.setattr(schedule, "_USUAL_SHARD", 4)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
-    case, on_ray = problem(8), {"ray_address": "auto", "workers": 2, **SETTINGS}
-    model = case.model(defences=SmallNoise(0.05))
-    here = assess(model, case.x, case.y, **SETTINGS)
-    with ray_session(None, 2), serving(flaky(lambda request: case.label_of(request.pixels), 50)) as server:
-        there = assess(model, case.x, case.y, out=tmp_path, **on_ray)
-        endpoint = RemoteClassifier(server.url, (1, 4, 4), ["cat", "dog"], max_calls=500)
-        capped = assess(endpoint, case.x, case.y, **on_ray)
-    assert all((there[name].held == figure.held).all() for name, figure in here.threat_models.items())
-    assert capped.calls == endpoint.calls == len(server.requests) <= endpoint.max_calls == 500
-    assert len(capped.images) and (capped["labels"].held == case.is_robust[capped.images]).all()
