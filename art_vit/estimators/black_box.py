@@ -9,12 +9,27 @@ from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator, NeuralNetworkMixin
 
 from art_vit.checks import check_count
-from art_vit.estimators.base import _PROBE_TOLERANCE
-from art_vit.estimators.inputs import check_pixels, check_shape
+from art_vit.errors import UserError
+from art_vit.estimators.consistency import watched
+from art_vit.estimators.inputs import check_shape
+
+# Attacks probe a little outside 0…1, but never this far.
+_FAR_TOO_BRIGHT = 20
 
 
 def to_8_bits(x: np.ndarray) -> np.ndarray:
+    """Round pixels in 0…1 to 256 levels. Those outside are clipped, as in an image file."""
+    if not np.isfinite(x).all() or x.max(initial=0) > _FAR_TOO_BRIGHT:
+        raise UserError(
+            "The images hold NaN or values far above 1, which 8 bits cannot carry. If they are in 0…255, divide them "
+            "by 255."
+        )
     return np.rint(x.clip(0, 1) * 255).astype(np.uint8)
+
+
+def printable(text: str) -> str:
+    """Write control characters as escapes, so that text from a server or a file cannot steer a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 class QueryOnlyClassifier(ClassifierMixin, NeuralNetworkMixin, BaseEstimator):
@@ -24,6 +39,8 @@ class QueryOnlyClassifier(ClassifierMixin, NeuralNetworkMixin, BaseEstimator):
     class_names: list[str] | None = None
     crop_pct = 1.0
     interpolation = "bicubic"
+    crop_mode = "center"
+    crop_fill: tuple[float, ...] = (0.0,)
     device = torch.device("cpu")
     dtype = torch.float32
 
@@ -44,11 +61,14 @@ class QueryOnlyClassifier(ClassifierMixin, NeuralNetworkMixin, BaseEstimator):
     def predict(self, x: np.ndarray, batch_size: int = 128, **kwargs: Any) -> np.ndarray:
         check_count("batch_size", batch_size)
         check_shape(self, x.shape)
-        check_pixels(self, x, _PROBE_TOLERANCE)
         if not len(x):
             return np.zeros((0, self.nb_classes), np.float32)
-        x, _ = self._apply_preprocessing(x.astype(np.float32, copy=False), None, fit=False)
-        return self._apply_postprocessing(self._scores(x, batch_size), fit=False)
+
+        def answer(images: np.ndarray) -> np.ndarray:
+            prepared, _ = self._apply_preprocessing(images, None, fit=False)
+            return self._apply_postprocessing(self._scores(prepared, batch_size), fit=False)
+
+        return watched(self, answer, x.astype(np.float32, copy=False))
 
     @abstractmethod
     def _scores(self, x: np.ndarray, batch_size: int) -> np.ndarray:

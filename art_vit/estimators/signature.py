@@ -21,6 +21,19 @@ class TensorSpec(NamedTuple):
     dtype: np.dtype
     shape: tuple[int | None, ...]  # None is a free size
 
+    @property
+    def holds_labels(self) -> bool:
+        """Text and wide integers are labels. Narrow integers are the scores of a quantised model."""
+        return self.dtype.kind == "O" or (self.dtype.kind in "iu" and self.dtype.itemsize >= np.int32().itemsize)
+
+
+class TensorOptions(NamedTuple):
+    """What the user says of a model's tensors, where the model leaves it open."""
+
+    layout: str | None
+    preprocessing: MeanAndStd | None
+    output: str | None
+
 
 def checked_input_shape(shape: Sequence[int] | None) -> tuple[int, int, int]:
     if shape is None or len(shape) != 3 or shape[0] not in (1, 3):
@@ -36,16 +49,19 @@ def only_input(inputs: Sequence[TensorSpec]) -> TensorSpec:
     return inputs[0]
 
 
-def chosen_output(outputs: Sequence[TensorSpec], name: str | None) -> TensorSpec:
-    """The named output, or the only one, or the scores where each of the others is one value, such as the label."""
+def chosen_output(outputs: Sequence[TensorSpec], name: str | None, nb_classes: int | None) -> TensorSpec:
+    """The named output, or the only one, or the only one that can be the scores."""
     if name is not None:
         check_choice("output", name, [spec.name for spec in outputs])
         return next(spec for spec in outputs if spec.name == name)
-    wide = [spec for spec in outputs if spec.shape[1:] not in ((), (1,))]
     if len(outputs) == 1:
         return outputs[0]
-    if len(wide) == 1 and wide[0].dtype.kind == "f":
-        return wide[0]
+    rows = [spec for spec in outputs if spec.shape[1:] not in ((), (1,))]
+    # A single float may be the model's answer, and the row beside it its features.
+    if sum(spec.dtype.kind == "f" for spec in outputs) > 1:
+        rows = [spec for spec in rows if nb_classes is not None and nb_classes in spec.shape[1:]]
+    if len(rows) == 1 and rows[0].dtype.kind == "f":
+        return rows[0]
     raise UserError(f"The model declares the outputs {[spec.name for spec in outputs]}. Name one as `output`.")
 
 
@@ -59,11 +75,12 @@ class ImageInput:
     batch: int | None
     mean: np.ndarray
     std: np.ndarray
+    is_bgr: bool = False
 
     @classmethod
-    def read(
-        cls, spec: TensorSpec, input_shape: Sequence[int] | None, layout: str | None, preprocessing: MeanAndStd | None
-    ) -> Self:
+    def read(cls, spec: TensorSpec, input_shape: Sequence[int] | None, options: TensorOptions) -> Self:
+        layout = options.layout
+        preprocessing = options.preprocessing
         check_choice("layout", layout, (None, "NCHW", "NHWC"))
         if len(spec.shape) not in (3, 4) or not (spec.dtype.kind == "f" or spec.dtype == np.uint8):
             raise UserError(
@@ -83,6 +100,7 @@ class ImageInput:
     def tensor(self, x: np.ndarray) -> np.ndarray:
         """Images (N, C, H, W) in 0…1 as the model takes them. A fixed batch is filled up with repeats."""
         x = to_8_bits(x) if self.spec.dtype == np.uint8 else (x - self.mean) / self.std
+        x = x[:, ::-1] if self.is_bgr else x
         x = np.resize(x, (self.batch, *x.shape[1:])) if self.batch else x
         x = np.moveaxis(x, 1, 3) if self.channels_last else x
         return np.ascontiguousarray(x if len(self.spec.shape) == 4 else x[0], self.spec.dtype)

@@ -57,9 +57,9 @@ def test_garbage_is_refused_and_not_retried(serve):
         (b'{"cat": 1' + b"0" * 400 + b"}", "infinity"),
         (b"", "label must be"),
         (b"two\nlines", "label must be"),
-        *((empty, "no classification") for empty in ([], {}, None, 0.5, True, {"error": 500})),
+        *((empty, "no classification") for empty in ({}, None, 0.5, True)),
         ([{"label": "cat", "score": "high"}], "not a number"),
-        ([{"class": "cat", "score": 1}], "not a number"),
+        ([{"label": "cat", "score": 1}, {"label": "dog"}], "2 labels and 1 scores"),
         ([0.5, 0.5], "2 scores with no labels, for 3 classes"),
         (b" " * 9 * 2**20, "more than 8,388,608 bytes"),
     ]

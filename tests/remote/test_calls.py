@@ -184,7 +184,7 @@ def test_redirects_are_counted_and_stay_on_the_server(serve, monkeypatch):
     moved = client(f"{server.url}/old", token_env="MODEL_TOKEN")
     assert moved.predict(X[:1]).argmax() == 3 and moved.calls == 2
     assert server.requests[1].headers["Authorization"] == f"Bearer {SECRET}"
-    for path, message in (("/away", f"redirects to {other.url}/\\. "), ("/loop", "status 307")):
+    for path, message in (("/away", f"redirects to {other.url}/\\. "), ("/loop", "more than 3 times")):
         with pytest.raises(RemoteError, match=message):
             client(server.url + path, token_env="MODEL_TOKEN").predict(X[:1])
     assert not other.requests

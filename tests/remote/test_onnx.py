@@ -112,7 +112,7 @@ def test_a_conversion_that_changes_the_scores_is_refused(linear, monkeypatch):
     wrong = onnx.load(path)
     wrong.graph.initializer[0].CopyFrom(numpy_helper.from_array(WEIGHTS * 1.01, "w"))
     rewrite = conversion.with_older_operators
-    monkeypatch.setattr(conversion, "with_older_operators", lambda model, output: rewrite(wrong, output))
+    monkeypatch.setattr(conversion, "with_older_operators", lambda model, *rest: rewrite(wrong, *rest))
     with pytest.warns(NoGradientsWarning, match="differ from onnxruntime's"):
         assert isinstance(open_onnx(path), OnnxClassifier)
 

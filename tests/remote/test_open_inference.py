@@ -11,7 +11,7 @@ import httpx
 import numpy as np
 import psutil
 import pytest
-from endpoints import Request, flaky
+from endpoints import Reply, Request, flaky
 from tiny import images
 
 from art_vit import RemoteClassifier, evaluate
@@ -27,6 +27,8 @@ NAMES = ["a", "b", "c", "d"]
 
 def model(datatype, shape, to_nchw=lambda x: x, outputs=(SCORES,)):
     def answer(request):
+        if request.path.endswith("/config"):
+            return Reply(status=404)
         if request.method == "GET":
             return {"inputs": [{"name": "image", "datatype": datatype, "shape": shape}], "outputs": outputs}
         assert request.path.endswith("/infer")
@@ -60,7 +62,8 @@ def test_the_input_follows_the_metadata(serve, answer, options, calls):
     remote = RemoteClassifier(f"{server.url}/v2/models/m/versions/2/infer", concurrency=1, **options)
     assert remote.predict(X) == pytest.approx(X.reshape(5, -1) @ WEIGHTS, abs=1e-5)
     assert (remote.input_shape, remote.nb_classes, remote.answers) == ((3, 4, 6), 4, "scores")
-    assert remote.calls == len(server.requests) == 1 + calls + remote.failed_calls
+    assert remote.calls == len(server.requests)
+    assert sum(request.method == "POST" for request in server.requests) == calls + remote.failed_calls
     assert server.requests[0].path == "/v2/models/m/versions/2"
 
 
@@ -81,6 +84,7 @@ def test_an_output_of_labels(serve):
         (model("UINT8", [-1, 3, 4, 6]), {"preprocessing": (0.5, 0.5)}, "Leave out `preprocessing`"),
         (model("FP32", [-1, 3, 4, 6]), {"class_names": NAMES[:3]}, "4 by the model"),
         (model("FP32", [-1, 3, 4, 6], outputs=[{**LABEL, "shape": [-1, 4]}, SCORES]), {}, "Name one as `output`"),
+        (model("FP32", [-1, 3, 4, 6], outputs=[{**LABEL, "datatype": "FP32"}, SCORES]), {}, "Name one as `output`"),
         (lambda request: b"<html>", {}, "lists no tensors"),
     ],
 )
@@ -91,9 +95,79 @@ def test_unusable_metadata(serve, answer, options, message):
 
 def test_an_answer_with_rows_missing(serve):
     metadata, short = model("FP32", [-1, 3, 4, 6]), {"outputs": [{**SCORES, "shape": [1, 4], "data": [1, 2, 3, 4]}]}
-    server = serve(lambda request: short if request.number else metadata(request))
+    server = serve(lambda request: short if request.body else metadata(request))
     with pytest.raises(BadAnswerError, match="a row for each of 2 images"):
         RemoteClassifier(f"{server.url}/v2/models/m").predict(X[:2])
+
+
+@pytest.mark.parametrize(("datatype", "has_config"), [("FP32", True), ("FP16", True), ("FP16", False)])
+def test_tritons_largest_batch_and_binary_float16(serve, datatype, has_config):
+    dtype = np.dtype(datatype.replace("FP", "float"))
+    output = {**SCORES, "datatype": datatype}
+    metadata = model(datatype, [-1, 3, 4, 6], outputs=[output])
+    pages = {"/v2": {"extensions": ["binary_tensor_data"]}}
+    if has_config:
+        pages = {"/v2/models/m/config": {"max_batch_size": 2}}
+
+    def answer(request):
+        if request.method == "GET" or datatype == "FP32":
+            return pages.get(request.path) or metadata(request)
+        length = int(request.headers["Inference-Header-Content-Length"])
+        message = json.loads(request.body[:length])
+        assert message["inputs"][0]["parameters"] == {"binary_data_size": len(request.body) - length}
+        assert message["outputs"][0]["parameters"] == {"binary_data": True}
+        scores = (np.frombuffer(request.body[length:], dtype).reshape(-1, 72) @ WEIGHTS).astype(dtype)
+        described = {**output, "shape": scores.shape, "parameters": {"binary_data_size": scores.nbytes}}
+        return json.dumps({"outputs": [described]}).encode() + scores.tobytes()
+
+    server = serve(answer)
+    remote = RemoteClassifier(f"{server.url}/v2/models/m", retries=0)
+    assert remote.predict(X) == pytest.approx(X.reshape(5, -1) @ WEIGHTS, abs=0.02)
+    assert sum(request.method == "POST" for request in server.requests) == (3 if has_config else 1)
+
+
+@pytest.mark.parametrize("metadata", [{"name": "m", "inputs": [], "outputs": []}, {"name": "m", "inputs": None}])
+@pytest.mark.parametrize("layout", [None, "NHWC"])
+def test_metadata_without_tensors_works_with_the_users_size(serve, metadata, layout):
+    def answer(request):
+        if request.method == "GET":
+            return metadata
+        (tensor,) = json.loads(request.body)["inputs"]
+        x = np.reshape(tensor["data"], tensor["shape"])
+        scores = (x.transpose(0, 3, 1, 2) if layout else x).reshape(-1, 72) @ WEIGHTS
+        return {"outputs": [{**SCORES, "shape": scores.shape, "data": scores.ravel().tolist()}]}
+
+    url = f"{serve(answer).url}/v2/models/m"
+    remote = RemoteClassifier(url, (3, 4, 6), NAMES, layout=layout)
+    assert remote.predict(X)[:, :4] == pytest.approx(X.reshape(5, -1) @ WEIGHTS, abs=1e-5)
+    with pytest.raises(ValueError, match="does not state the size"):
+        RemoteClassifier(url, class_names=NAMES)
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "nb_classes", "expected"),
+    [
+        ("y", [0, 0, 1, 0], 4, [0, 0, 1, 0]),
+        ("y", [3, 90, 7, 0], 4, [3, 90, 7, 0]),
+        ("y", [2, 0, 1, 3], 4, [0, 0, 1, 0]),
+        ("y", [1, 0], 4, [0, 1, 0, 0]),
+        ("y", [1, 0], 2, [1, 0]),
+        ("top_indices", [1, 0], 2, [0, 1]),
+    ],
+)
+def test_wide_integers_are_one_hot_rows_votes_or_rankings(serve, name, row, nb_classes, expected):
+    output = {"name": name, "datatype": "INT64", "shape": [-1, len(row)]}
+    metadata = model("FP32", [-1, 3, 4, 6], outputs=[output])
+    server = serve(lambda request: {"outputs": [{**output, "data": row}]} if request.body else metadata(request))
+    assert RemoteClassifier(f"{server.url}/v2/models/m", nb_classes=nb_classes).predict(X[:1]).tolist() == [expected]
+
+
+def test_a_notice_in_place_of_tensors_is_retried(serve):
+    answer = model("FP32", [-1, 3, 4, 6])
+    notices = [b"Service busy", {"error": "no free instance"}]
+    server = serve(lambda request: notices.pop() if request.body and notices else answer(request))
+    remote = RemoteClassifier(f"{server.url}/v2/models/m")
+    assert remote.predict(X) == pytest.approx(X.reshape(5, -1) @ WEIGHTS, abs=1e-5) and remote.failed_calls == 2
 
 
 RUNTIME = """

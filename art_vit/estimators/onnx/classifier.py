@@ -1,26 +1,57 @@
 """`OnnxClassifier`: an ONNX file, run by onnxruntime."""
 
-import os
+import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from art_vit.checks import import_extra
 from art_vit.errors import UserError
-from art_vit.estimators.black_box import QueryOnlyClassifier
-from art_vit.estimators.onnx.description import Description
-from art_vit.estimators.onnx.graph import last_operator, load_model, random_nodes, reseed, tensor_specs
-from art_vit.estimators.scores import check_scores
-from art_vit.estimators.signature import ImageInput, MeanAndStd, chosen_output, only_input
+from art_vit.estimators.black_box import QueryOnlyClassifier, printable
+from art_vit.estimators.onnx.description import read_stated
+from art_vit.estimators.onnx.graph import (
+    all_nodes,
+    load_model,
+    new_session,
+    pop_attribute,
+    random_nodes,
+    reseed,
+    tensor_specs,
+)
+from art_vit.estimators.onnx.outputs import ends_squashed, score_output, unwrap_outputs
+from art_vit.estimators.repeatability import probe_images
+from art_vit.estimators.scores import AsLogits, check_scores
+from art_vit.estimators.signature import ImageInput, MeanAndStd, TensorOptions, only_input
 from art_vit.models import ModelLoadError
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
-_ERRORS_ONLY = 3
+_NB_PROBES = 5
+_BATCH_TOLERANCE = 1e-5  # of the largest logit: more than this is no rounding
+_LOWEST_LOG_PROBABILITY = -9
+_PROBABILITY_SLACK = 0.01  # 8-bit levels may reach a little past 0…1
+
+
+def probes_of(shape: tuple[int, ...]) -> torch.Tensor:
+    """A few fixed 8-bit images."""
+    return probe_images(shape, torch.zeros(()), torch.full((), 255.0), _NB_PROBES).round() / 255
+
+
+def logit_gap(scores: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest difference between the logits of two runs, as a share of the largest logit."""
+    # Probabilities near 0 would agree whatever the logits were. Those far below 1 are lost in rounding.
+    as_logits = AsLogits()
+    wanted = as_logits(expected)
+    found = as_logits(scores)
+    if wanted is not expected:
+        wanted = wanted.clamp_min(_LOWEST_LOG_PROBABILITY)
+        found = found.clamp_min(_LOWEST_LOG_PROBABILITY)
+    return float((found - wanted).abs().max() / wanted.abs().max().clamp_min(torch.finfo(torch.float32).tiny))
 
 
 def score_rows(output: torch.Tensor, count: int, is_sigmoid: bool) -> torch.Tensor:
@@ -34,10 +65,10 @@ def score_rows(output: torch.Tensor, count: int, is_sigmoid: bool) -> torch.Tens
 class OnnxClassifier(QueryOnlyClassifier):
     """Takes images (N, C, H, W) in 0…1, whatever the file's layout and type, and runs on the CPU.
 
-    A file from `export_model` brings its own pixel range, layout and classes.
+    It follows what the file's metadata, or transformers' settings beside it, state of its pixels and classes.
 
     :param input_shape: (C, H, W), where the file leaves a size free.
-    :param preprocessing: The (mean, std) to apply to pixels in 0…1, where the file does not do so itself.
+    :param preprocessing: The (mean, std) to apply to RGB pixels in 0…1, where the file does not do so itself.
     :param layout: `"NCHW"` or `"NHWC"`, where the input's shape leaves it open.
     :param output: The name of the output with the scores, where there are several.
 
@@ -48,7 +79,6 @@ class OnnxClassifier(QueryOnlyClassifier):
 
     why_no_gradients: str | None = None
     reject_class: int | None = None
-    _draws_per_image = False
 
     def __init__(
         self,
@@ -62,50 +92,86 @@ class OnnxClassifier(QueryOnlyClassifier):
     ) -> None:
         self.path = Path(path)
         self._model_proto = model = load_model(self.path)
-        if described := Description.read(model, self.path):
-            preprocessing = described.preprocessing(preprocessing)
-            layout = layout or described.layout
-            class_names = described.class_names if class_names is None else class_names
-            self.crop_pct = described.crop_pct
-            self.interpolation = described.interpolation
-            # The export has checked that each image of a batch gets its own draws.
-            self.reject_class = described.reject_class
-            self._draws_per_image = True
         weights = {tensor.name for tensor in model.graph.initializer}
-        inputs = tensor_specs([value for value in model.graph.input if value.name not in weights])
-        self._input = ImageInput.read(only_input(inputs), input_shape, layout, preprocessing)
-        self._output = chosen_output(tensor_specs(model.graph.output), output)
-        if self._output.dtype.kind != "f" and self._output.dtype.itemsize > 2:
+        spec = only_input(tensor_specs([value for value in model.graph.input if value.name not in weights]))
+        stated = read_stated(model, self.path, spec, preprocessing)
+        for name, value in stated.attributes.items():
+            setattr(self, name, value)
+        self._draws_per_image = stated.is_our_export
+        if input_shape is None and None in spec.shape[-3:]:
+            input_shape = stated.input_shape
+        options = TensorOptions(layout or stated.layout, stated.preprocessing, output)
+        self._input = replace(ImageInput.read(spec, input_shape, options), is_bgr=stated.is_bgr)
+        self.quantised = spec.dtype == np.uint8
+
+        mapped_names = unwrap_outputs(model)
+        self._output = score_output(model, output, len(class_names or stated.class_names or []) or None)
+        if self._output.holds_labels:
             raise ModelLoadError(
                 f"The output {self._output.name!r} of {path} holds labels. Export the model so that it returns its "
                 "scores."
             )
-        self._is_sigmoid = last_operator(model, self._output.name) == "Sigmoid"
-        self.quantised = self._input.spec.dtype == np.uint8
         self.random_operators = sorted({node.op_type for node in random_nodes(model)})
+        self._is_sigmoid = ends_squashed(model, self._output.name)
+        probes = probes_of(self._input.image_shape).numpy()
         try:
             self._session = self._new_session()
-            first = self._run(np.full((1, *self._input.image_shape), 0.5, np.float32))
+            alone = self._run_in_steps(probes, 1)
         except (ImportError, ModelLoadError):
             raise
         except Exception as error:  # onnxruntime's errors share no narrower base
-            raise ModelLoadError(f"onnxruntime cannot run {path}: {error}") from error
-        super().__init__(self._input.image_shape, first.shape[1])
+            raise ModelLoadError(f"onnxruntime cannot run {path}: {printable(str(error))}") from error
+        super().__init__(self._input.image_shape, alone.shape[1])
         if self.reject_class not in (None, self.nb_classes - 1):
             raise ModelLoadError(f"The metadata of {path} is damaged: `reject_class` must be its last score.")
+        self.class_names = self._checked_names(class_names, mapped_names.get(self._output.name, stated.class_names))
+
+    def _checked_names(self, given: Sequence[str] | None, stated: list[str] | None) -> list[str] | None:
         count = self.reject_class or self.nb_classes
-        if class_names is not None and len(class_names) != count:
-            raise UserError(f"There are {len(class_names)} `class_names`, but {path} has {count} classes.")
-        self.class_names = None if class_names is None else list(class_names)
+        stated = [printable(name) for name in stated] if stated and len(stated) == count else None
+        if given is None:
+            return stated
+        if len(given) != count:
+            raise UserError(f"There are {len(given)} `class_names`, but {self.path} has {count} classes.")
+        if stated and list(given) != stated and sorted(given) == sorted(stated):
+            raise UserError(f"{self.path} lists these classes in another order. Leave out --classes or `class_names`.")
+        return list(given)
+
+    @cached_property
+    def needs_single_images(self) -> bool:
+        """Whether an image's scores depend on the others in its batch. Each image is then run alone."""
+        if any(node.op_type.startswith("DynamicQuantize") for node in all_nodes(self._model_proto)):
+            return True
+        if self.random_operators:
+            # A graph may draw once for a whole batch, and the verdicts on different images must not share a draw.
+            return not self._draws_per_image
+        if self._input.batch == 1:
+            return False
+        probes = probes_of(self.input_shape).numpy()
+        try:
+            together = self._run_in_steps(probes, self._input.batch or len(probes))
+        except Exception:  # An export may declare a free batch size, and still hold its example's size inside.
+            return True
+        return not logit_gap(together, self._run_in_steps(probes, 1)) <= _BATCH_TOLERANCE
+
+    @property
+    def identity(self) -> str:
+        """A digest of the graph, its weights and the options that decide its answers."""
+        for node in random_nodes(self._model_proto):
+            pop_attribute(node, "seed")  # Each session sets its own.
+        options = repr((self._input, self._output, self.class_names))
+        return hashlib.sha256(self._model_proto.SerializeToString(deterministic=True) + options.encode()).hexdigest()
 
     @property
     def is_deterministic(self) -> bool:
         return not (self.random_operators or self.preprocessing_defences or self.postprocessing_defences)
 
     def _scores(self, x: np.ndarray, batch_size: int) -> np.ndarray:
-        # A graph may draw once for a whole batch, and the verdicts on different images must not share a draw.
-        step = 1 if self.random_operators and not self._draws_per_image else self._input.batch or batch_size
-        return check_scores(torch.cat([self._run(x[at : at + step]) for at in range(0, len(x), step)])).numpy()
+        step = 1 if self.needs_single_images else self._input.batch or batch_size
+        return check_scores(self._run_in_steps(x, step)).numpy()
+
+    def _run_in_steps(self, x: np.ndarray, step: int) -> torch.Tensor:
+        return torch.cat([self._run(x[start : start + step]) for start in range(0, len(x), step)])
 
     def _run(self, x: np.ndarray) -> torch.Tensor:
         (output,) = self._session.run([self._output.name], {self._input.spec.name: self._input.tensor(x)})
@@ -115,17 +181,16 @@ class OnnxClassifier(QueryOnlyClassifier):
             raise ModelLoadError(
                 f"{self.path} returns shape {output.shape} for a batch of {count}, not one score for each class."
             )
+        if output.size == count and self._is_sigmoid and (abs(output - 0.5) > 0.5 + _PROBABILITY_SLACK).any():
+            raise ModelLoadError(
+                f"The single score of {self.path} comes from a sigmoid or the like, but is not between 0 and 1. Export "
+                "the model so that it returns a logit or a probability."
+            )
         return score_rows(torch.tensor(output), count, self._is_sigmoid)[: len(x)]
 
     def _new_session(self) -> "InferenceSession":
-        # onnxruntime reports its use to its makers, unless this is set before it starts.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        onnxruntime = import_extra("onnxruntime", "onnx")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
-        options.log_severity_level = _ERRORS_ONLY
         reseed(self._model_proto)
-        return onnxruntime.InferenceSession(self._model_proto.SerializeToString(), options, ["CPUExecutionProvider"])
+        return new_session(self._model_proto)
 
     def __repr__(self) -> str:
         return f"OnnxClassifier({str(self.path)!r})"

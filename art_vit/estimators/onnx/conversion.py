@@ -2,23 +2,25 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from art_vit.checks import import_extra
+from art_vit.estimators.black_box import printable
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.gradients import differentiating
-from art_vit.estimators.onnx.classifier import OnnxClassifier, score_rows
+from art_vit.estimators.onnx.classifier import OnnxClassifier, logit_gap, probes_of, score_rows
+from art_vit.estimators.onnx.description import ATTRIBUTES
 from art_vit.estimators.onnx.older_operators import with_older_operators
-from art_vit.estimators.scores import AsLogits
 from art_vit.estimators.signature import ImageInput, MeanAndStd
 
-# Of the largest logit. Rounding in float32 stays far below it.
+# Of the largest logit. Rounding stays far below it, in float32 and in float16.
 _TOLERANCE = 1e-3
+_HALF_TOLERANCE = 2e-2
 
 
 class NoGradientsWarning(UserWarning):
@@ -58,7 +60,7 @@ def open_onnx(
         preprocessing=(runtime._input.mean.ravel(), runtime._input.std.ravel()),
         device=device,
     )
-    for name in "class_names", "quantised", "reject_class", "crop_pct", "interpolation":
+    for name in "class_names", "quantised", *ATTRIBUTES:
         setattr(classifier, name, getattr(runtime, name))
     return classifier
 
@@ -66,12 +68,15 @@ def open_onnx(
 class ConvertedGraph(nn.Module):
     """A converted graph behind the usual interface: any batch of (N, C, H, W) in, scores out."""
 
-    def __init__(self, graph: nn.Module, image_input: ImageInput, is_sigmoid: bool) -> None:
+    _single_images = False
+
+    def __init__(self, graph: nn.Module, image_input: ImageInput, is_sigmoid: bool, single_images: bool) -> None:
         super().__init__()
         self.graph = graph
         self.batch = image_input.batch
         self._input = image_input
         self._is_sigmoid = is_sigmoid
+        self._single_images = single_images
 
     def forward(self, x: Tensor) -> Tensor:
         if self._input.spec.dtype == np.uint8:
@@ -80,8 +85,10 @@ class ConvertedGraph(nn.Module):
             x = levels.detach().clamp(0, 255).round() + (levels - levels.detach())
         else:
             x = x.to(getattr(torch, self._input.spec.dtype.name))
+        x = x.flip(1) if self._input.is_bgr else x
         x = x.movedim(1, 3) if self._input.channels_last else x
-        return torch.cat([self._run(part) for part in x.split(self.batch or len(x))])
+        step = 1 if self._single_images else self.batch or len(x)
+        return torch.cat([self._run(part) for part in x.split(step)])
 
     def _run(self, x: Tensor) -> Tensor:
         count = self.batch or len(x)
@@ -96,47 +103,32 @@ def _faithful_module(runtime: OnnxClassifier) -> ConvertedGraph:
             f"It draws random numbers ({', '.join(runtime.random_operators)}), so a torch copy cannot be checked "
             "against it, and might lack the noise."
         )
-    probes = _probes(runtime.input_shape)
+    probes = probes_of(runtime.input_shape)
+    image_input = runtime._input
+    feed = {image_input.spec.name: image_input.tensor(probes[-1:].numpy())}
+    if image_input.spec.dtype == np.float16:
+        image_input = replace(image_input, spec=image_input.spec._replace(dtype=np.dtype(np.float32)))
     expected = torch.from_numpy(runtime.predict(probes.numpy()))
-    normalised = (probes - torch.from_numpy(runtime._input.mean)) / torch.from_numpy(runtime._input.std)
+    normalised = (probes - torch.from_numpy(image_input.mean)) / torch.from_numpy(image_input.std)
     onnx2torch = import_extra("onnx2torch", "onnx")
     # Its slicing draws warnings from torch on which no user can act.
     warnings.filterwarnings("ignore", category=UserWarning, module=r"onnx2torch\.")
     try:
         with warnings.catch_warnings(action="ignore"), differentiating():
-            graph = onnx2torch.convert(with_older_operators(runtime._model_proto, runtime._output.name))
-            module = ConvertedGraph(graph, runtime._input, runtime._is_sigmoid).eval()
+            older, had_float16 = with_older_operators(runtime._model_proto, runtime._output.name, feed)
+            graph = onnx2torch.convert(older)
+            module = ConvertedGraph(graph, image_input, runtime._is_sigmoid, runtime.needs_single_images).eval()
             images = normalised.clone().requires_grad_()
             scores = module(images)
             (gradient,) = torch.autograd.grad(scores[:, 0].sum(), images)
     except Exception as error:  # the converter and the graph that it makes may raise anything
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        reason = printable(f"{type(error).__name__}: {error}".splitlines()[0])
         raise _NotFaithfulError(f"It does not convert to a torch model with gradients ({reason}).") from error
-    _compare(scores.detach(), expected)
+    if scores.shape != expected.shape:
+        raise _NotFaithfulError(f"Its torch copy returns shape {tuple(scores.shape)}, not {tuple(expected.shape)}.")
+    gap = logit_gap(scores.detach(), expected)
+    if not gap <= (_HALF_TOLERANCE if had_float16 else _TOLERANCE):
+        raise _NotFaithfulError(f"The logits of its torch copy differ from onnxruntime's by {gap:.2%} of the largest.")
     if not gradient.isfinite().all():
         raise _NotFaithfulError("Its torch copy has gradients that are not finite.")
     return module
-
-
-def _compare(scores: Tensor, expected: Tensor) -> None:
-    if scores.shape != expected.shape:
-        raise _NotFaithfulError(f"Its torch copy returns shape {tuple(scores.shape)}, not {tuple(expected.shape)}.")
-    # Probabilities near 0 would agree whatever the logits were. Those far below 1 are lost in rounding.
-    as_logits = AsLogits()
-    wanted = as_logits(expected)
-    found = as_logits(scores)
-    if wanted is not expected:
-        wanted = wanted.clamp_min(-9)
-        found = found.clamp_min(-9)
-    gap = float((found - wanted).abs().max())
-    if not gap <= _TOLERANCE * float(wanted.abs().max()):
-        raise _NotFaithfulError(f"The logits of its torch copy differ from onnxruntime's by up to {gap:.3g}.")
-
-
-def _probes(shape: tuple[int, ...]) -> Tensor:
-    """Five 8-bit images, from flat colour to white noise."""
-    channels, height, width = shape
-    generator = torch.Generator().manual_seed(0)
-    sides = (1, 2, 4, 16, max(height, width))
-    tiles = [torch.randint(256, (1, channels, side, side), generator=generator) / 255 for side in sides]
-    return torch.cat([F.interpolate(tile, (height, width)) for tile in tiles])

@@ -1,16 +1,18 @@
 """An endpoint's URL and token, and keeping their secrets out of sight."""
 
-import base64
-import json
+import ipaddress
 import os
 import re
 from typing import Any, Self
-from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
+from art_vit.data.spelling import words
 from art_vit.errors import UserError
+from art_vit.estimators.black_box import printable
+from art_vit.estimators.remote.redaction import redacted
 
 _FROM_ENVIRONMENT = "env:"
-_SHORTEST_SECRET = 4  # the 5 of `?top_k=5` is not worth hiding wherever it occurs
+_NAMES_OF_KEYS = {"key", "apikey", "token", "secret", "password", "auth", "sig", "signature", "code"}
 
 
 def public_url(url: str) -> str:
@@ -45,6 +47,27 @@ class Address:
             raise UserError("The endpoint must be a function, or a URL such as https://host:8080/path.")
         return parts
 
+    @property
+    def is_loopback(self) -> bool:
+        host = str(self.parts.hostname)
+        try:
+            address = ipaddress.ip_address(host)
+        except ValueError:
+            return host == "localhost"
+        # Servers print 0.0.0.0 as their address, and a call to it stays on this machine.
+        return address.is_loopback or address.is_unspecified
+
+    def check_encrypted(self) -> None:
+        """Refuse to send a token, credentials or a key in the query string where others could read it."""
+        parts = self.parts
+        has_key = any(_NAMES_OF_KEYS.intersection(words(name)) for name, _ in parse_qsl(parts.query))
+        has_secret = self._token_env is not None or "@" in parts.netloc or has_key
+        if has_secret and parts.scheme == "http" and not self.is_loopback:
+            raise UserError(
+                f"The token or key for {self} would travel unencrypted. Use https://, or if you trust the network, "
+                "give `allow_http=True`, which in a command is --model-arg allow_http=true."
+            )
+
     def without_credentials(self) -> str:
         return f"{self}?{self.parts.query}"
 
@@ -54,25 +77,15 @@ class Address:
         token = _variable(self._token_env, "the token")
         return {self._token_header: token} if self._token_header else {"Authorization": f"Bearer {token}"}
 
-    def redacted(self, text: str) -> str:
-        """`text` from a server or a library, which may quote the request."""
+    def clean(self, text: str) -> str:
+        """Take the secrets and the control characters out of text from a server or a library."""
         parts = self.parts
-        user = unquote(parts.username or "")
-        password = unquote(parts.password or "")
-        secrets = [parts.query, user, password, *(value for _, value in parse_qsl(parts.query))]
-        if user or password:
-            secrets.append(base64.b64encode(f"{user}:{password}".encode()).decode())
+        secrets = [unquote(pair.split("=", 1)[-1]) for pair in parts.query.split("&")]
+        credentials = unquote(parts.netloc.rpartition("@")[0])
+        secrets += [credentials, *credentials.split(":", 1)]
         if self._token_env is not None:
             secrets.append(_variable(self._token_env, "the token"))
-        spellings = {
-            spelling
-            for secret in secrets
-            if len(secret) >= _SHORTEST_SECRET
-            for spelling in (secret, quote(secret, safe=""), json.dumps(secret)[1:-1])
-        }
-        for spelling in sorted(spellings, key=len, reverse=True):
-            text = text.replace(spelling, "***")
-        return text
+        return printable(redacted(text, secrets))
 
     def __repr__(self) -> str:
         return public_url(self.parts.geturl())

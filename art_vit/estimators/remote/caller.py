@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from art_vit.checks import check_count, check_number, import_extra
@@ -22,26 +23,39 @@ _TRIES_BEFORE_ANY_ANSWER = 4
 _MOST_THREADS = 256
 
 
+@dataclass(frozen=True)
+class Pacing:
+    """How many calls are made, how fast, and how often one is repeated. `RemoteClassifier` describes each."""
+
+    max_calls: int | None
+    concurrency: int
+    rate: float | None
+    retries: int
+    max_wait: float
+
+    def __post_init__(self) -> None:
+        if self.max_calls is not None:
+            check_count("max_calls", self.max_calls, 0)
+        if self.rate is not None:
+            check_number("rate", self.rate, above=True)
+        check_count("concurrency", self.concurrency)
+        check_number("concurrency", self.concurrency, 1, _MOST_THREADS)
+        check_count("retries", self.retries, 0)
+        check_number("max_wait", self.max_wait)
+
+
 class Caller:
-    def __init__(
-        self, *, max_calls: int | None, concurrency: int, rate: float | None, retries: int, max_wait: float
-    ) -> None:
-        if max_calls is not None:
-            check_count("max_calls", max_calls, 0)
-        if rate is not None:
-            check_number("rate", rate, above=True)
-        check_count("concurrency", concurrency)
-        check_number("concurrency", concurrency, 1, _MOST_THREADS)
-        check_count("retries", retries, 0)
-        check_number("max_wait", max_wait)
+    """Makes calls from any number of threads, under one count and one pace."""
+
+    def __init__(self, pacing: Pacing) -> None:
         import_extra("tenacity", "remote")
-        self.max_calls = max_calls
-        self.concurrency = concurrency
+        self.max_calls = pacing.max_calls
+        self.concurrency = pacing.concurrency
         self.calls = 0
         self.failed_calls = 0
-        self._interval = 1 / rate if rate else 0.0
-        self._retries = retries
-        self._max_wait = max_wait
+        self._interval = 1 / pacing.rate if pacing.rate else 0.0
+        self._retries = pacing.retries
+        self._max_wait = pacing.max_wait
         self._ever_answered = False
         self._not_before = -math.inf
         self._lock = threading.RLock()
@@ -67,8 +81,8 @@ class Caller:
 
     def take_back(self, shared: int, calls: int, failed_calls: int) -> None:
         with self._lock:
-            self.calls = self.calls + calls
-            self.failed_calls = self.failed_calls + failed_calls
+            self.calls += calls
+            self.failed_calls += failed_calls
             if self.max_calls is not None:
                 self.max_calls += shared
 
@@ -111,8 +125,10 @@ class Caller:
             result = send()
         except TransientError as error:
             with self._lock:
-                self.calls -= not error.sent
-                self.failed_calls += error.sent
+                if error.sent:
+                    self.failed_calls += 1
+                else:
+                    self.calls -= 1
                 self._ever_answered |= error.answered
                 # The server asks this of the whole client, so every thread waits.
                 self._not_before = max(self._not_before, time.monotonic() + min(error.retry_after, self._max_wait))

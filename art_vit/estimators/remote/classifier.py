@@ -12,15 +12,16 @@ import numpy as np
 
 from art_vit.checks import check_choice, check_count
 from art_vit.errors import UserError
-from art_vit.estimators.black_box import QueryOnlyClassifier, to_8_bits
+from art_vit.estimators.black_box import QueryOnlyClassifier, printable, to_8_bits
 from art_vit.estimators.remote.address import Address
-from art_vit.estimators.remote.caller import Caller
+from art_vit.estimators.remote.answers import read_answer
+from art_vit.estimators.remote.caller import Caller, Pacing
 from art_vit.estimators.remote.connection import Connection
 from art_vit.estimators.remote.errors import UnknownLabelWarning
 from art_vit.estimators.remote.labels import Columns
 from art_vit.estimators.remote.open_inference import MODEL_PATH, OpenInference
 from art_vit.estimators.remote.protocols import Endpoint, Function, ImagePost
-from art_vit.estimators.signature import MeanAndStd, checked_input_shape
+from art_vit.estimators.signature import MeanAndStd, TensorOptions, checked_input_shape
 
 _USUAL_TIMEOUT = 30.0
 _USUAL_CONCURRENCY = 4
@@ -35,9 +36,11 @@ class RemoteClassifier(QueryOnlyClassifier):
     :param class_names: The classes. Where the endpoint can name others, they share a last column, `other_class`.
     :param nb_classes: In place of `class_names`, for an endpoint that answers with indices or rows of scores.
     :param label_map: For a label of the endpoint, the name or index of its class, or None for no class.
+    :param reject_labels: The labels by which the endpoint rejects an image, beside such words as "rejected".
     :param protocol: `"image"` posts one PNG, and `"oip"` is the Open Inference Protocol. By default the URL tells.
     :param token_env: The name of the environment variable that holds a bearer token.
     :param token_header: A header that takes the bare token instead, such as `"X-API-Key"`.
+    :param allow_http: Send a token or a key over `http://` to another machine, where anyone on the way can read it.
     :param max_calls: The most calls ever to make. Retries, redirects and failed calls count.
     :param concurrency: The calls under way at once. By default 4 for a URL, and 1 for a function.
     :param rate: The most calls to start in a second.
@@ -60,9 +63,11 @@ class RemoteClassifier(QueryOnlyClassifier):
         *,
         nb_classes: int | None = None,
         label_map: Mapping[str, str | int | None] | None = None,
+        reject_labels: Sequence[str | int] = (),
         protocol: str | None = None,
         token_env: str | None = None,
         token_header: str | None = None,
+        allow_http: bool = False,
         max_calls: int | None = None,
         concurrency: int | None = None,
         rate: float | None = None,
@@ -79,37 +84,39 @@ class RemoteClassifier(QueryOnlyClassifier):
             check_count("max_batch", max_batch)
         if concurrency is None:
             concurrency = 1 if callable(endpoint) else _USUAL_CONCURRENCY
-        self._caller = Caller(
-            max_calls=max_calls, concurrency=concurrency, rate=rate, retries=retries, max_wait=max_wait
-        )
-        tensors: dict[str, Any] = {"layout": layout, "preprocessing": preprocessing, "output": output}
+        self._caller = Caller(Pacing(max_calls, concurrency, rate, retries, max_wait))
+        tensors = TensorOptions(layout, preprocessing, output)
+        stated_count = _class_count(class_names, nb_classes)
         self._connection: Connection | None = None
         self._endpoint: Endpoint
-        names_labels = True
-        nb_scores = None
         if callable(endpoint):
-            http = {"protocol": protocol, "token_env": token_env, "token_header": token_header, "timeout": timeout}
-            _refuse("a function", **http, **tensors)
+            _refuse("a function", protocol=protocol, timeout=timeout, **tensors._asdict())
+            _refuse("a function", token_env=token_env, token_header=token_header, allow_http=allow_http or None)
             self._endpoint = Function(endpoint, self._caller, max_batch)
             self.name = getattr(endpoint, "__qualname__", type(endpoint).__name__)
         else:
             address = Address(str(endpoint), token_env, token_header)
-            self._connection = Connection(address, self._caller, _USUAL_TIMEOUT if timeout is None else timeout)
+            timeout = _USUAL_TIMEOUT if timeout is None else timeout
+            self._connection = Connection(address, self._caller, timeout, allow_http)
             self.name = str(address)
             if protocol == "oip" or (protocol is None and MODEL_PATH.search(address.parts.path)):
-                server = OpenInference(self._connection, input_shape=input_shape, max_batch=max_batch, **tensors)
-                self._endpoint = server
-                input_shape = server.image_shape
-                names_labels = server.gives_labels
-                nb_scores = server.nb_scores
+                self._endpoint = OpenInference(self._connection, input_shape, stated_count, max_batch, tensors)
+                input_shape = self._endpoint.image_shape
             else:
-                _refuse("a plain image POST", max_batch=max_batch, **tensors)
+                _refuse("a plain image POST", max_batch=max_batch, **tensors._asdict())
                 self._endpoint = ImagePost(self._connection)
-        if not names_labels:
-            _refuse("a model that answers with rows of scores", label_map=label_map)
-        count = _class_count(class_names, nb_classes, nb_scores)
+        if not self._endpoint.gives_labels:
+            _refuse(
+                "a model that answers with rows of scores", label_map=label_map, reject_labels=reject_labels or None
+            )
+        count = _class_count(class_names, nb_classes, self._endpoint.nb_scores)
+        if count is None:
+            raise UserError(
+                "Give `class_names`, or `nb_classes` if the endpoint answers with indices or rows of scores."
+            )
         self.class_names = None if class_names is None else [str(name) for name in class_names]
-        self._columns = Columns(self.class_names, count, names_labels and class_names is not None, label_map or {})
+        has_other = self._endpoint.gives_labels and class_names is not None
+        self._columns = Columns(self.class_names, count, has_other, label_map or {}, reject_labels)
         # Answers that are paid for and that no `predict` has returned, by the image's digest.
         self._unclaimed: dict[bytes, list[np.ndarray]] = {}
         self._lock = threading.Lock()
@@ -189,10 +196,8 @@ class RemoteClassifier(QueryOnlyClassifier):
         step = self.images_per_call
 
         def ask(indices: list[int], stop: threading.Event) -> None:
-            answers = self._endpoint.ask(pixels[indices], stop)
-            with self._lock:
-                for index, answer in zip(indices, answers, strict=True):
-                    rows[index] = self._columns.row(answer)
+            for index, row in zip(indices, self._endpoint.ask(pixels[indices], self._read, stop), strict=True):
+                rows[index] = row
 
         try:
             self._caller.run_all([partial(ask, missing[at : at + step]) for at in range(0, len(missing), step)])
@@ -210,6 +215,11 @@ class RemoteClassifier(QueryOnlyClassifier):
                 stacklevel=4,
             )
         return np.array(rows, np.float32)
+
+    def _read(self, answer: object) -> np.ndarray:
+        clean = printable if self._connection is None else self._connection.address.clean
+        with self._lock:
+            return self._columns.row(read_answer(answer, self._columns.knows), clean)
 
     def _claim(self, image: np.ndarray) -> np.ndarray | None:
         """An answer that was paid for before a failure. Each is used once, since the model may be random."""
@@ -241,7 +251,8 @@ def _refuse(kind: str, **options: object) -> None:
             raise UserError(f"`{name}` does not apply to {kind}.")
 
 
-def _class_count(names: Sequence[str] | None, nb_classes: int | None, nb_scores: int | None) -> int:
+def _class_count(names: Sequence[str] | None, nb_classes: int | None, nb_scores: int | None = None) -> int | None:
+    """The number of classes on which the given sources agree, or None where none is given."""
     if isinstance(names, str):
         raise UserError("`class_names` must be a list of names, not one string.")
     stated = {
@@ -251,7 +262,7 @@ def _class_count(names: Sequence[str] | None, nb_classes: int | None, nb_scores:
     }
     counts = {source: count for source, count in stated.items() if count is not None}
     if not counts:
-        raise UserError("Give `class_names`, or `nb_classes` if the endpoint answers with indices or rows of scores.")
+        return None
     if len(set(counts.values())) > 1:
         listed = ", ".join(f"{count} by {source}" for source, count in counts.items())
         raise UserError(f"The numbers of classes differ: {listed}.")

@@ -4,14 +4,18 @@ import logging
 import ssl
 import threading
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from contextvars import ContextVar
-from email.utils import parsedate_to_datetime
 from functools import cache, partial
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from art_vit.checks import check_number, import_extra
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
+
+from art_vit.checks import check_choice, check_number, import_extra
+from art_vit.errors import UserError
 from art_vit.estimators.remote.address import Address, public_url
 from art_vit.estimators.remote.caller import Caller
 from art_vit.estimators.remote.errors import BadAnswerError, RemoteError, TransientError
@@ -22,6 +26,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MOST_ANSWER_BYTES = 8 * 2**20
 _MOST_REDIRECTS = 3
+_ANY_TYPE = "*/*"
+_QUOTED_CHARACTERS = 200
+_TRANSIENT_STATUSES = {408, 425, 429, *range(500, 600)} - {HTTPStatus.NOT_IMPLEMENTED}
 _NEEDS_A_TOKEN = " Put a valid token in an environment variable, and name that with --token-env, or `token_env`."
 _ADVICE = {
     401: _NEEDS_A_TOKEN,
@@ -42,11 +49,20 @@ def _trusted_certificates() -> ssl.SSLContext:
 
 
 class Connection:
-    def __init__(self, address: Address, caller: Caller, timeout: float) -> None:
+    """An HTTP client for one address. No text of the server leaves it in an error before it is cleaned."""
+
+    _accept = "application/json"
+    _allow_http = False
+
+    def __init__(self, address: Address, caller: Caller, timeout: float, allow_http: bool) -> None:
         check_number("timeout", timeout, above=True)
+        check_choice("allow_http", allow_http, (False, True))
+        if not allow_http:
+            address.check_encrypted()
         self.address = address
         self._caller = caller
         self._timeout = timeout
+        self._allow_http = allow_http
         self._client = self._new_client()
 
     def request(
@@ -54,28 +70,28 @@ class Connection:
         path: str,
         read: Callable[[bytes], T],
         body: bytes | None = None,
-        content_type: str = "application/json",
+        headers: Mapping[str, str] | None = None,
         stop: threading.Event | None = None,
         most_bytes: int = MOST_ANSWER_BYTES,
     ) -> T:
-        """POST `body`, or GET without one, and `read` the answer."""
+        """POST `body`, or GET without one, and `read` the answer. A `TransientError` of `read` repeats the call."""
+        import httpx
+
+        if not self._allow_http:
+            self.address.check_encrypted()  # The URL in an environment variable may have changed.
         url = self.address.parts._replace(path=path).geturl()
-        headers = {"Accept": "application/json, */*;q=0.5", "Accept-Encoding": "identity", **self.address.headers()}
-        if body is not None:
-            headers["Content-Type"] = content_type
-        request = self._client.build_request("GET" if body is None else "POST", url, content=body, headers=headers)
-        for _ in range(_MOST_REDIRECTS + 1):
-            response, content = self._caller.call(partial(self._send, request, most_bytes), stop)
-            if response.next_request is None:
-                break
-            request = self._checked_redirect(request, response.next_request)
-        if not response.is_success:
-            raise RemoteError(self._described(response, content) + _ADVICE.get(response.status_code, ""))
+        headers = {"Accept-Encoding": "identity", **self.address.headers(), **(headers or {})}
         try:
-            return read(content)
-        except BadAnswerError as error:
-            problem = self.address.redacted(str(error))
-        raise BadAnswerError(f"{problem} {self._described(response, content)}")
+            request = self._client.build_request("GET" if body is None else "POST", url, content=body, headers=headers)
+        except httpx.InvalidURL as error:
+            raise UserError(f"The endpoint's URL is not valid: {self.address.clean(str(error))}") from None
+        # httpx builds each redirect. Left to follow them, it would not count them or limit the size of their bodies.
+        for _ in range(_MOST_REDIRECTS + 1):
+            outcome = self._caller.call(partial(self._attempt, request, read, most_bytes), stop)
+            if not isinstance(outcome, httpx.Request):
+                return outcome
+            request = outcome
+        raise RemoteError(f"{self.address} redirects more than {_MOST_REDIRECTS} times.")
 
     def close(self) -> None:
         """Drop the open sockets. A later request opens new ones."""
@@ -88,9 +104,33 @@ class Connection:
         for name in ("httpx", "httpcore.http11"):
             logging.getLogger(name).addFilter(_is_not_our_request)
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=self._caller.concurrency)
-        return httpx.Client(
-            timeout=self._timeout, limits=limits, verify=_trusted_certificates(), follow_redirects=False
-        )
+        # A proxy from the environment would carry a call for this machine, and its token, over the network.
+        use_proxies = not self.address.is_loopback
+        return httpx.Client(timeout=self._timeout, limits=limits, verify=_trusted_certificates(), trust_env=use_proxies)
+
+    def _attempt(self, request: "httpx.Request", read: Callable[[bytes], T], most_bytes: int) -> "T | httpx.Request":
+        """Make one call. Return what `read` makes of the answer, or the request that a redirect asks for."""
+        request.headers["Accept"] = self._accept
+        response, content = self._send(request, most_bytes)
+        if response.next_request is not None:
+            return self._checked_redirect(request, response.next_request)
+        status = response.status_code
+        wait = 0.0
+        with suppress(InvalidHeader, ValueError, OverflowError):
+            wait = Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
+        if status == HTTPStatus.NOT_ACCEPTABLE and request.headers["Accept"] != _ANY_TYPE:
+            self._accept = _ANY_TYPE
+            raise TransientError(self._described(status, content), answered=True)
+        if status in _TRANSIENT_STATUSES:
+            raise TransientError(self._described(status, content), wait, answered=True)
+        if not response.is_success:
+            raise RemoteError(self._described(status, content) + _ADVICE.get(status, ""))
+        try:
+            return read(content)
+        except TransientError as error:
+            raise TransientError(f"{error} {self._described(status, content)}", wait, answered=True) from None
+        except BadAnswerError as error:
+            raise BadAnswerError(f"{error} {self._described(status, content)}") from None
 
     def _send(self, request: "httpx.Request", most_bytes: int) -> tuple["httpx.Response", bytes]:
         import httpx
@@ -107,28 +147,25 @@ class Connection:
                     if time.monotonic() > deadline:
                         raise httpx.ReadTimeout("the answer came too slowly")
         except httpx.RequestError as error:
-            reason = self.address.redacted(f"{type(error).__name__}: {error}".rstrip("."))
+            reason = self.address.clean(f"{type(error).__name__}: {error}".rstrip("."))
             sent = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             raise TransientError(f"{self.address} gave no answer ({reason}).", sent=sent) from None
         finally:
             _sending.reset(token)
-        if response.status_code in (408, 425, 429) or (response.is_server_error and response.status_code != 501):
-            wait = seconds_to_wait(response.headers.get("Retry-After", "0"))
-            raise TransientError(self._described(response, bytes(content)), wait, answered=True)
         return response, bytes(content)
 
     def _checked_redirect(self, old: "httpx.Request", new: "httpx.Request") -> "httpx.Request":
         if (new.url.scheme, new.url.netloc, new.method) != (old.url.scheme, old.url.netloc, old.method):
-            target = self.address.redacted(public_url(str(new.url)))
+            target = self.address.clean(public_url(str(new.url)))
             raise RemoteError(
                 f"{self.address} redirects to {target}. Only a redirect that repeats the request on the same server "
                 "is followed. If you trust the new address, give it as the endpoint."
             )
         return new
 
-    def _described(self, response: "httpx.Response", content: bytes) -> str:
-        text = self.address.redacted(content.decode(errors="replace"))
-        return f"{self.address} answered with status {response.status_code}: {text[:200]!r}."
+    def _described(self, status: int, content: bytes) -> str:
+        start = content[: 10 * _QUOTED_CHARACTERS].decode(errors="replace")
+        return f"{self.address} answered with status {status}: '{self.address.clean(start)[:_QUOTED_CHARACTERS]}'."
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_client": None}
@@ -136,13 +173,3 @@ class Connection:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._client = self._new_client()
-
-
-def seconds_to_wait(retry_after: str) -> float:
-    """A `Retry-After` header, which holds seconds or a date. One that holds neither asks for no wait."""
-    try:
-        if retry_after.replace(".", "", 1).isdecimal():
-            return float(retry_after)
-        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
-    except (ValueError, OverflowError):
-        return 0.0

@@ -2,27 +2,41 @@
 
 import io
 import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from art_vit.estimators.remote.answers import Answer, read_answer, read_body
+from art_vit.estimators.remote.answers import decoded
 from art_vit.estimators.remote.caller import Caller
 from art_vit.estimators.remote.connection import Connection
 from art_vit.estimators.remote.errors import BadAnswerError, TransientError
 from art_vit.plurals import counted
 
+Read = Callable[[object], np.ndarray]  # from the answer for one image to its row of scores
 
-class Endpoint(Protocol):
-    images_per_call: int
+
+class Endpoint(ABC):
+    """A way to ask.
+
+    :ivar gives_labels: Whether an answer may name a label, and need not be a row of scores.
+    :ivar nb_scores: The length of that row, where the endpoint declares it.
+    """
+
+    images_per_call: int = 1
+    gives_labels: bool = True
+    nb_scores: int | None = None
 
     @property
     def settings(self) -> object:
         """What decides how images are sent and answers are read."""
+        return type(self).__name__
 
-    def ask(self, pixels: np.ndarray, stop: threading.Event) -> list[Answer]: ...
+    @abstractmethod
+    def ask(self, pixels: np.ndarray, read: Read, stop: threading.Event) -> list[np.ndarray]:
+        """One row of scores for each image."""
 
 
 def as_image(pixels: np.ndarray) -> Image.Image:
@@ -35,24 +49,20 @@ def as_png(pixels: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-class ImagePost:
+class ImagePost(Endpoint):
     """One PNG as the body of a POST."""
-
-    images_per_call = 1
-    settings = "image"
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
-    def ask(self, pixels: np.ndarray, stop: threading.Event) -> list[Answer]:
+    def ask(self, pixels: np.ndarray, read: Read, stop: threading.Event) -> list[np.ndarray]:
         path = self._connection.address.parts.path
-        return [self._connection.request(path, read_body, as_png(pixels[0]), "image/png", stop)]
+        headers = {"Content-Type": "image/png"}
+        return self._connection.request(path, lambda body: [read(decoded(body))], as_png(pixels[0]), headers, stop)
 
 
-class Function:
+class Function(Endpoint):
     """A function of one PIL image or, given `max_batch`, of an array of up to that many images."""
-
-    settings = "function"
 
     def __init__(self, function: Callable[[Any], Any], caller: Caller, max_batch: int | None) -> None:
         self.images_per_call = max_batch or 1
@@ -60,20 +70,20 @@ class Function:
         self._caller = caller
         self._takes_batches = max_batch is not None
 
-    def ask(self, pixels: np.ndarray, stop: threading.Event) -> list[Answer]:
-        result = self._caller.call(lambda: self._call(pixels), stop)
+    def ask(self, pixels: np.ndarray, read: Read, stop: threading.Event) -> list[np.ndarray]:
+        return self._caller.call(lambda: [read(answer) for answer in self._answers(pixels)], stop)
+
+    def _answers(self, pixels: np.ndarray) -> Sequence[object]:
+        try:
+            result = self._function(pixels.copy() if self._takes_batches else as_image(pixels[0]))
+        except (ConnectionError, TimeoutError) as error:
+            # Its text may quote a secret that we do not know.
+            raise TransientError(f"The function raised {type(error).__name__}.") from None
         if not self._takes_batches:
-            return [read_answer(result)]
+            return [result]
         result = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(result, list | tuple) or len(result) != len(pixels):
             raise BadAnswerError(
                 f"The function must return a list or an array of {counted(len(pixels), 'answer')}, one for each image."
             )
-        return [read_answer(value) for value in result]
-
-    def _call(self, pixels: np.ndarray) -> object:
-        try:
-            return self._function(pixels.copy() if self._takes_batches else as_image(pixels[0]))
-        except (ConnectionError, TimeoutError) as error:
-            # Its text may quote a secret that we do not know.
-            raise TransientError(f"The function raised {type(error).__name__}.") from None
+        return result
