@@ -6,7 +6,7 @@ import pickle
 import random
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -37,6 +37,12 @@ class _Scope:
         if stream not in self.stand_ins:
             self.stand_ins[stream] = RandomStream(self.seed, len(self.stand_ins))
         return self.stand_ins[stream]
+
+    def have_moved(self) -> bool:
+        """Whether any stand-in has drawn."""
+        generators = [each for stream in self.stand_ins.values() for each in stream._generators.values()]
+        fresh = [torch.Generator(each.device).manual_seed(each.initial_seed()) for each in generators]
+        return not all(each.get_state().equal(new.get_state()) for each, new in zip(generators, fresh, strict=True))
 
 
 _scope: ContextVar[_Scope | None] = ContextVar("art_vit_seed_scope", default=None)
@@ -123,9 +129,12 @@ def _in_scope(scope: _Scope | None) -> Iterator[None]:
         _scope.reset(token)
 
 
-def apart_from_the_streams() -> AbstractContextManager[None]:
+@contextmanager
+def apart_from_the_streams() -> Iterator[_Scope]:
     """Inside the block, stand-ins draw for the private streams, which stay where they are."""
-    return _in_scope(_Scope(0))
+    scope = _Scope(0)
+    with _in_scope(scope):
+        yield scope
 
 
 @contextmanager

@@ -37,6 +37,7 @@ _NB_OF_OTHER_CLASSES = 4
 _NB_BLENDS = 12
 _SHORTEST_SPELL = 6
 _KEPT_PER_SPELL = 12
+_PIXEL_ROUNDING = 1e-3
 # A share of the largest score. Half precision and 8-bit weights move scores by less from one batch to another.
 _TOLERANCE = 0.02
 # A new answer is a change once it has lasted for longer than a random model's would once in `_ODDS` times. Images
@@ -283,7 +284,7 @@ def _key(image: np.ndarray) -> int:
 
 def _are_alike(first: _Record, second: _Record) -> bool:
     """Whether two queries are one image but for rounding, and so no separate evidence."""
-    return np.allclose(first.image, second.image, rtol=1e-3, atol=1e-3)
+    return bool(np.abs(first.image - second.image).max() <= _PIXEL_ROUNDING * np.abs(first.image).max())
 
 
 _watches: ContextVar[dict[int, _Watch] | None] = ContextVar("art_vit_watches", default=None)

@@ -1,15 +1,15 @@
-"""Finding out, by watching a model answer, whether it draws random numbers."""
+"""Whether a model draws random numbers, from repeated passes and from the states of the generators."""
 
-import functools
-import os
+import gc
 import random
-import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from types import FrameType, FunctionType
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -22,87 +22,74 @@ from art_vit.randomness import GENERATORS, GeneratorStates, apart_from_the_strea
 # Small images are cheap, so more of them are asked about. The count is prime, so that no cycle of answers fits it.
 _PROBE_VALUES = 2**17
 _MOST_PROBES = 127
-# How many attributes or items lie between a running function's variables and a generator that is still found.
-_SEARCH_DEPTH = 3
 _LARGEST_CONTAINER = 256
-# Most calls of a pass go to these, and searching them is slow. What they draw shows in the global generators, or in a
-# generator that one of their functions returns.
-_NOT_SEARCHED = ("torch.", "timm.", "numpy.", "art_vit.", "contextlib", "weakref", "importlib", "tqdm.", "PIL.")
+_MOST_SEARCHED = 20_000
+# Their code draws only from the global generators, or from one that an object holds.
+_LIBRARIES = {"art", "art_vit", "builtins", "numpy", "PIL", "timm", "torch", "torchvision", "transformers"}
 
 # The global generators belong to the whole process.
 _one_watch = threading.RLock()
 
 
-@functools.lru_cache(maxsize=1024)
-def _role(kind: type) -> str | None:
-    """What the search makes of a value of this type."""
-    if issubclass(kind, random.SystemRandom | Tensor | np.ndarray | FunctionType):
-        return None
-    if issubclass(kind, GENERATORS):
-        return "generator"
-    if issubclass(kind, list | tuple | dict):
-        return "container"
-    return "object" if kind.__dictoffset__ and kind.__weakrefoffset__ else None
+def _generators_of(model: object) -> Iterator[Any]:
+    """The generators that a model holds, or that its author's functions name."""
+    found = [model]
+    seen = {id(model)}
+    for value in found:
+        if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+            yield value
+        elif len(found) < _MOST_SEARCHED:
+            parts = {id(part): part for part in _parts(value) if id(part) not in seen and not _is_plain(part)}
+            seen |= parts.keys()
+            found += parts.values()
 
 
+def _is_plain(value: object) -> bool:
+    is_empty = type(value) in (dict, OrderedDict) and not value
+    return is_empty or issubclass(type(value), (str, int, float, Tensor, np.ndarray, ModuleType))
+
+
+def _parts(value: Any) -> list[object]:
+    if isinstance(value, list | tuple | dict):
+        return [] if len(value) > _LARGEST_CONTAINER else list(value.values() if isinstance(value, dict) else value)
+    if isinstance(value, MethodType | BuiltinMethodType):
+        return [value.__self__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, FunctionType | type):
+        if str(value.__module__).partition(".")[0] in _LIBRARIES:
+            return []
+        if isinstance(value, type):
+            return [*vars(value).values(), *value.__bases__]
+        closure = gc.get_referents(*(value.__closure__ or ()))
+        return [*closure, value.__defaults__, *map(value.__globals__.get, value.__code__.co_names)]
+    return [type(value), *vars(value).values()] if type(value).__dictoffset__ else []
+
+
+@dataclass
 class DrawWatch:
-    """Follows the global generators, and every other one that the running code can reach."""
-
-    def __init__(self) -> None:
-        self.states = GeneratorStates()
-        self.took_entropy = False
-        self.moved_a_generator = False
-        # Weak, or the watch would keep the activations of every batch alive.
-        self._searched: WeakValueDictionary[tuple[int, int], object] = WeakValueDictionary()
-
-    @property
-    def drew(self) -> bool:
-        return self.took_entropy or self.moved_a_generator
-
-    def on_event(self, frame: FrameType, event: str, value: object) -> None:
-        if event == "call":
-            if not frame.f_globals.get("__name__", "").startswith(_NOT_SEARCHED):
-                named = map(frame.f_globals.get, frame.f_code.co_names)
-                self._search([*frame.f_locals.values(), *named], _SEARCH_DEPTH)
-        elif value is os.urandom:
-            self.took_entropy = self.took_entropy or event == "c_call"
-        elif event == "return":
-            self._search([value], 0)
-
-    def _search(self, values: list[Any], depth: int) -> None:
-        for value in values:
-            kind: type = type(value)
-            role = _role(kind)
-            if role == "generator":
-                self.states.add(value)
-            elif role is None or not depth:
-                continue
-            elif role == "container":
-                if 0 < len(value) <= _LARGEST_CONTAINER:
-                    self._search(list(value.values() if isinstance(value, dict) else value), depth - 1)
-            elif (id(value), depth) not in self._searched:
-                self._searched[id(value), depth] = value
-                if len(vars(value)) <= _LARGEST_CONTAINER:
-                    self._search([kind, *vars(value).values()], depth - 1)
+    drew: bool = False
 
 
 @contextmanager
-def watching_draws(undo: bool = True) -> Iterator[DrawWatch]:
-    """Watch the block for random draws. With `undo`, the generators are afterwards as if it had not run."""
-    with _one_watch, apart_from_the_streams() if undo else nullcontext(), ExitStack() as stack:
-        stack.enter_context(without_compiling())
+def watching_draws(model: object = None, undo: bool = True) -> Iterator[DrawWatch]:
+    """Tell whether the block moves a global generator, a private stream, or a generator of `model`.
+
+    Afterwards they are all as if it had not run. Fresh entropy moves none, and shows only in repeated passes.
+    """
+    with _one_watch, apart_from_the_streams() as streams, without_compiling():
+        states = GeneratorStates()
+        for generator in _generators_of(model):
+            states.add(generator)
         watch = DrawWatch()
-        # A profiler that is already running could not be put back. Repeated answers then stand alone.
-        if sys.getprofile() is None:
-            stack.callback(sys.setprofile, None)
-            sys.setprofile(watch.on_event)
         try:
             yield watch
         finally:
-            stack.close()
-            watch.moved_a_generator = watch.states.have_moved()
-            if undo and watch.moved_a_generator:
-                watch.states.restore()
+            watch.drew = streams.have_moved()
+            if states.have_moved():
+                watch.drew = True
+                if undo:
+                    states.restore()
 
 
 def nb_probes(values_per_image: int) -> int:
@@ -124,14 +111,8 @@ def probe_images(shape: tuple[int, ...], low: Tensor, high: Tensor, count: int) 
 def repeats_itself(scores: Callable[[Tensor], Tensor], x: Tensor) -> bool:
     """Whether two passes over `x` move no generator and give the very same scores."""
     try:
-        with full_precision():
-            # Entropy does not count in the first pass, where a library that is being imported may take some.
-            with watching_draws() as watch:
-                first = scores(x.clone())
-            if watch.moved_a_generator:
-                return False
-            with watching_draws() as watch:
-                second = scores(x.clone())
+        with full_precision(), watching_draws(scores) as watch:
+            repeats = torch.equal(scores(x.clone()), scores(x.clone()))
     except (ValueError, FloatingPointError, RuntimeError):
         return False  # Nothing is known of a model that refuses these images.
-    return not watch.drew and torch.equal(first, second)
+    return repeats and not watch.drew

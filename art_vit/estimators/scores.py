@@ -89,6 +89,11 @@ def same_answers(first: Tensor | np.ndarray, second: Tensor | np.ndarray, tolera
     return are_close.all(-1) & (top_classes(first) == top_classes(second))
 
 
+def are_labels(scores: np.ndarray) -> bool:
+    """Whether the rows only mark a class, and so hide any noise that is too small to change it."""
+    return bool(np.isin(scores, (0, 1)).all())
+
+
 def are_probabilities(scores: Tensor | np.ndarray) -> bool:
     """Whether each row is a distribution, the top few entries of one with zeros elsewhere, or a rejection."""
     scores = torch.as_tensor(scores)

@@ -21,7 +21,7 @@ from art_vit.estimators.inputs import REJECTED, to_tensor
 from art_vit.estimators.meter import counted_call, relayed
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import nb_probes, watching_draws
-from art_vit.estimators.scores import check_one_score_per_class, check_scores, same_answers, top_classes
+from art_vit.estimators.scores import are_labels, check_one_score_per_class, check_scores, same_answers, top_classes
 from art_vit.estimators.single_score import SingleScore
 from art_vit.estimators.trial import any_images
 from art_vit.plurals import counted
@@ -124,9 +124,9 @@ class Answers:
         """Verdicts (draws, N). One pass stands for all only where the model is seen to repeat itself, on `x` too."""
         check_count("draws", draws)
         if draws > 1 and len(x) and self.is_deterministic:
-            with watching_draws() as watch:
+            with watching_draws(self._view) as watch:
                 scores = self._exact_scores(x, batch_size)
-                repeated = self._repeats(x, scores, batch_size)
+                repeated = not are_labels(scores) and self._repeats(x, scores, batch_size)
             if repeated and not watch.drew:
                 return np.tile(self._verdicts(scores), (draws, 1))
         return np.stack([self.labels(x, batch_size) for _ in range(draws)])

@@ -53,9 +53,10 @@ def sources():
         "private python": lambda: python.random(),
         "private torch": lambda: torch.rand((), generator=held["generator"][0]),
         "of the module": lambda: MODULE_GENERATOR.rand(),
-        "made afresh": lambda: np.random.default_rng().random(),
-        "the system's": lambda: os.urandom(1)[0] / 256,
     }
+
+
+ENTROPY = {"made afresh": lambda: np.random.default_rng().random(), "the system's": lambda: os.urandom(1)[0] / 256}
 
 
 @pytest.mark.parametrize("source", sources())
@@ -63,6 +64,15 @@ def test_rare_flips_are_found_in_a_few_passes(source):
     model = flipping(sources()[source])
     assert not wrap(model, LARGE, 2).is_deterministic
     assert model.seen <= 4
+
+
+@pytest.mark.parametrize("source", ENTROPY)
+def test_fresh_entropy_shows_in_the_scores_and_rare_flips_are_drawn_afresh(source):
+    uniform = ENTROPY[source]
+    noisy = Apply(lambda x: x + 1e-3 * sum(uniform() for _ in range(64)))
+    assert not wrap(nn.Sequential(noisy, nn.AvgPool2d(14), tiny_cnn()), LARGE).is_deterministic
+    labels = Answers(wrap(flipping(uniform), LARGE, 2)).drawn_labels(images(4, LARGE), 250, 4)
+    assert 0 < labels.mean() < 0.06
 
 
 def test_answers_that_change_without_a_generator_are_found():
@@ -135,7 +145,7 @@ def test_calls_that_may_be_counted_are_never_spent_on_probes():
 def test_a_model_that_is_random_on_one_image_only_is_drawn_afresh(source):
     x = images(40)
     x[17, 0, 0, 0] = 0.125
-    model = flipping(sources()[source], 0.5, where=lambda image: image[0, 0, 0] == 0.125)
+    model = flipping((sources() | ENTROPY)[source], 0.5, where=lambda image: image[0, 0, 0] == 0.125)
     labels = Answers(wrap(model, nb_classes=2)).drawn_labels(x, 40, 64)
     assert 0 < labels[:, 17].sum() == labels.sum() < 40
 
