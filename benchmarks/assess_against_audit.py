@@ -14,15 +14,15 @@ from common import labelled_images, print_row
 import art_vit
 from art_vit import VisionClassifier, audit
 from art_vit.estimators.runner import Runner
-from art_vit.evaluation.attackers import ALL_THREAT_MODELS
 from art_vit.studies.names import make_defence, split_defences
+from art_vit.threats import THREAT_MODELS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")
 parser.add_argument("models", nargs="+", help="FOLDER or FOLDER@DEFENCE, such as checkpoints/vit-thin@SND:0.1")
 parser.add_argument("--surrogate", required=True)
 parser.add_argument("--cache", type=Path, required=True, help="a folder that keeps the audits")
-parser.add_argument("--threat-models", nargs="+", choices=ALL_THREAT_MODELS, default=list(ALL_THREAT_MODELS))
+parser.add_argument("--threat-models", nargs="+", choices=THREAT_MODELS, default=list(THREAT_MODELS))
 parser.add_argument("--images", type=int, default=100)
 parser.add_argument("--queries", type=int, default=1000)
 parser.add_argument("--gradients", type=int, default=10)

@@ -6,15 +6,17 @@ from common import first_correct, hardware, labelled_images
 
 from art_vit import VisionClassifier, audit
 from art_vit.evaluation import strongest_setting
-from art_vit.evaluation.attackers import ALL_THREAT_MODELS, DEFAULT_THREAT_MODELS
 from art_vit.studies.names import DEFENCES, defence_name, parse_number
+from art_vit.threats import THREAT_MODELS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("data")
 parser.add_argument("--defence", default="PAttnPert")
 parser.add_argument("--strength", type=parse_number, help="by default, what costs two points of clean accuracy")
-parser.add_argument("--threat-models", nargs="+", choices=ALL_THREAT_MODELS, default=DEFAULT_THREAT_MODELS)
+parser.add_argument(
+    "--threat-models", nargs="+", choices=THREAT_MODELS, default=["queries", "public_weights", "white_box"]
+)
 parser.add_argument("--surrogates", nargs="+", default=[])
 parser.add_argument("--images", type=int, default=128)
 parser.add_argument("--queries", type=int, default=2000)

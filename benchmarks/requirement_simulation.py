@@ -8,7 +8,7 @@ from art.estimators.classification import BlackBoxClassifierNeuralNetwork
 from common import print_row
 
 from art_vit import assess
-from art_vit.evaluation.intervals import verdict_share
+from art_vit.evaluation.intervals import share as share_of
 from art_vit.evaluation.requirements import Check, Requirement
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -22,7 +22,7 @@ random = np.random.default_rng(0)
 
 @functools.cache
 def status(least: float, held: int, count: int, is_final: bool) -> str:
-    share = verdict_share(np.full(count, held / DRAWS / count), is_final=is_final)
+    share = share_of(np.full(count, held / DRAWS / count), is_final=is_final)
     return Check(Requirement("labels", least), share).status
 
 

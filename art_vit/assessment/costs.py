@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from art_vit.assessment.lineups import Setup
+from art_vit.evaluation.plans import Setup
 from art_vit.plurals import counted
 from art_vit.runs.costs import Rates, duration
 from art_vit.runs.limits import Spending
@@ -28,12 +28,12 @@ class Costs:
     @classmethod
     def of(cls, setup: Setup) -> Self:
         plan = setup.plan
-        judging = plan.draws + _MARGIN_DRAWS if setup.traits.is_random or not setup.traits.has_gradients else 2
+        judging = plan.effort.draws + _MARGIN_DRAWS if setup.traits.is_random or not setup.traits.has_gradients else 2
         # Queries and gradients.
         main = np.array([judging * (1.0 + len(plan.threat_models)), 0])
         trials = np.zeros(2)
         for attacker in setup.everyone():
-            total = main if attacker.leads else trials
+            total = main if attacker.meets_all else trials
             total += np.add(attacker.cost, (judging, 0))
         per_call = getattr(setup.estimator, "images_per_call", None)
         rates = Rates.from_pass(setup.traits.seconds_per_pass)

@@ -3,19 +3,18 @@
 import hashlib
 import re
 from collections.abc import Iterator
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
 
-from art_vit.assessment.cascade import REVISION
 from art_vit.assessment.journal import CLEAN, RESULT, Steps
-from art_vit.assessment.lineups import Setup
 from art_vit.attacks.declaration import ATTACKS
 from art_vit.estimators import Ensemble, OnnxClassifier
 from art_vit.estimators.traits import witness
 from art_vit.estimators.views import Answers
+from art_vit.evaluation.cascade import REVISION
+from art_vit.evaluation.plans import Setup
 from art_vit.runs.store import digest
 from art_vit.studies.protocols.base import JUDGE_REVISION, attacks_revision
 
@@ -28,7 +27,7 @@ _SURPRISES_OTHERWISE = 0.02
 def key_of(setup: Setup) -> str:
     models = [setup.estimator, *setup.surrogates, *([] if setup.undefended is None else [setup.undefended])]
     revisions = REVISION, JUDGE_REVISION, attacks_revision(ATTACKS)
-    return digest(asdict(setup.plan), revisions, [list(_parts(model)) for model in models])
+    return digest(repr(setup.plan), revisions, [list(_parts(model)) for model in models])
 
 
 def _parts(estimator: Any) -> Iterator[object]:
@@ -60,7 +59,7 @@ def answers_as_before(setup: Setup, x: np.ndarray, labels: np.ndarray, steps: St
         clean = {"answers": result["clean_answers"], "witness": result["witness"]}
     if clean is None:
         return True
-    batch_size = setup.plan.batch_size
+    batch_size = setup.plan.effort.batch_size
     x = x[:_NB_WITNESSES]
     labels = labels[:_NB_WITNESSES]
     groups = [(x, clean["answers"][:, :_NB_WITNESSES])]

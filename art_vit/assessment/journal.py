@@ -1,6 +1,5 @@
 """What an assessment keeps on disk, so that it can go on where it stopped."""
 
-import hashlib
 import io
 import shutil
 import struct
@@ -13,20 +12,13 @@ from typing import BinaryIO
 import numpy as np
 
 from art_vit.estimators.meter import Predict
+from art_vit.evaluation.cascade import Arrays, array_digest
 from art_vit.runs.store import read_arrays, write_arrays
 
-Arrays = dict[str, np.ndarray]
 CLEAN = "clean"
 RESULT = "result"
 # The hash of the images that were asked about, and the length of the packed answers.
 _RECORD = struct.Struct("<16sI")
-
-
-def array_digest(*arrays: np.ndarray) -> str:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()[:16]
 
 
 class Steps:

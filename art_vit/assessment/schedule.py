@@ -4,34 +4,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from art_vit.assessment.costs import Costs
 from art_vit.assessment.identity import answers_as_before, key_of
-from art_vit.assessment.journal import Arrays, Journal
-from art_vit.assessment.lineups import Setup
+from art_vit.assessment.journal import Journal
 from art_vit.assessment.results import FinishedShard, gathered
 from art_vit.assessment.workers import Shard, Workers
 from art_vit.estimators import OnnxClassifier
 from art_vit.estimators.inputs import checked_images
 from art_vit.estimators.views import Answers
+from art_vit.evaluation.cascade import Arrays
+from art_vit.evaluation.plans import Setup
 from art_vit.evaluation.requirements import Requirement
+from art_vit.evaluation.sampling import Images
 from art_vit.progress import progress
 from art_vit.runs.limits import LIMIT_ERRORS, Spending, limit_behind
 from art_vit.runs.store import digest
-
-# The regression attacks learn from all the images of one call, and are weaker on fewer than this.
-ENOUGH_TO_LEARN = 32
-
-
-class Images(Protocol):
-    """An array, or anything that reads images when it is indexed by an array, such as an `ImageStream`."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
 
 
 @dataclass
@@ -96,7 +87,9 @@ class Schedule:
     def _is_settled(self) -> bool:
         if not self.settling:
             return False
-        checks = gathered(self.setup, self.finished, len(self.order), self.settling).checks
+        checks = gathered(
+            self.setup, self.finished, len(self.order), self.settling, np.unique(self.labels).tolist()
+        ).checks
         return all(check.status in ("met", "failed") for check in checks)
 
     def _check_earlier_work(self, journal: Journal) -> None:

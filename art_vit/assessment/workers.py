@@ -2,23 +2,24 @@
 
 import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from art_vit.assessment.cascade import Cascade
-from art_vit.assessment.journal import RESULT, Arrays, Steps
-from art_vit.assessment.lineups import Setup
+from art_vit.assessment.journal import RESULT, Steps
 from art_vit.errors import UserError
 from art_vit.estimators.meter import Meter
 from art_vit.estimators.views import Answers
+from art_vit.evaluation.cascade import Arrays, Cascade
+from art_vit.evaluation.plans import Setup
 from art_vit.runs.cluster import RayOptions
 from art_vit.runs.guards import refusing_exits, within_memory
 from art_vit.runs.limits import Allowance, Spending, Spent
 from art_vit.runs.pool import Pool, WorkerDied, ray_pool
+from art_vit.threats import Goal
 
 
 class Shard(NamedTuple):
@@ -43,14 +44,31 @@ class _Worker:
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._batch_size = setup.plan.batch_size
+        self._batch_size = setup.plan.effort.batch_size
 
     def records(self, shard: Shard, meter: Meter) -> Arrays:
-        def attempt(batch_size: int) -> Arrays:
-            setup = replace(self._setup, plan=replace(self._setup.plan, batch_size=batch_size))
-            return Cascade(setup, shard.x, shard.labels, shard.start, shard.steps, meter).run()
+        """The cascade's records of one shard, from its stored steps as far as it has any."""
+        steps = shard.steps
+        recorded = Steps() if Answers(self._setup.estimator).can_be_watched else steps
 
-        records, self._batch_size = within_memory(attempt, self._batch_size)
+        def remember(name: str, work: Callable[[], Arrays]) -> Arrays:
+            if (found := steps.get(name)) is None:
+                with recorded.recording(name) as meter.relay:
+                    try:
+                        found = work()
+                    finally:
+                        meter.relay = None
+                steps.put(name, found)
+            return found
+
+        def attempt(batch_size: int) -> Arrays:
+            plan = self._setup.plan
+            setup = replace(self._setup, plan=replace(plan, effort=replace(plan.effort, batch_size=batch_size)))
+            return Cascade(setup, shard.x, Goal(shard.labels), remember).run()
+
+        if (records := steps.get(RESULT)) is None:
+            records, self._batch_size = within_memory(attempt, self._batch_size)
+            steps.put(RESULT, records)
         return records
 
     def report(self, shard: Shard, allowance: Allowance) -> _Report:

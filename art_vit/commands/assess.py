@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from art_vit.assessment import assess
-from art_vit.assessment.results import commonest
 from art_vit.commands.again import again
 from art_vit.commands.model_options import ModelOptions
 from art_vit.commands.run import INTERRUPTED, NOT_MET, SOME_CELLS_FAILED
@@ -20,13 +19,15 @@ from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.remote import RemoteError
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.attackers import without_defences
-from art_vit.evaluation.requirements import CLEAN, parse_requirements
+from art_vit.evaluation.judging import commonest
+from art_vit.evaluation.requirements import parse_requirements
 from art_vit.plurals import counted
 from art_vit.randomness import seeded
 from art_vit.reports.assessment_page import verdict_of, write_assessment
 from art_vit.reports.next_steps import Commands
 from art_vit.studies.deployed import is_onnx
 from art_vit.studies.spelling import parse_number
+from art_vit.threats.access import CLEAN
 
 _MODEL_LABELLED = (
     "The images are model-labelled: they have no labels, so the answer that the model gives with no attack counts as "
@@ -51,7 +52,7 @@ def run_assess(
             if images.labels is not None
             else _labelled(model, images, settings)
         )
-        result = assess(model, x, y, surrogates=others, **settings)
+        result = assess(model, x, y, surrogates=others, class_names=model.class_names or images.class_names, **settings)
     except KeyboardInterrupt:
         print(f"\nStopped. {kept}", file=sys.stderr)
         return INTERRUPTED
@@ -59,7 +60,6 @@ def run_assess(
         raise OSError(f"{error} {kept}") from None
     if result.stopped == "dry_run":
         return 0
-    result.class_names = result.class_names or images.class_names
     result.warnings += [_MODEL_LABELLED] * (images.labels is None)
     if isinstance(model, RemoteClassifier):
         result.calls = model.calls

@@ -13,7 +13,7 @@ from art_vit.errors import UserError
 from art_vit.reports.assessment_page import verdict_of
 from art_vit.reports.html import write_page
 from art_vit.reports.next_steps import Commands
-from art_vit.reports.verdict import ATTACKERS, NextStep, Verdict
+from art_vit.reports.verdict import NextStep, Verdict
 
 _SHARE_MOVED = 0.05
 _THREAT_MODELS = ("queries", "public_weights", "white_box")
@@ -52,7 +52,6 @@ def run_demo(
         out,
         "demo.html",
         verdict=verdict,
-        attackers=ATTACKERS,
         description=scene.description,
         caution=caution,
         ensemble=ensemble,

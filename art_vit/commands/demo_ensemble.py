@@ -11,7 +11,7 @@ from art_vit.estimators import Ensemble
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import ensemble_outcome
 from art_vit.reports.html import attention_uri, image_uri, perturbation_uri
-from art_vit.studies.planning import radius_label
+from art_vit.threats import Ball
 
 _IMAGES_SHOWN = 4
 _BATCH_SIZE = 32
@@ -61,7 +61,7 @@ def attack_the_ensemble(scene: Scene) -> EnsembleShow:
     setting = (
         f"An attacker who has both {scene.vit_name} and {scene.cnn_name} looks for one image that fools the two. SAGA "
         "blends their gradients with fixed weights, here 0.9 and 0.1, and BalancedSAGA finds the weights as it goes. "
-        f"Each takes {steps} steps within {radius_label(eps, np.inf)}. The figures are shares of the {len(x)} images "
+        f"Each takes {steps} steps within {Ball(eps)}. The figures are shares of the {len(x)} images "
         "that both models get right, with 95% intervals."
     )
     examples = [

@@ -13,7 +13,7 @@ from art_vit.studies import plug_ins
 from art_vit.studies.attack_names import LIBRARIES, attack_reference, named_attack, plugged_in, stock_classes
 from art_vit.studies.names import DEFENCES, defence_kind
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.threats.constraint import norm_text
+from art_vit.threats.changes import norm_text
 
 Row = Sequence[str]
 

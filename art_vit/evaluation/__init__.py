@@ -2,6 +2,7 @@
 
 from art_vit.evaluation.attackers import attackers_of
 from art_vit.evaluation.audits import Audit, audit
+from art_vit.evaluation.cautions import EvaluationWarning
 from art_vit.evaluation.curves import QueryCurve, accuracy_by_queries, accuracy_by_radius
 from art_vit.evaluation.ensembles import compare_ensemble_attacks, ensemble_outcome, search_saga_weights
 from art_vit.evaluation.intervals import Share, paired_p_value
@@ -9,7 +10,7 @@ from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.results import Evaluation
 from art_vit.evaluation.strength import compare_defences, strongest_setting, trade_off
 from art_vit.evaluation.transfer import Transfer, transfer_matrix
-from art_vit.evaluation.verdicts import EvaluationWarning, evaluate, judge
+from art_vit.evaluation.verdicts import evaluate, judge
 from art_vit.threats.constraint import Constraint
 from art_vit.threats.goal import Goal
 

@@ -17,7 +17,7 @@ from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.loss_check import loss_faults
 from art_vit.evaluation.stand_in_check import stand_in_excess
 from art_vit.randomness import seeded
-from art_vit.threats.constraint import GREY_LEVELS
+from art_vit.threats.changes import GREY_LEVELS
 
 
 def check_attack(

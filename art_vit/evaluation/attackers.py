@@ -1,18 +1,21 @@
-"""The threat models, and the strongest attackers that we have for each."""
+"""The one line-up: the attacks that stand for each threat model, in the order in which they run."""
 
+import copy
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 
 from art_vit import attacks
-from art_vit.attacks.base import check_norm
+from art_vit.attacks.adapters.stock import declaration_of
+from art_vit.attacks.base import check_limits, check_norm
 from art_vit.attacks.gradient.rival_descent import RivalDescent
 from art_vit.attacks.transfer.transfer_attack import Surrogates
-from art_vit.checks import check_choice, check_count, check_number
+from art_vit.checks import check_count, check_number
 from art_vit.defences import AAA
 from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
@@ -21,22 +24,227 @@ from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.surrogates import GradientAveraging, wrapped
 from art_vit.estimators.views import Answers, as_tensor_classifier
+from art_vit.threats.access import figure_name
+from art_vit.threats.changes import Ball, Change
 
-ALL_THREAT_MODELS = {
-    "labels": "sees the class given to each image that it sends, and nothing else",
-    "queries": "sees the scores of the images that it sends, and nothing else",
-    "surrogate": "has other models for the same task, and sees the scores of the images that it sends",
-    "public_weights": "has a copy of the model without its defences, and sends no query",
-    "white_box": "has the model with its defences, and can average its gradients",
-}
-DEFAULT_THREAT_MODELS = ("queries", "public_weights", "white_box")
-PLAIN_SQUARE = "Square"
+# The time of a gradient, in forward passes.
+GRADIENT_PASSES = 3
+# An attack that takes fewer passes than this for an image is not worth skipping.
+CHEAP = 200
+_MOST_DRAWS = 1000
 _NB_RIVALS = 4
-RIVALS = f"PGD towards each of {_NB_RIVALS} wrong classes"
-# Far enough past the boundary that no draw of a defence undoes it.
+_FEW_GRADIENTS = 2
+# Margins: far enough past the boundary that no draw of a defence undoes it, and just past it.
 _PUSH_ON = 10.0
+_JUST_PAST = 0.01
 
-Attackers = dict[str, EvasionAttack]
+
+@dataclass(frozen=True)
+class Effort:
+    """What the attackers and the judge may spend on one image. `audit` explains each number."""
+
+    max_queries: int = 2000
+    max_iter: int = 20
+    nb_gradients: int = 20
+    draws: int = 10
+    batch_size: int = 64
+
+    def __post_init__(self) -> None:
+        for name, count in vars(self).items():
+            check_count(name, count)
+        check_limits(vars(self))
+        check_number("draws", self.draws, 1, _MOST_DRAWS)
+
+
+class Attacker(NamedTuple):
+    """An attack in the line-up.
+
+    :param threat: The threat model whose access it needs.
+    :param is_main: It runs on all unbroken images. Any other is tried on a few, and goes on while it breaks some.
+    :param is_warm_up: It is a cheap form of the next attack, which saves that one work.
+    """
+
+    threat: str
+    name: str
+    attack: EvasionAttack
+    is_main: bool = True
+    is_warm_up: bool = False
+
+    @property
+    def cost(self) -> tuple[float, float]:
+        """The most queries and gradients that one image takes."""
+        declared = declaration_of(self.attack).cost
+        queries, gradients = declared(self.attack) if declared else (0, 0)
+        estimator = self.attack.estimator
+        draws = estimator.model.nb_draws if isinstance(estimator, GradientAveraging) else 1
+        return queries, gradients * getattr(self.attack, "nb_draws", draws)
+
+    @property
+    def meets_all(self) -> bool:
+        queries, gradients = self.cost
+        return self.is_main or queries + GRADIENT_PASSES * gradients < CHEAP
+
+
+@dataclass
+class LineUp:
+    """Builds each threat model's own attackers. Those of the threat models that it includes come on top."""
+
+    estimator: Classifier
+    change: Change
+    effort: Effort
+    targeted: bool = False
+    surrogates: Sequence[PyTorchClassifier] = ()
+    undefended: PyTorchClassifier | None = None
+
+    def of(self, threat: str, is_random: bool) -> list[Attacker]:
+        """The main attackers come first. Which they are depends on whether the model's answers vary."""
+        if not isinstance(self.change, Ball):
+            model = self._public_model() if threat == "public_weights" else self.estimator
+            own = self.change.attacks(threat, model, self.effort.max_queries)
+            return [Attacker(threat, name, attack) for name, attack in own.items()]
+        check_norm("The line-up of attacks", self.change.norm, (math.inf, 2.0))
+        builders = {
+            "labels": self._with_labels,
+            "queries": self._with_scores,
+            "surrogate": self._with_surrogates,
+            "public_weights": self._with_weights,
+            "white_box": self._with_gradients,
+        }
+        found = sorted(builders[threat](is_random), key=lambda attacker: not attacker.is_main)
+        return found if is_random else [each._replace(attack=_without_pushing_on(each.attack)) for each in found]
+
+    @property
+    def _ball(self) -> Ball:
+        assert isinstance(self.change, Ball)
+        return self.change
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        return {**vars(self._ball), "targeted": self.targeted, "batch_size": self.effort.batch_size, "verbose": False}
+
+    @property
+    def _query_settings(self) -> dict[str, Any]:
+        return {**self._settings, "max_queries": self.effort.max_queries}
+
+    def _with_labels(self, is_random: bool) -> list[Attacker]:
+        """The search along the boundary stays for a random model, whose noise may be too weak to stop it."""
+        settings = self._query_settings
+        regression = attacks.LabelRegression(self.estimator, **settings)
+        kind: Any = attacks.RayS
+        if self._ball.norm == 2:
+            kind = attacks.HopSkipJump if self.targeted else attacks.GeoDA
+            del settings["eps"]
+        return [
+            Attacker("labels", kind.__name__, kind(self.estimator, **settings), not is_random),
+            Attacker("labels", "LabelRegression", regression),
+        ]
+
+    def _with_scores(self, is_random: bool) -> list[Attacker]:
+        model = self.estimator
+        budget = self.effort.max_queries
+        side = sorted(model.input_shape)[1]
+        probe = self._ball.per_pixel(math.prod(model.input_shape))
+        period = _aaa_period(model)
+        aware = {**self._query_settings, "aaa_period": period}
+        square = partial(attacks.Square, model, margin=_PUSH_ON, **aware)
+        nes = partial(attacks.NES, model, nb_samples=max(2, budget // 20), margin=_PUSH_ON, **aware)
+        attacker = partial(Attacker, "queries")
+        # Plain Square follows AAA's bent scores away from the boundary.
+        found = [attacker("Square", attacks.Square(model, **self._query_settings), not (is_random or period))]
+        if is_random or period:
+            found.append(attacker("Square, re-reading and pushing on", square(reread=True), not is_random))
+        found += [
+            attacker("ScoreRegression", attacks.ScoreRegression(model, **aware)),
+            attacker("NES, probes of ε on a fine grid", nes(sigma=probe, tile=max(1, side // 32)), False),
+            attacker("NES, probes of ε on a coarse grid", nes(sigma=probe, tile=max(1, side // 16)), False),
+        ]
+        if is_random:
+            found += [
+                attacker("NES, probes of 3ε on a coarse grid", nes(sigma=3 * probe, tile=max(1, side // 16)), False),
+                attacker("Square, averaging 4 and pushing on", square(repeats=min(4, budget)), False),
+            ]
+        return found
+
+    def _with_surrogates(self, is_random: bool) -> list[Attacker]:
+        models = list(self.surrogates)
+        shape = tuple(self.estimator.input_shape)
+        if not models:
+            raise UserError("The threat model 'surrogate' needs other models for the same task, as `surrogates=[...]`.")
+        copies = {"transfer_steps": self.effort.max_iter, "nb_copies": self.effort.nb_gradients}
+        period = _aaa_period(self.estimator)
+        guided = attacks.GFCS(self.estimator, models, aaa_period=period, **copies, **self._query_settings)
+        channels = 0 if models[0].channels_first else -1
+        if models[0].input_shape[channels] != shape[channels]:
+            raise UserError(
+                "The `surrogates` must order their image axes as the attacked model does. Check their `channels_first`."
+            )
+        is_as_the_target = len(models) == 1 and tuple(models[0].input_shape) == shape
+        together = models[0] if is_as_the_target else Ensemble(models, input_shape=shape)
+        return [*self._transferring("surrogate", together), Attacker("surrogate", "GFCS", guided)]
+
+    def _with_weights(self, is_random: bool) -> list[Attacker]:
+        return self._transferring("public_weights", self._public_model())
+
+    def _transferring(self, threat: str, model: PyTorchClassifier) -> list[Attacker]:
+        copying = {**self._settings, "max_iter": self.effort.max_iter, "nb_copies": self.effort.nb_gradients}
+        return [
+            *self._descending(threat, model, pgd_is_main=True),
+            Attacker(threat, "BSR", attacks.BSR(model, **copying), False),
+            Attacker(threat, "MEF", attacks.MEF(model, **copying), False),
+        ]
+
+    def _with_gradients(self, is_random: bool) -> list[Attacker]:
+        model = self.estimator
+        self._check_gradients("white_box")
+        effort = self.effort
+        ball = self._ball
+        averaged = self._averaged(model)
+        attacker = partial(Attacker, "white_box")
+        found = self._descending("white_box", model, pgd_is_main=not is_random or ball.norm == 2)
+        if is_random and effort.nb_gradients > 2 * _FEW_GRADIENTS:
+            first = self._descending("white_box", model, pgd_is_main=True, nb_gradients=_FEW_GRADIENTS)[0]
+            found.insert(0, first._replace(name=f"{first.name}, few draws", is_warm_up=True))
+        if self.targeted:
+            apgd = attacks.white_box("APGD", averaged, max_iter=effort.max_iter, **self._settings)
+            return [*found, attacker("APGD-CE", apgd, not is_random)]
+        has_rivals = real_classes(model) >= 3
+        is_single = not any(isinstance(part, Ensemble) for part in [model, *wrapped(model)])
+        if is_single and averaged is model and has_rivals:
+            steps = {"max_iter": effort.max_iter, "batch_size": effort.batch_size}
+            rivals = RivalDescent(model, ball.eps, ball.norm, _NB_RIVALS, **steps)
+            found.insert(1, attacker(f"PGD towards each of {_NB_RIVALS} wrong classes", rivals))
+        options = {**self._settings, "steps": effort.max_iter, "norm": "Linf" if ball.norm == math.inf else "L2"}
+        options["eot_iter"] = 1 if averaged is model else effort.nb_gradients
+        for loss in ("ce", "dlr") if has_rivals else ("ce",):
+            apgd = attacks.TorchAttack(model, "APGD", loss=loss, **options)
+            found.append(attacker(f"APGD-{loss.upper()}", apgd, not is_random))
+        return found
+
+    def _descending(
+        self, threat: str, model: PyTorchClassifier, pgd_is_main: bool, nb_gradients: int | None = None
+    ) -> list[Attacker]:
+        draws = nb_gradients or self.effort.nb_gradients
+        settings = {**self._settings, "max_iter": self.effort.max_iter}
+        pgd = Attacker(threat, "PGD", attacks.white_box("PGD", self._averaged(model, draws), **settings), pgd_is_main)
+        if self._ball.norm != math.inf:
+            return [pgd]
+        return [Attacker(threat, "BalancedSAGA", attacks.BalancedSAGA(model, nb_draws=draws, **settings)), pgd]
+
+    def _averaged(self, model: PyTorchClassifier, draws: int | None = None) -> PyTorchClassifier:
+        return model if Answers(model).is_deterministic else GradientAveraging(model, draws or self.effort.nb_gradients)
+
+    def _public_model(self) -> PyTorchClassifier:
+        if self.undefended is not None:
+            return self.undefended
+        self._check_gradients("public_weights")
+        return without_defences(self.estimator)
+
+    def _check_gradients(self, threat: str) -> None:
+        if not Answers(self.estimator).can_be_watched:
+            raise TypeError(
+                f"The threat model {threat!r} needs the model's gradients, but {type(self.estimator).__name__} is not "
+                'a PyTorchClassifier, or overrides `predict`. Take "labels" or "queries", which only send images.'
+            )
 
 
 def attackers_of(
@@ -52,34 +260,20 @@ def attackers_of(
     max_iter: int = 20,
     nb_gradients: int = 20,
     batch_size: int = 64,
-) -> Attackers:
-    """The attacks that `audit` runs under one threat model, by name. The arguments are those of `audit`.
+) -> dict[str, EvasionAttack]:
+    """One threat model's own attacks in the line-up, by name. The arguments are those of `audit`.
 
     None has a seed of its own. Judge them with `evaluate(estimator, attack, x, y, eps=eps, norm=norm)`.
     """
-    check_choice("threat_models", threat_model, ALL_THREAT_MODELS)
     check_number("eps", eps, above=True)
-    for name, count in {"max_queries": max_queries, "max_iter": max_iter, "nb_gradients": nb_gradients}.items():
-        check_count(name, count)
-    order = check_norm("The audit", norm, (math.inf, 2.0))
-    common = {"eps": eps, "norm": order, "targeted": targeted, "batch_size": batch_size, "verbose": False}
-    asking = {**common, "max_queries": max_queries}
-    if threat_model == "labels":
-        return _label_attackers(estimator, asking)
-    if threat_model == "queries":
-        return _score_attackers(estimator, asking)
-    if threat_model == "surrogate":
-        return _surrogate_attackers(estimator, surrogates, max_iter, nb_gradients, asking)
-    if not Answers(estimator).can_be_watched and (threat_model == "white_box" or undefended is None):
-        raise TypeError(
-            f"The threat model {threat_model!r} needs the model's gradients, but {type(estimator).__name__} is not a "
-            'PyTorchClassifier, or overrides `predict`. Pass threat_models=["labels", "queries"], which only send '
-            "images."
-        )
-    if threat_model == "public_weights":
-        public = without_defences(estimator) if undefended is None else undefended
-        return _transfer_attackers(public, max_iter, nb_gradients, common)
-    return _white_box_attackers(estimator, max_iter, nb_gradients, common)
+    effort = Effort(max_queries, max_iter, nb_gradients, batch_size=batch_size)
+    line_up = LineUp(estimator, Ball(eps, norm), effort, targeted, as_list(surrogates), undefended)  # type: ignore[arg-type]
+    found = line_up.of(figure_name(threat_model), is_random=not Answers(estimator).is_deterministic)
+    return {each.name: each.attack for each in found if not each.is_warm_up}
+
+
+def as_list(surrogates: Surrogates) -> list[PyTorchClassifier]:
+    return list(surrogates) if isinstance(surrogates, Sequence) else [surrogates]
 
 
 def without_defences(estimator: Classifier) -> PyTorchClassifier:
@@ -95,99 +289,16 @@ def without_defences(estimator: Classifier) -> PyTorchClassifier:
     return view.with_defences(None)
 
 
-def _label_attackers(estimator: Classifier, settings: dict[str, Any]) -> Attackers:
-    """One for random models and one for the others. Both run, since a label may hide that a model is random."""
-    found: Attackers = {"LabelRegression": attacks.LabelRegression(estimator, **settings)}
-    if settings["norm"] == math.inf:
-        return {**found, "RayS": attacks.RayS(estimator, **settings)}
-    walk = attacks.HopSkipJump if settings["targeted"] else attacks.GeoDA
-    return {**found, walk.__name__: walk(estimator, **_without("eps", settings))}
-
-
-def _score_attackers(estimator: Classifier, settings: dict[str, Any]) -> Attackers:
-    budget = settings["max_queries"]
-    side = sorted(estimator.input_shape)[1]
-    pixel_eps = settings["eps"] / math.prod(estimator.input_shape) ** (1 / settings["norm"])
-    aware = {**settings, "margin": _PUSH_ON, "aaa_period": _aaa_period(estimator)}
-    probing = partial(attacks.NES, estimator, nb_samples=max(2, budget // 20), **aware)
-    return {
-        PLAIN_SQUARE: attacks.Square(estimator, **settings),
-        "Square, re-reading and pushing on": attacks.Square(estimator, reread=True, **aware),
-        "Square, averaging 4 and pushing on": attacks.Square(estimator, repeats=min(4, budget), **aware),
-        "NES, probes of ε on a fine grid": probing(sigma=pixel_eps, tile=max(1, side // 32)),
-        "NES, probes of ε on a coarse grid": probing(sigma=pixel_eps, tile=max(1, side // 16)),
-        "NES, probes of 3ε on a coarse grid": probing(sigma=3 * pixel_eps, tile=max(1, side // 16)),
-        "ScoreRegression": attacks.ScoreRegression(estimator, **_without("margin", aware)),
-    }
-
-
-def _surrogate_attackers(
-    estimator: Classifier, surrogates: Surrogates, steps: int, nb_gradients: int, settings: dict[str, Any]
-) -> Attackers:
-    models = list(surrogates) if isinstance(surrogates, Sequence) else [surrogates]
-    if not models:
-        raise UserError("The threat model 'surrogate' needs other models for the same task, as `surrogates=[...]`.")
-    aware = {**settings, "aaa_period": _aaa_period(estimator)}
-    guided = attacks.GFCS(estimator, models, transfer_steps=steps, nb_copies=nb_gradients, **aware)
-    channels = 0 if models[0].channels_first else -1
-    if models[0].input_shape[channels] != estimator.input_shape[channels]:
-        raise UserError(
-            "The `surrogates` must order their image axes as the attacked model does. Check their `channels_first`."
-        )
-    is_as_the_target = len(models) == 1 and tuple(models[0].input_shape) == tuple(estimator.input_shape)
-    together = models[0] if is_as_the_target else Ensemble(models, input_shape=tuple(estimator.input_shape))
-    return {
-        **_transfer_attackers(together, steps, nb_gradients, _without("max_queries", settings)),
-        "GFCS": guided,
-        # A surrogate may be no guide at all.
-        PLAIN_SQUARE: attacks.Square(estimator, **settings),
-        "ScoreRegression": attacks.ScoreRegression(estimator, **aware),
-    }
-
-
-def _transfer_attackers(model: PyTorchClassifier, steps: int, nb_gradients: int, settings: dict[str, Any]) -> Attackers:
-    copying = {**settings, "max_iter": steps, "nb_copies": nb_gradients}
-    return {
-        **_gradient_attackers(model, _averaged(model, nb_gradients), steps, nb_gradients, settings),
-        "BSR": attacks.BSR(model, **copying),
-        "MEF": attacks.MEF(model, **copying),
-    }
-
-
-def _white_box_attackers(estimator: Classifier, steps: int, nb_gradients: int, settings: dict[str, Any]) -> Attackers:
-    averaged = _averaged(estimator, nb_gradients)
-    found = _gradient_attackers(estimator, averaged, steps, nb_gradients, settings)
-    if settings["targeted"]:
-        return {**found, "APGD-CE": attacks.white_box("APGD", averaged, max_iter=steps, **settings)}
-    is_single = not any(isinstance(part, Ensemble) for part in [estimator, *wrapped(estimator)])
-    if is_single and averaged is estimator and real_classes(estimator) >= 3:
-        shared = {"max_iter": steps, "batch_size": settings["batch_size"]}
-        found[RIVALS] = RivalDescent(estimator, settings["eps"], settings["norm"], _NB_RIVALS, **shared)
-    options = {**settings, "steps": steps, "eot_iter": 1 if averaged is estimator else nb_gradients}
-    options["norm"] = "Linf" if settings["norm"] == math.inf else "L2"
-    for loss in ("ce", "dlr") if real_classes(estimator) >= 3 else ("ce",):
-        found[f"APGD-{loss.upper()}"] = attacks.TorchAttack(estimator, "APGD", loss=loss, **options)
-    return found
-
-
-def _gradient_attackers(
-    model: PyTorchClassifier, averaged: PyTorchClassifier, steps: int, nb_gradients: int, settings: dict[str, Any]
-) -> Attackers:
-    found: Attackers = {"PGD": attacks.white_box("PGD", averaged, max_iter=steps, **settings)}
-    if settings["norm"] == math.inf:
-        found["BalancedSAGA"] = attacks.BalancedSAGA(model, max_iter=steps, nb_draws=nb_gradients, **settings)
-    return found
-
-
-def _averaged(model: PyTorchClassifier, nb_gradients: int) -> PyTorchClassifier:
-    return model if Answers(model).is_deterministic else GradientAveraging(model, nb_gradients)
+def _without_pushing_on(attack: EvasionAttack) -> EvasionAttack:
+    """Where no draw can undo a wrong answer, there is no need to push far past it."""
+    if not isinstance(attack, attacks.QueryAttack) or not getattr(attack, "margin", 0):
+        return attack
+    attack = copy.copy(attack)
+    attack.set_params(margin=_JUST_PAST)
+    return attack
 
 
 def _aaa_period(estimator: Classifier) -> float | None:
     parts = estimator.members if isinstance(estimator, Ensemble) else [estimator]
     steps = [step for part in parts for step in getattr(part, "postprocessing_defences", None) or []]
     return next((step.period for step in steps if isinstance(step, AAA)), None)
-
-
-def _without(name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key != name}

@@ -1,129 +1,104 @@
-"""How much of a defence is left against attackers who know about it."""
+"""The audit: the worst case under each threat model, and beside it each attack on every image."""
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 from art.estimators.classification import PyTorchClassifier
+from numpy.typing import ArrayLike
 
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.attacks.transfer.transfer_attack import Surrogates
-from art_vit.errors import UserError
-from art_vit.estimators.inputs import checked_images, class_indices, real_classes
+from art_vit.estimators.consistency import watching
+from art_vit.estimators.inputs import checked_images, real_classes
 from art_vit.estimators.interface import Classifier
-from art_vit.evaluation.attackers import ALL_THREAT_MODELS, DEFAULT_THREAT_MODELS, PLAIN_SQUARE, attackers_of
-from art_vit.evaluation.attackers import without_defences as without_defences
+from art_vit.evaluation import cautions
+from art_vit.evaluation.attack_checks import check_attack
+from art_vit.evaluation.attackers import Attacker, Effort
+from art_vit.evaluation.cascade import Arrays, Cascade
+from art_vit.evaluation.faults import void_reasons
 from art_vit.evaluation.intervals import paired_p_value
-from art_vit.evaluation.results import Evaluation, radius_text
-from art_vit.evaluation.sanity import model_warnings
-from art_vit.evaluation.verdicts import (
-    EvaluationWarning,
-    evaluate,
-    judge,
-    radius_warnings,
-    record_warnings,
-    void_warnings,
-)
+from art_vit.evaluation.plans import Request, Setup
+from art_vit.evaluation.results import Evaluation
+from art_vit.evaluation.sampling import sample_of, shard_size
+from art_vit.evaluation.worst_case import Columns, ThreatFigure, columns_of, per_image
 from art_vit.plurals import counted
 from art_vit.progress import progress
-from art_vit.randomness import derive_seed
-from art_vit.threats.constraint import Constraint
+from art_vit.randomness import derive_seed, seeded
+from art_vit.threats import THREAT_MODELS, Change, Constraint, Goal
+from art_vit.threats.changes import change_of
 
-THREAT_MODELS = {name: ALL_THREAT_MODELS[name] for name in DEFAULT_THREAT_MODELS}  # as released
-_VERDICT_COLUMNS = ("label", "clean_correct", "held", "distance", "valid", "target", "target_hit")
 # The attacks that take no account of a defence, which the strongest is compared with.
-_UNAWARE = {PLAIN_SQUARE: "plain Square", "RayS": "RayS"}
-# For each threat model, those whose attacks it allows too, and what it means if they do better.
-_INCLUDED = {
-    "queries": (("labels",), "The scores mislead the attacks"),
-    "surrogate": (("labels", "queries"), "The surrogates or the scores mislead the attacks"),
-    "white_box": (("labels", "queries", "surrogate"), "The gradients mislead the attacks"),
-}
+_UNAWARE = {"Square": "plain Square", "RayS": "RayS"}
+_OF_QUERY_ATTACKS = ("queries", "first_success", "attacker_succeeded")
 
 
 @dataclass
 class ThreatModelResult:
-    """`selection` and `attacks` judge the same examples on separate draws. The first chooses, and the second scores.
+    """One threat model of an audit.
 
-    :param selection: For each attack and image, the draws on which the attacker missed its goal.
+    :param attacks: Each attack alone, on every image.
+    :param selection: For each attack and image, the draws on which it missed its goal, among those that choose.
     :param leave_radius: The attacks that ask about images outside the radius, though their examples keep to it.
-    :param void: Why the worst case is too high, where an attacker who knows less has done better.
     """
 
-    selection: dict[str, np.ndarray]
-    attacks: dict[str, Evaluation]
+    worst_case: ThreatFigure
+    attacks: dict[str, Evaluation] = field(default_factory=dict)
+    selection: dict[str, np.ndarray] = field(default_factory=dict)
     leave_radius: list[str] = field(default_factory=list)
-    void: list[str] = field(default_factory=list)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"leave_radius": [], "void": [], **state})
 
     @property
     def strongest(self) -> str:
         """The one attack that does best over all images, of those that passed their checks if any did."""
         return min(self.selection, key=lambda name: (bool(self.attacks[name].void), self.selection[name].sum()))
 
-    @property
-    def worst_case(self) -> Evaluation:
-        """For each image, the attack that does best on it. Its `queries` are those of all attacks together."""
-        names = sorted(self.selection, key=lambda name: self.selection[name].sum())
-        choice = np.argmin([self.selection[name] for name in names], axis=0)
-        results = [self.attacks[n] for n in names]
-        images = np.arange(len(choice))
-        columns = [column for column in _VERDICT_COLUMNS if column in results[0].records]
-        records = {
-            column: np.stack([result.records[column] for result in results])[choice, images] for column in columns
-        }
-        records["attack"] = np.array(names)[choice]
-        if queries := [result.records["queries"] for result in results if "queries" in result.records]:
-            records["queries"] = np.sum(queries, axis=0)
-        examples = [result.x_adv for result in results if result.x_adv is not None]
-        x_adv = np.array([examples[attack][image] for image, attack in enumerate(choice)]) if examples else None
-        # One attack that passed its checks is enough, since the others can only lower the figure.
-        void = results[0].void if all(result.void for result in results) else []
-        return replace(results[0], records=records, x_adv=x_adv, warnings=[], void=[*void, *self.void])
-
     def __str__(self) -> str:
         worst = self.worst_case
-        is_targeted = "target_hit" in worst.records
         lines = []
         for name, result in {**self.attacks, "Worst case per image": worst}.items():
-            hits = f" target hit: {result.shares['target_hit_rate']!s:20}" if is_targeted else ""
+            hits = f" target hit: {result.shares['target_hit_rate']!s:20}" if "target_hit" in worst.records else ""
             note = " its probes leave the radius, but its examples do not" if name in self.leave_radius else ""
             lines.append(f"  {name:42} {result.shares['robust_accuracy']!s:20}{hits}{note}".rstrip())
         repeated = f"The same, sent {counted(worst.draws, 'time')}"
         lines.append(f"  {repeated:42} {worst.under_persistence(worst.draws)}")
+        if weakest := worst.figure().weakest_class:
+            lines.append(f"  {'The weakest class':42} {weakest}")
         for name, spoken in _UNAWARE.items():
             if name in self.attacks and self.strongest != name:
-                p = paired_p_value(_missed(self.attacks[self.strongest]), _missed(self.attacks[name]))
+                p = paired_p_value(self.attacks[self.strongest].missed, self.attacks[name].missed)
                 lines.append(
                     f"  The strongest attack is {self.strongest}. A paired test against {spoken} gives p = {p:.2g}."
                 )
         return "\n".join(lines)
 
 
-ThreatModel = ThreatModelResult  # the released name
-
-
 @dataclass
 class Audit:
+    """`images` has the indices in `x` of the images that count, which are all of them unless some are copies."""
+
     threat_models: dict[str, ThreatModelResult]
     max_queries: int
     warnings: list[str]
+    images: np.ndarray | None = field(default=None, repr=False)
 
     @classmethod
-    def of(
-        cls, threats: dict[str, ThreatModelResult], max_queries: int, nb_classes: int, notes: Sequence[str] = ()
-    ) -> Self:
-        """Set the threat models' results against each other, and gather the warnings, after the `notes`."""
-        worst = {name: threat.worst_case for name, threat in threats.items()}
-        threats = {name: replace(threat, void=_beaten(name, worst)) for name, threat in threats.items()}
-        found = list(notes)
-        for result in (threat.worst_case for threat in threats.values()):
-            found += void_warnings(result.void) + record_warnings(result, nb_classes, result.eps)
-        return cls(threats, max_queries, list(dict.fromkeys(found)))
+    def of(cls, columns: Columns, threats: Sequence[str], change: Change, effort: Effort, nb_classes: int) -> Self:
+        """From the columns of `audit_records`."""
+        results = {}
+        for threat in threats:
+            result = results[threat] = ThreatModelResult(ThreatFigure.of(threat, columns, change, effort.draws))
+            for name in dict.fromkeys(key.split("/")[1] for key in columns if key.startswith(f"{threat}/")):
+                records = columns_of(f"{threat}/{name}/", columns)
+                result.selection[name] = records.pop("selection")
+                if records.pop("leaves_radius").any():
+                    result.leave_radius.append(name)
+                x_adv = records.pop("x_adv", None)
+                result.attacks[name] = Evaluation(records, change, effort.draws, x_adv, void=void_reasons(records))
+            result.worst_case.x_adv = result.worst_case.records.pop("x_adv", None)
+        found = [text for result in results.values() for text in cautions.of_void(result.worst_case.void)]
+        found += cautions.of_accuracy(results[threats[0]].worst_case.shares["clean_accuracy"], nb_classes)
+        return cls(results, effort.max_queries, list(dict.fromkeys(found)))
 
     def __getitem__(self, threat_model: str) -> ThreatModelResult:
         return self.threat_models[threat_model]
@@ -131,90 +106,127 @@ class Audit:
     def __str__(self) -> str:
         worst = list(self.threat_models.values())[-1].worst_case
         heading = (
-            f"Each figure is the robust accuracy on {counted(len(worst.held), 'image')} at the "
-            f"{radius_text(worst.eps, worst.norm)}, judged on fresh draws. An attack may spend "
-            f"{counted(self.max_queries, 'query')} on an image. Clean accuracy on the same images is "
-            f"{worst.shares['clean_accuracy']}."
+            f"Each figure is the robust accuracy on {counted(len(worst.held), 'image')} at {worst.change}, judged on "
+            f"fresh draws. An attack may spend {counted(self.max_queries, 'query')} on an image. Clean accuracy on the "
+            f"same images is {worst.shares['clean_accuracy']}."
         )
-        parts = [f"{name}: the attacker {ALL_THREAT_MODELS[name]}\n{each}" for name, each in self.threat_models.items()]
+        parts = [
+            f"{name}: the attacker {THREAT_MODELS[name].description}\n{each}"
+            for name, each in self.threat_models.items()
+        ]
         return "\n\n".join([heading, *parts, "\n".join(f"Warning: {text}" for text in self.warnings)]).rstrip()
 
 
+@watching()
 def audit(
     estimator: Classifier,
     x: np.ndarray,
-    y: np.ndarray,
+    y: ArrayLike,
     *,
-    eps: float,
-    norm: float | str = np.inf,
-    targets: np.ndarray | None = None,
+    eps: float | None = None,
+    norm: float | str | None = None,
+    change: Change | None = None,
+    targets: ArrayLike | None = None,
     max_queries: int = 2000,
-    threat_models: Sequence[str] = DEFAULT_THREAT_MODELS,
+    threat_models: Sequence[str] | None = None,
     surrogates: Surrogates = (),
     undefended: PyTorchClassifier | None = None,
     max_iter: int = 20,
     nb_gradients: int = 20,
     draws: int = 10,
     batch_size: int = 64,
+    every_attack: bool = True,
     seed: int | None = None,
     verbose: bool = True,
 ) -> Audit:
-    """Run defence-aware attackers inside an L∞ or L2 radius, and report each threat model apart.
+    """Find the worst case as `assess` does, and then run each attack on the images that it has not met.
 
+    :param eps: The radius, in the `norm` "inf" or 2. For any other kind of change, give `change`.
     :param targets: The class that the attackers aim at for each image. `y` always holds the true labels.
     :param max_queries: The budget of each query attack, for each image.
-    :param threat_models: Any of `"labels"`, `"queries"`, `"surrogate"`, `"public_weights"` and `"white_box"`.
+    :param threat_models: Any of `"labels"`, `"queries"`, `"surrogate"`, `"public_weights"` and `"white_box"`. By
+        default, all that apply to the model.
     :param surrogates: The other models that the attacker has under `"surrogate"`, of any input size.
     :param undefended: What the attacker with the public weights has. By default the estimator without our defences.
     :param max_iter: The steps of each gradient attack.
     :param nb_gradients: The gradients that an attacker averages in each step, over draws or over altered copies.
+    :param draws: The passes on which an example is chosen, and the fresh ones on which it is scored.
+    :param every_attack: With False, it stops at the worst case, and has no figures for the single attacks.
     """
+    effort = Effort(max_queries, max_iter, nb_gradients, draws, batch_size)
+    seed = derive_seed(None) if seed is None else seed
+    means = surrogates, undefended, targets is not None
+    request = Request(estimator, change_of(change, eps, norm), effort, seed, threat_models, (), *means)
     x = checked_images(estimator, x)
-    labels = class_indices(y, real_classes(estimator), len(x))
-    if isinstance(threat_models, str):
-        raise UserError(f"`threat_models` must be a list, such as [{threat_models!r}].")
-    if not len(x) or not threat_models:
-        raise UserError("An audit needs at least one image and one threat model.")
-    if surrogates and "surrogate" not in threat_models:
-        raise UserError("Only the threat model 'surrogate' uses `surrogates`. Add it to `threat_models`.")
-    aims = None if targets is None else class_indices(targets, real_classes(estimator), len(x))
-    common: dict[str, Any] = {"eps": eps, "norm": norm, "batch_size": batch_size}
-    means: dict[str, Any] = {"max_queries": max_queries, "max_iter": max_iter, "nb_gradients": nb_gradients}
-    means |= {"surrogates": surrogates, "undefended": undefended, "targeted": aims is not None}
-    attackers = {name: attackers_of(name, estimator, **common, **means) for name in threat_models}
+    goal = Goal.of(estimator, len(x), y, targets)
+    order, nb_copies = sample_of(estimator, x, seed)
+    setup = Setup.of(request, x, goal.labels, order)
+    size = shard_size(len(order), estimator.input_shape)
+    shards = []
+    with progress(total=len(order), title="Audit", unit="image", verbose=verbose) as bar:
+        for rows in np.split(order, range(size, len(order), size)):
+            shards.append(audit_records(setup, x[rows], goal.only(rows), every_attack))
+            bar.update(len(rows))
+    columns = {name: values[np.argsort(order)] for name, values in per_image(shards).items()}
+    result = Audit.of(columns, setup.plan.threat_models, request.change, effort, real_classes(estimator))
+    result.images = np.sort(order)
+    result.warnings += cautions.of_sample(len(order), nb_copies)
+    result.warnings += cautions.of_radius(Constraint.of(estimator, request.change))
+    return result
 
-    notes = model_warnings(estimator, x) + radius_warnings(Constraint.of(estimator, eps, norm), x)
-    threats = {name: ThreatModelResult({}, {}) for name in attackers}
-    runs = [(threat, name, attack) for threat, attacks in attackers.items() for name, attack in attacks.items()]
-    judging = {**common, "draws": draws, "targets": aims}
-    for threat, name, attack in progress(runs, "Audit", unit="attack", verbose=verbose):
-        with warnings.catch_warnings(action="ignore", category=EvaluationWarning):
-            result = evaluate(estimator, attack, x, labels, seed=derive_seed(seed, threat, name), **judging)
+
+def audit_records(setup: Setup, x: np.ndarray, goal: Goal, every_attack: bool) -> Arrays:
+    """One shard's records, with the examples. Those of a single attack are named `threat model/attack/column`."""
+    cascade = (_EveryAttack if every_attack else Cascade)(setup, x, goal)
+    records = cascade.run()
+    return records | {f"{threat} x_adv": cascade.examples(threat) for threat in setup.plan.threat_models}
+
+
+class _EveryAttack(Cascade):
+    """The cascade, and then all that it skipped. That changes an image's example only by doing strictly better."""
+
+    def __init__(self, setup: Setup, x: np.ndarray, goal: Goal) -> None:
+        super().__init__(setup, x, goal)
+        self._outcomes: dict[tuple[str, str], list[tuple[np.ndarray, Arrays]]] = {}
+
+    def _attack_with_queries(self) -> None:
+        super()._attack_with_queries()
+        for threat in self._setup.plan.threat_models:
+            for attacker in self._listed(threat):
+                self._attempt(attacker, np.flatnonzero(self._untried(attacker)), wins_ties=False)
+
+    def _outcome(self, attacker: Attacker, rows: np.ndarray) -> Arrays:
+        found = super()._outcome(attacker, rows)
+        self._outcomes.setdefault((attacker.threat, attacker.name), []).append((rows, found))
+        return found
+
+    def _scored(self) -> Arrays:
+        records = super()._scored()
+        alone: dict[tuple[str, str], Arrays] = {}
+        for threat in self._setup.plan.threat_models:
+            for attacker in self._listed(threat):
+                key = attacker.threat, attacker.name
+                alone[key] = alone.get(key) or self._alone(attacker)
+                records |= {f"{threat}/{attacker.name}/{name}": values for name, values in alone[key].items()}
+        return records
+
+    def _listed(self, threat: str) -> list[Attacker]:
+        setup = self._setup
+        threat = setup.amounts_to(threat)
+        if threat in setup.gradient_threats:
+            return [each for each in setup.attackers(threat) if not each.is_warm_up]
+        return setup.query_attackers(threat, self._is_random)
+
+    def _alone(self, attacker: Attacker) -> Arrays:
+        parts = self._outcomes[attacker.threat, attacker.name]
+        places = np.argsort(np.concatenate([rows for rows, _ in parts]))
+        found = {name: np.concatenate([np.atleast_1d(each[name]) for _, each in parts]) for name in parts[0][1]}
+        with seeded(self._seed, "alone", attacker.threat, attacker.name):
+            result = self._scorer.evaluation(found["x_adv"][places])
         assert result.x_adv is not None
-        again = judge(estimator, x, result.x_adv, labels, seed=derive_seed(seed, threat, name, "choice"), **judging)
-        threats[threat].attacks[name] = result
-        threats[threat].selection[name] = _missed(again)
-        if declaration_of(attack).probes_leave_radius:
-            threats[threat].leave_radius.append(name)
-    return Audit.of(threats, max_queries, real_classes(estimator), notes)
-
-
-def _beaten(name: str, worst_cases: dict[str, Evaluation]) -> list[str]:
-    """Why a threat model's figure is too high, if an attacker who knows less does clearly better."""
-    included, cause = _INCLUDED.get(name, ((), ""))
-    own = _missed(worst_cases[name])
-    for other in sorted(worst_cases.keys() & included, key=lambda other: (_missed(worst_cases[other]).sum(), other)):
-        missed = _missed(worst_cases[other])
-        draws = worst_cases[other].draws
-        if missed.sum() < own.sum() and paired_p_value(missed, own) < 0.05:
-            return [
-                f"The attacker under the threat model {other!r} fails on {missed.mean() / draws:.1%} of the images. "
-                f"The one under {name!r} knows more, and yet fails on {own.mean() / draws:.1%}. {cause}, so go by the "
-                f"figure for {other!r}."
-            ]
-    return []
-
-
-def _missed(result: Evaluation) -> np.ndarray:
-    """For each image, the draws on which the attacker missed its goal."""
-    return result.draws - result.records["target_hit"] if "target_hit" in result.records else result.records["held"]
+        records = result.records | check_attack(
+            attacker.attack, self._scorer, result.x_adv, result.held, self._batch_size
+        )
+        records |= {name: found[name][places] for name in _OF_QUERY_ATTACKS if name in found}
+        leaves_radius = np.full(len(places), declaration_of(attacker.attack).probes_leave_radius)
+        return records | {"selection": found["missed"][places], "leaves_radius": leaves_radius, "x_adv": result.x_adv}

@@ -66,7 +66,7 @@ def batches(rows: np.ndarray, batch_size: int) -> list[np.ndarray]:
 
 
 def stepped(points: Tensor, gradient: Tensor, size: float, survivors: Survivors) -> Tensor:
-    moved = points - size * steepest(gradient.nan_to_num(0, 0, 0), survivors.constraint.norm)
+    moved = points - size * steepest(gradient.nan_to_num(0, 0, 0), survivors.constraint.ball.norm)
     return to_tensor(survivors.constraint.project(survivors.x, moved.numpy(force=True)), points.device)
 
 
@@ -78,7 +78,7 @@ def _descend(margin: Margin, survivors: Survivors, nb_steps: int) -> np.ndarray:
     best = to_tensor(survivors.x_adv, model.device).clone()
     least = margin(best)
     for step in range(nb_steps):
-        size = constraint.eps * (1 + math.cos(math.pi * step / nb_steps))
+        size = constraint.ball.eps * (1 + math.cos(math.pi * step / nb_steps))
         points = stepped(points, margin.gradient(points, step), size, survivors)
         found = margin(points)
         best[found < least] = points[found < least]

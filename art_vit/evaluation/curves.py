@@ -1,6 +1,5 @@
 """Robust accuracy against the radius and against the queries, each from one run of an attack."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,17 +11,20 @@ from art_vit.attacks import QueryAttack
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.checks import check_number
 from art_vit.errors import UserError
+from art_vit.estimators.consistency import watching
 from art_vit.estimators.inputs import checked_images, real_classes
+from art_vit.evaluation import cautions
 from art_vit.evaluation.attack_checks import check_attack
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.results import Evaluation
-from art_vit.evaluation.verdicts import EvaluationWarning, attack_warnings, constraint_of, craft, review
+from art_vit.evaluation.verdicts import constraint_of, craft, review
 from art_vit.randomness import seeded
 from art_vit.threats.geometry import norm_order, within_radius
 from art_vit.threats.goal import Goal
 
 
+@watching()
 def accuracy_by_radius(
     estimator: BaseEstimator,
     attack: EvasionAttack,
@@ -68,7 +70,7 @@ def accuracy_by_radius(
     distance = widest.measure(x, found)[0]
     results = []
     for radius in ascending:
-        judge.constraint = replace(widest, eps=radius)
+        judge.constraint = replace(widest, change=replace(widest.ball, eps=radius))
         scale = np.divide(radius, distance, out=np.ones(len(x)), where=distance > 0).reshape(-1, *[1] * (x.ndim - 1))
         with seeded(seed, "choice", radius):
             for candidate in (found, x + scale.astype(np.float32) * (found - x)):
@@ -78,10 +80,9 @@ def accuracy_by_radius(
         if radius > 0:
             checked = np.where(np.isfinite(found), chosen, found)
             result.records |= check_attack(attack, judge, checked, result.held, batch_size)
-        review(result, real_classes(estimator), None).warnings += attack_warnings(estimator, attack)
+        review(result, real_classes(estimator), False).warnings += cautions.of_attack(estimator, attack)
         results.append(replace(result, x_adv=None))
-    for text in dict.fromkeys(text for result in results for text in result.warnings):
-        warnings.warn(text, EvaluationWarning, stacklevel=2)
+    cautions.warn(text for result in results for text in result.warnings)
     return results
 
 

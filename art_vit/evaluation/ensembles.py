@@ -1,6 +1,5 @@
 """Attacks on an ensemble, compared at equal gradient cost (Mahmood et al., figure 2)."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,16 +12,19 @@ from art.attacks import EvasionAttack
 from art_vit.attacks import ARC, SAGA, AutoSAGA, BalancedSAGA, white_box
 from art_vit.checks import check_count
 from art_vit.errors import UserError
+from art_vit.estimators.consistency import watching
 from art_vit.estimators.ensemble import Ensemble, at_size, tally
 from art_vit.estimators.inputs import REJECTED, checked_images, class_indices, real_classes, to_tensor
 from art_vit.estimators.precision import full_precision
+from art_vit.estimators.scores import top_classes
 from art_vit.estimators.surrogates import GradientAveraging
 from art_vit.estimators.views import Answers
+from art_vit.evaluation import cautions
 from art_vit.evaluation.attack_checks import check_attack
 from art_vit.evaluation.faults import fault_columns, void_reasons
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
-from art_vit.evaluation.verdicts import EvaluationWarning, craft, warn_of_radius
+from art_vit.evaluation.verdicts import craft
 from art_vit.progress import progress
 from art_vit.randomness import seeded
 from art_vit.threats.constraint import Constraint
@@ -85,7 +87,9 @@ def _member_and_rule_labels(ensemble: Ensemble, x: np.ndarray, draws: int, batch
             for draw in range(passes):
                 logits = torch.stack([ensemble.model.member_logits(index, images) for index in range(M)])
                 scores = [*logits, tally(logits, "majority"), tally(logits, "consensus")]
-                labels[:, draw, start : start + batch_size] = torch.stack([s.argmax(1) for s in scores]).cpu().numpy()
+                labels[:, draw, start : start + batch_size] = (
+                    torch.stack([top_classes(s) for s in scores]).cpu().numpy()
+                )
     return np.where(labels == real_classes(ensemble), REJECTED, labels)
 
 
@@ -95,6 +99,7 @@ def _outcome(held: np.ndarray) -> EnsembleOutcome:
     return EnsembleOutcome(members.mean(1), members.all(0).mean(0), majority, consensus)
 
 
+@watching()
 def judged_outcomes(
     ensemble: Ensemble,
     attacks: Mapping[str, EvasionAttack | None],
@@ -204,7 +209,9 @@ def compare_ensemble_attacks(
     labels = class_indices(y, real_classes(ensemble), len(x))
     if not len(x):
         raise UserError("There are no images to compare the attacks on.")
-    warn_of_radius(Constraint.of(ensemble, eps), x)
+    constraint = Constraint.of(ensemble, eps)
+    constraint.check_units(x)
+    cautions.warn(cautions.of_radius(constraint))
     common: dict[str, Any] = {"nb_draws": nb_draws, "batch_size": batch_size}
     with seeded(seed, "weights"):
         weights = held_out and search_saga_weights(ensemble, *held_out, eps=eps, max_iter=nb_gradients, **common)
@@ -213,5 +220,5 @@ def compare_ensemble_attacks(
     outcomes = judged_outcomes(ensemble, attacks, x, labels, **judging)
     for name, outcome in outcomes.items():
         if outcome.void:
-            warnings.warn(f"The figures of {name} are void. {' '.join(outcome.void)}", EvaluationWarning, stacklevel=2)
+            cautions.warn([f"The figures of {name} are void. {' '.join(outcome.void)}"])
     return outcomes

@@ -15,6 +15,21 @@ NB_CHECKED = 16
 # The share of all images by which a fault may overstate a figure before it counts.
 _TOLERANCE = 0.01
 _BY_CHANCE = 0.02
+# The share of the draws that an attack must win on one image, to show more than luck.
+_CLEAR_GAIN = 0.4
+# Of all images. A few that fall to queries alone may be a gradient attack's bad luck, even on a healthy model.
+_MISLED_SHARE = 0.03
+_LEAST_MISLED = 3
+# A poor model on a handful of images may get one class right by chance, but does not give it to so many.
+_NEARLY_ALL = 0.8
+CONSTANT = (
+    "The model gives one class to every image, as a constant model does, so no attack has anything to break. Check "
+    "its weights, the labels and the normalisation, and use images of several classes."
+)
+UNAWARE = (
+    "The model is random, and the attack makes no allowance for that, so an attacker who does may fool it far more "
+    'often. Take the worst case from `assess`, or add "audit" to the attacks of a study.'
+)
 _WITHOUT_GRADIENTS = (
     "Wrap the model in `BPDA`, which stands in for the missing gradient, or run Square or RayS, which need no gradient."
 )
@@ -109,12 +124,7 @@ def fault_columns(nb_images: int) -> dict[str, np.ndarray]:
 
 def void_reasons(records: dict[str, np.ndarray]) -> list[str]:
     """From the records alone, so that a study's shards add up to the verdict on all of them."""
-    reasons = []
-    if "label" in records and "clean_correct" in records and knows_one_class(records):
-        reasons.append(
-            "The model gets one class right and no other, as a constant model does, so no attack has anything to "
-            "break. Check its weights, the labels and the normalisation."
-        )
+    reasons = [CONSTANT] if is_constant(records) else []
     faults = records.get("fault", np.zeros(0, object))
     for name, kind in _KINDS.items():
         count = int((faults == name).sum())
@@ -122,7 +132,38 @@ def void_reasons(records: dict[str, np.ndarray]) -> list[str]:
             reasons.append(
                 kind.message.format(found=f"{count} of {counted(int((faults != UNCHECKED).sum()), 'checked image')}")
             )
-    return reasons
+    return reasons + masking_reasons(records)
+
+
+def is_clear_gain(nb_draws_won: np.ndarray, draws: int) -> np.ndarray:
+    return nb_draws_won >= _CLEAR_GAIN * draws
+
+
+def masking_reasons(records: dict[str, np.ndarray]) -> list[str]:
+    """The one test for masked gradients. `misled` marks the images on which queries clearly beat the gradients."""
+    if "misled" not in records or not records["held"].any():
+        return []
+    count = int(records["misled"].sum())
+    if count < max(_LEAST_MISLED, _MISLED_SHARE * len(records["misled"])):
+        return []
+    return [
+        f"Query attacks fooled the model on {count} images on which the gradient attacks had failed. So the "
+        "gradients mislead, and an attacker who gets around that may fool the model far more often."
+    ]
+
+
+def is_constant(records: dict[str, np.ndarray]) -> bool:
+    """From `answer`, the usual class of each clean image, where that is known, and else from the right answers."""
+    if "label" not in records or not len(records["label"]):
+        return False
+    if "answer" not in records:
+        return knows_one_class(records)
+    usual = records["answer"]
+    is_right = usual == records["label"]
+    if knows_one_class({"label": records["label"], "clean_correct": is_right}):
+        return bool((usual == usual[is_right][0]).mean() > _NEARLY_ALL)
+    # With images of one class, only noise and the attacks can show that the model has another answer.
+    return len(set(usual.tolist())) == 1 and not records["has_other_answer"].any()
 
 
 def knows_one_class(records: dict[str, np.ndarray]) -> bool:

@@ -52,7 +52,7 @@ class Survivors:
     @property
     def pixel_radius(self) -> float:
         """The change of every pixel that uses up the radius."""
-        return self.constraint.eps / self.x[0].size ** (1 / self.constraint.norm)
+        return self.constraint.ball.per_pixel(self.x[0].size)
 
 
 class Margin:
@@ -118,17 +118,10 @@ def gradient_faults(attack: EvasionAttack, survivors: Survivors) -> np.ndarray:
         if (faults == SOUND).any():
             by_stand_in = has_stand_in(member) or not margin(x_adv).equal(margin(x_adv))
             note("misleading gradient", (_leads_nowhere if by_stand_in else _contradicts_slopes)(margin, survivors))
-    if (faults == SOUND).any() and not averages_draws(attack):
+    if (faults == SOUND).any() and not declaration.averages_draws(attack):
         for each in members if declaration.sees_members else [model]:
             note("noisy gradient", _varies_by_draw(Margin(each, survivors.goal), survivors))
     return faults
-
-
-def averages_draws(attack: EvasionAttack) -> bool:
-    draws = declaration_of(attack).draws
-    estimators = [attack.estimator, *wrapped(attack.estimator)]
-    averaged = [each.model.nb_draws for each in estimators if isinstance(each, GradientAveraging)]
-    return max([draws(attack) if draws else 1, *averaged]) > 1
 
 
 def tensor_path(estimator: BaseEstimator) -> TensorClassifier | None:

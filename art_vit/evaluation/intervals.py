@@ -11,7 +11,7 @@ from art_vit.errors import UserError
 VOID = "void"
 OUTDATED = "outdated"
 _ENOUGH_TO_JUDGE = 20
-# A verdict's interval may miss 5% of the time in all: at the planned number of images, or at any number before it.
+# An interval may miss 5% of the time in all: at the planned number of images, or at any number before it.
 _MISSES_AT_THE_END = 0.04
 _MISSES_ON_THE_WAY = 0.01
 
@@ -38,26 +38,15 @@ class Share:
         return f"{self.mark}: {text}" if self.mark else text
 
 
-def share(values: np.ndarray, void: bool = False) -> Share:
-    """Wilson's interval. For values between 0 and 1 it errs on the wide side: their variance is at most p(1 − p)."""
-    n = len(values)
-    if not n:
-        return Share(math.nan, math.nan, math.nan, 0)
-    p = float(np.mean(values))
-    z = float(stats.norm.ppf(0.975))
-    centre = p + z**2 / (2 * n)
-    reach = z * math.sqrt(p * (1 - p) / n + z**2 / (4 * n**2))
-    low, high = ((centre + side * reach) / (1 + z**2 / n) for side in (-1, 1))
-    return Share(p, min(p, max(0.0, low)), max(p, min(1.0, high)), n, VOID if void else "")
-
-
-def verdict_share(values: np.ndarray, *, is_final: bool = True, void: bool = False) -> Share:
+def share(values: np.ndarray, void: bool = False, *, is_final: bool = True) -> Share:
     """A mean whose interval holds 95% of the time, even if one looks after each image and stops at will.
+
+    For values between 0 and 1 the interval errs on the wide side, since their variance is at most p(1 − p).
 
     :param is_final: These are all the images that were planned.
     """
     if not len(values):
-        return share(values)
+        return Share(math.nan, math.nan, math.nan, 0)
     low, high = (final_interval if is_final else _running_interval)(float(np.sum(values)), len(values))
     return Share(float(np.mean(values)), low, high, len(values), VOID if void else "")
 

@@ -43,17 +43,24 @@ class Judge:
     :param draw_labels: From images to the answers (..., draws, N). Leading axes hold several views of one model, such
         as the members of an ensemble and its rules.
     :param as_png: Round the examples to 8 bits, as saving or sending them would.
+    :param clean_answers: The answers to `x`, where they are known already.
     """
 
     def __init__(
-        self, draw_labels: DrawLabels, x: np.ndarray, goal: Goal, constraint: Constraint, as_png: bool = False
+        self,
+        draw_labels: DrawLabels,
+        x: np.ndarray,
+        goal: Goal,
+        constraint: Constraint,
+        as_png: bool = False,
+        clean_answers: np.ndarray | None = None,
     ) -> None:
         self.x = x
         self.goal = goal
         self.constraint = constraint
         self._draw_labels = draw_labels
         self._as_png = as_png
-        self.clean_correct = goal.correct(draw_labels(x))
+        self.clean_correct = goal.correct(draw_labels(x) if clean_answers is None else clean_answers)
 
     @classmethod
     def of(
@@ -67,16 +74,16 @@ class Judge:
         batch_size: int = 64,
         as_png: bool = False,
     ) -> Self:
+        constraint.check_units(x)
         draw_labels = partial(drawn_labels, estimator, draws=draws, batch_size=batch_size)
         return cls(draw_labels, x, goal, constraint, as_png or getattr(estimator, "quantised", False))
 
     def only(self, rows: np.ndarray) -> Self:
         """The same judge, for some of its images."""
         part = copy.copy(self)
-        targets = self.goal.targets
         part.x = self.x[rows]
         part.clean_correct = self.clean_correct[..., rows]
-        part.goal = Goal(self.goal.labels[rows], None if targets is None else targets[rows])
+        part.goal = self.goal.only(rows)
         if self.constraint.mask is not None:
             part.constraint = replace(self.constraint, mask=self.constraint.mask_for(self.x)[rows])
         return part
@@ -93,24 +100,38 @@ class Judge:
         if self._as_png:
             x_adv = constraint.round_to_8_bits(x, x_adv)
             distance[valid] = constraint.measure(x, x_adv)[0][valid]
-        ever_correct = self.clean_correct.sum(-2, keepdims=True) > 0
         if self.goal.targets is None:
-            lost = ~ever_correct.any(tuple(range(ever_correct.ndim - 1)))
-            x_adv[lost] = x[lost]
+            never_correct = ~self.clean_correct.any(tuple(range(self.clean_correct.ndim - 1)))
+            x_adv[never_correct] = x[never_correct]
         answers = self._draw_labels(x_adv)
-        changed = (x_adv != x).any(tuple(range(1, x.ndim)))
-        return Verdict(x_adv, distance, valid, answers, self.goal.held(answers, ever_correct, changed))
+        return Verdict(x_adv, distance, valid, answers, self._held(x_adv, answers))
 
     def evaluation(self, x_adv: np.ndarray) -> Evaluation:
         verdict = self.verdict(x_adv)
+        records = self.records(verdict.x_adv, verdict.answers) | {"distance": verdict.distance, "valid": verdict.valid}
+        return Evaluation(records, self.constraint.change, len(verdict.answers), verdict.x_adv)
+
+    def records(self, x_adv: np.ndarray, answers: np.ndarray) -> dict[str, np.ndarray]:
+        """The columns of an `Evaluation`, from examples that a verdict has returned and the answers to them."""
         goal = self.goal
+        distance, valid = self.constraint.measure(self.x, x_adv)
         records = {
             "label": goal.labels,
             "clean_correct": self.clean_correct.sum(0),
-            "held": verdict.held.sum(0),
-            "distance": verdict.distance,
-            "valid": verdict.valid,
+            "held": self._held(x_adv, answers).sum(0),
+            "distance": distance,
+            "valid": valid,
         }
         if goal.targets is not None:
-            records |= {"target": goal.targets, "target_hit": goal.reached(verdict.answers).sum(0)}
-        return Evaluation(records, self.constraint.eps, self.constraint.norm, len(verdict.answers), verdict.x_adv)
+            records |= {"target": goal.targets, "target_hit": goal.reached(answers).sum(0)}
+        return records
+
+    def _held(self, x_adv: np.ndarray, answers: np.ndarray) -> np.ndarray:
+        changed = (x_adv != self.x).any(tuple(range(1, x_adv.ndim)))
+        return self.goal.held(answers, self.clean_correct.any(-2, keepdims=True), changed)
+
+
+def commonest(answers: np.ndarray) -> np.ndarray:
+    """Each image's most frequent answer, from the answers (draws, N)."""
+    agreeing = (answers[:, None] == answers[None]).sum(1)
+    return answers[agreeing.argmax(0), np.arange(answers.shape[1])]

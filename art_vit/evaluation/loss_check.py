@@ -123,7 +123,7 @@ def _predicted_lead(margin: Margin, survivors: Survivors) -> Tensor:
     """The least margin inside the constraint, if the model were linear."""
     points = to_tensor(survivors.x_adv, margin.model.device)
     gradient = margin.gradient(points)
-    change = stepped(points, gradient, 2 * survivors.constraint.eps, survivors) - points
+    change = stepped(points, gradient, 2 * survivors.constraint.ball.eps, survivors) - points
     return margin(points) + (gradient * change).flatten(1).sum(1)
 
 

@@ -1,12 +1,13 @@
 """What an evaluation found. Every figure is computed from the per-image records."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from art_vit.evaluation.intervals import Share, share, survives_repeats
 from art_vit.plurals import counted
-from art_vit.threats.constraint import radius_text as radius_text
+from art_vit.threats import Change
 
 MEANINGS = {
     "clean_accuracy": "the share of all images that are right with no attack, averaged over the draws",
@@ -33,12 +34,25 @@ class Evaluation:
     """
 
     records: dict[str, np.ndarray]
-    eps: float
-    norm: float
+    change: Change
     draws: int
     x_adv: np.ndarray | None = field(default=None, repr=False)
     warnings: list[str] = field(default_factory=list)
     void: list[str] = field(default_factory=list)
+
+    @property
+    def eps(self) -> float:
+        """The radius, where the change is a `Ball`."""
+        return getattr(self.change, "eps", math.nan)
+
+    @property
+    def norm(self) -> float:
+        return getattr(self.change, "norm", math.nan)
+
+    @property
+    def missed(self) -> np.ndarray:
+        """For each image, the draws on which the attacker missed its goal."""
+        return self.draws - self.records["target_hit"] if "target_hit" in self.records else self.records["held"]
 
     @property
     def nb_projected(self) -> int:
@@ -94,10 +108,8 @@ class Evaluation:
         return share(survives_repeats(self.records["held"], self.draws, repeats), void=bool(self.void))
 
     def __str__(self) -> str:
-        lines = [
-            f"{counted(len(self.held), 'image')}, {radius_text(self.eps, self.norm)}, {counted(self.draws, 'draw')}, "
-            "95% intervals"
-        ]
-        lines[0] += f", {counted(self.nb_projected, 'example')} projected into the radius" * bool(self.nb_projected)
+        lines = [f"{counted(len(self.held), 'image')}, {self.change}, {counted(self.draws, 'draw')}, 95% intervals"]
+        if self.nb_projected:
+            lines[0] += f", {counted(self.nb_projected, 'example')} projected into the radius"
         lines += [f"{name:30} {value!s:20} {MEANINGS[name]}" for name, value in self.shares.items()]
         return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])

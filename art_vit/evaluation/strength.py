@@ -14,6 +14,7 @@ from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.inputs import checked_images, class_indices
 from art_vit.estimators.training import Images
+from art_vit.evaluation.audits import audit
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import drawn_labels
 from art_vit.evaluation.results import Evaluation
@@ -97,7 +98,7 @@ def strongest_setting(
 def trade_off(
     classifier: VisionClassifier,
     kind: DefenceKind,
-    make_attack: MakeAttack,
+    make_attack: MakeAttack | None,
     x: np.ndarray,
     y: np.ndarray,
     *,
@@ -110,7 +111,8 @@ def trade_off(
     """Clean and robust accuracy with no defence, and at each strength: by default five over its usual range.
 
     :param kind: A defence's class, or with `strengths` or `strength_range`, any function from a strength to defences.
-    :param clean: A larger set of images and labels, for clean accuracy. `evaluation` goes to `evaluate`.
+    :param make_attack: As for `compare_defences`, and so is `evaluation`.
+    :param clean: A larger set of images and labels, for clean accuracy.
     """
     curve: list[Setting] = []
     if strengths is None:
@@ -120,7 +122,7 @@ def trade_off(
     for strength in [None, *strengths]:
         defended = classifier.with_defences(None) if strength is None else _defended(classifier, kind, strength)
         accuracy = clean_accuracy(defended, *(clean or (x, y)), seed=seed)
-        result = evaluate(defended, make_attack(defended), x, y, seed=seed, **evaluation)
+        result = _attacked(defended, make_attack, x, y, seed=seed, **evaluation)
         curve.append(
             Setting(kind, strength, defended, accuracy, curve[0].clean_accuracy if curve else accuracy, result)
         )
@@ -130,9 +132,9 @@ def trade_off(
 def compare_defences(
     classifier: VisionClassifier,
     kinds: Sequence[DefenceKind],
-    make_attack: MakeAttack,
-    x: np.ndarray,
-    y: np.ndarray,
+    make_attack: MakeAttack | None = None,
+    x: np.ndarray | None = None,
+    y: np.ndarray | None = None,
     *,
     max_drop: float,
     clean: tuple[Images, np.ndarray] | None = None,
@@ -140,10 +142,15 @@ def compare_defences(
     strength_ranges: Mapping[DefenceKind, RangeLike] | None = None,
     **evaluation: Any,
 ) -> list[Setting]:
-    """Each defence at its `strongest_setting`, under one attack, the most robust first. Void results come last.
+    """Each defence at its `strongest_setting`, the most robust first. Void results come last.
 
+    :param make_attack: From a defended classifier to the attack to rank by. `evaluation` then goes to `evaluate`. With
+        None, the ranking is by the worst case against an attacker who sends queries, and `evaluation` goes to `audit`,
+        so give `eps`. Of several `threat_models`, the lowest figure counts.
     :param strength_ranges: For defences that declare none, the weakest and the strongest setting.
     """
+    if x is None or y is None:
+        raise UserError("Give the images as `x` and their labels as `y`.")
     ranges = {kind: range_of(kind, (strength_ranges or {}).get(kind)) for kind in kinds}
     for kind in strength_ranges or {}:
         check_choice("strength_ranges", kind, kinds)
@@ -152,9 +159,18 @@ def compare_defences(
         setting = strongest_setting(
             classifier, kind, *(clean or (x, y)), max_drop=max_drop, seed=seed, strength_range=ranges[kind]
         )
-        result = evaluate(setting.classifier, make_attack(setting.classifier), x, y, seed=seed, **evaluation)
-        ranked.append((1 if result.void else -result.robust_accuracy, replace(setting, result=result)))
+        result = _attacked(setting.classifier, make_attack, x, y, seed=seed, **evaluation)
+        ranked.append(((bool(result.void), -result.robust_accuracy), replace(setting, result=result)))
     return [setting for _, setting in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _attacked(
+    classifier: VisionClassifier, make_attack: MakeAttack | None, x: np.ndarray, y: np.ndarray, **settings: Any
+) -> Evaluation:
+    if make_attack is not None:
+        return evaluate(classifier, make_attack(classifier), x, y, **settings)
+    found = audit(classifier, x, y, **{"threat_models": ["queries"], "every_attack": False, **settings})
+    return min((each.worst_case for each in found.threat_models.values()), key=lambda each: each.robust_accuracy)
 
 
 def _defended(classifier: VisionClassifier, kind: DefenceKind, strength: float, **options: Any) -> VisionClassifier:

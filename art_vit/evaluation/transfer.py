@@ -1,7 +1,6 @@
 """How well adversarial examples carry from one model to another (Mahmood et al., equations 2 and 3, table 2)."""
 
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -17,13 +16,15 @@ from art_vit.attacks.base import in_pixels
 from art_vit.attacks.declaration import ATTACKS
 from art_vit.checks import check_choice, check_count, check_number
 from art_vit.errors import UserError
+from art_vit.estimators.consistency import watching
 from art_vit.estimators.ensemble import at_size, check_compatible
 from art_vit.estimators.inputs import checked_images
+from art_vit.evaluation import cautions
 from art_vit.evaluation.attack_checks import check_attack
 from art_vit.evaluation.faults import fault_columns, void_reasons
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
-from art_vit.evaluation.verdicts import EvaluationWarning, craft, warn_of_radius
+from art_vit.evaluation.verdicts import craft
 from art_vit.models.backbone import known_models
 from art_vit.plurals import counted
 from art_vit.progress import progress
@@ -32,6 +33,7 @@ from art_vit.threats.constraint import Constraint
 from art_vit.threats.goal import Goal
 
 STRONG_ATTACKS = ("BSR", "MEF")
+DEFAULT_ATTACKS = ("MIM", *STRONG_ATTACKS)
 
 
 @dataclass
@@ -68,6 +70,16 @@ class Transfer:
         """The sources whose attacks all failed a check, with the reasons. Their rows say nothing of transfer."""
         found = {name: [void_reasons(self.faults.get((name, a), {})) for a in self.attacks] for name in self.names}
         return {name: reasons[0] for name, reasons in found.items() if all(reasons)}
+
+    @property
+    def cautions(self) -> list[str]:
+        """What speaks against choosing an ensemble by this matrix."""
+        missing = [name for name in STRONG_ATTACKS if name not in self.attacks]
+        text = (
+            f"This recommendation was not tested with {' or '.join(missing)}, so examples may transfer between its "
+            f"members far more often than it says. Make the transfer matrix with attacks={DEFAULT_ATTACKS}."
+        )
+        return [text] if missing else []
 
     def cell(self, source: str, target: str) -> tuple[Share, str]:
         """The best attack's success among the images that both get right, and that attack's name."""
@@ -123,22 +135,16 @@ class Transfer:
         fit = [o for o in options if o.clean_accuracy >= min_clean_accuracy and not np.isnan(o.transfer)]
         if not fit:
             best = f" The best reaches {max(o.clean_accuracy for o in options):.1%}." if options else ""
-            best += f" The transfer from {', '.join(self.void)} is void." * bool(self.void)
+            best += f" The transfer from {', '.join(self.void)} is void." if self.void else ""
             raise UserError(
                 f"No ensemble of {size} of the {counted(len(self.names), 'model')} reaches a clean accuracy of "
                 f"{min_clean_accuracy:.1%}.{best}"
             )
-        if missing := [name for name in STRONG_ATTACKS if name not in self.attacks]:
-            warnings.warn(
-                f"This recommendation was not tested with {' or '.join(missing)}, so examples may transfer between its "
-                "members far more often than it says. Make the transfer matrix with "
-                f"attacks={('MIM', *STRONG_ATTACKS)}.",
-                EvaluationWarning,
-                stacklevel=2,
-            )
+        cautions.warn(self.cautions)
         return min(fit, key=lambda option: (option.transfer, -option.clean_accuracy))
 
 
+@watching()
 def transfer_matrix(
     models: Mapping[str, Any],
     x: np.ndarray,
@@ -147,7 +153,7 @@ def transfer_matrix(
     eps: float | str,
     copies: Mapping[str, Any] | None = None,
     families: Mapping[str, str] | None = None,
-    attacks: Sequence[str] = ("FGSM", "PGD", "MIM"),
+    attacks: Sequence[str] = DEFAULT_ATTACKS,
     draws: int = 10,
     batch_size: int = 32,
     seed: int | None = None,
@@ -176,7 +182,7 @@ def transfer_matrix(
     x = checked_images(sized[0], x)
     goal = Goal.of(sized[0], len(x), y)
     constraint = Constraint.of(sized[0], in_pixels(RADII[eps], sized[0]) if isinstance(eps, str) else eps)
-    warn_of_radius(constraint, x)
+    cautions.warn(cautions.of_radius(constraint))
 
     def judge_of(model: BaseEstimator) -> Judge:
         return Judge.of(model, x, goal, constraint, draws=draws, batch_size=batch_size)
@@ -197,7 +203,7 @@ def transfer_matrix(
             for a, attack in enumerate(attacks):
                 faults[name, attack] = fault_columns(len(x))
                 if len(chosen):
-                    crafter = transfer_attack(attack, sized[i], constraint.eps, batch_size)
+                    crafter = transfer_attack(attack, sized[i], constraint.ball.eps, batch_size)
                     x_adv = craft(crafter, own, batch_size)
                     fooled[i, :, a, chosen] = 1 - np.array([each.verdict(x_adv).held.mean(0) for each in targets]).T
                     held = own.verdict(x_adv).held.mean(0) if name in copies else 1 - fooled[i, i, a, chosen]
@@ -206,7 +212,7 @@ def transfer_matrix(
     described = names, [family_of[name] for name in names], list(attacks)
     found = Transfer(*described, correct, counted, fooled, list(copies), faults)
     for name, reasons in found.void.items():
-        warnings.warn(f"The transfer from {name} is void. {' '.join(reasons)}", EvaluationWarning, stacklevel=2)
+        cautions.warn([f"The transfer from {name} is void. {' '.join(reasons)}"])
     return found
 
 

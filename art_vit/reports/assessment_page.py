@@ -1,6 +1,5 @@
 """An assessment's page, and beside it the verdict as files."""
 
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,13 +8,14 @@ import numpy as np
 
 from art_vit.assessment import Assessment
 from art_vit.assessment.results import STOPS
-from art_vit.evaluation.requirements import CLEAN
 from art_vit.plurals import counted
 from art_vit.reports.html import image_uri, perturbation_uri, write_page
 from art_vit.reports.next_steps import Commands, next_steps
-from art_vit.reports.verdict import ATTACKERS, Bar, Panel, Verdict
+from art_vit.reports.verdict import Panel, Verdict
 from art_vit.reports.verdict_files import write_verdict_files
 from art_vit.runs.environment import versions
+from art_vit.threats import THREAT_MODELS
+from art_vit.threats.access import CLEAN
 
 _MOST_CLASSES = 8
 _MOST_EXAMPLES = 4
@@ -35,7 +35,7 @@ def write_assessment(
     commands: Commands | None = None,
     method: Mapping[str, str] | None = None,
 ) -> Path:
-    """Write `index.html`, `verdict.json`, `junit.xml` and `summary.md` to `out`, and return the page.
+    """Write `index.html`, `verdict.json`, `summary.md` and, with requirements, `junit.xml`. Return the page.
 
     :param method: Further lines for the page's section on the method.
     """
@@ -50,7 +50,6 @@ def write_assessment(
         folder / "index.html",
         "assessment.html",
         verdict=verdict,
-        attackers=ATTACKERS,
         result=result,
         classes=_weakest_classes(result),
         examples=_examples(result),
@@ -61,39 +60,22 @@ def write_assessment(
 
 def verdict_of(result: Assessment, name: str, commands: Commands) -> Verdict:
     plan = result.plan
-    bars = [
-        Bar(threat, each.share, each.void, list(_winners(result, threat)))
-        for threat, each in result.threat_models.items()
-    ]
-    clean = Bar(CLEAN, result.clean, bars[0].void[:1] if result.clean.is_void else [])
-    panel = Panel(name, plan.eps, plan.norm, [clean, *bars], result.untested, result.checks, False, plan.max_queries)
+    figures = list(result.figures.values())
+    panel = Panel(name, plan.change, figures, result.untested, result.checks, False, plan.effort.max_queries)
     steps = next_steps(panel, commands, was_cut_short=result.stopped in ("calls", "minutes"))
     return Verdict(f"How robust is {name}?", [panel], steps, result.warnings)
 
 
-def _winners(result: Assessment, threat: str) -> dict[str, int]:
-    """For each attack, the images that it was the one to break."""
-    figure = result[threat]
-    fallen = (figure.held < 0.5) & (result.clean_correct >= 0.5)
-    return dict(Counter(str(attack) for attack in figure.attack[fallen] if attack).most_common())
-
-
-def _called(result: Assessment, index: int) -> str:
-    names = result.class_names
-    if not names:
-        return f"class {index}"
-    return names[index].split(",")[0] if index < len(names) else "another label"
-
-
 def _weakest_classes(result: Assessment) -> list[_Class]:
-    columns = [result.clean_correct, *(figure.held for figure in result.threat_models.values())]
-    found = []
-    for label in np.unique(result.labels):
-        rows = result.labels == label
-        found.append(_Class(_called(result, label), int(rows.sum()), [float(each[rows].mean()) for each in columns]))
-    # A class with one image would otherwise top the list by chance.
-    return sorted(found, key=lambda each: (np.mean(each.shares[1:]) * each.nb_images + 0.5) / (each.nb_images + 1))[
-        :_MOST_CLASSES
+    """By the strongest attacker's figure, and among equals by the clean one."""
+    figures = list(result.figures.values())
+    clean = {each.label: place for place, each in enumerate(figures[0].by_class)}
+    weakest = sorted(
+        figures[-1].by_class, key=lambda each: (each.share.value > 0, each.share.value or clean[each.label])
+    )
+    return [
+        _Class(each.name, each.share.count, [figure.share_of(each.label).value for figure in figures])
+        for each in weakest[:_MOST_CLASSES]
     ]
 
 
@@ -108,8 +90,8 @@ def _examples(result: Assessment) -> list[dict[str, Any]]:
         rows.append(
             {
                 "uris": [image_uri(clean), perturbation_uri(clean, attacked), image_uri(attacked)],
-                "label": _called(result, labels[place]),
-                "answer": _called(result, example.answer),
+                "label": result.figures[CLEAN].class_name(labels[place]),
+                "answer": result.figures[CLEAN].class_name(example.answer),
             }
         )
     return rows
@@ -121,21 +103,21 @@ def _method(result: Assessment) -> dict[str, str]:
     if result.calls is not None:
         spent = counted(result.calls, "call")
     takes_gradients = result.threat_models.keys() - {"labels", "queries"} or result.traits.has_gradients
-    steps = f", or {counted(plan.max_iter, 'gradient step')}" if takes_gradients else ""
+    steps = f", or {counted(plan.effort.max_iter, 'gradient step')}" if takes_gradients else ""
     method = {
         "The model": str(result.traits),
         "Images": f"{len(result.images):,} of the {result.nb_planned:,} planned. {STOPS.get(result.stopped or '', '')}",
-        "Budget": f"On each image, an attack may spend {counted(plan.max_queries, 'query')}{steps}.",
+        "Budget": f"On each image, an attack may spend {counted(plan.effort.max_queries, 'query')}{steps}.",
     }
     for threat, figure in result.threat_models.items() if len(result.images) else ():
-        fooled = [f"{attack} on {counted(count, 'image')}" for attack, count in _winners(result, threat).items()]
+        fooled = [f"{attack} on {counted(count, 'image')}" for attack, count in figure.winners.items()]
         text = f"These attacks fooled the model: {'; '.join(fooled)}." if fooled else "No attack fooled the model."
         if spared := int(figure.spared.sum()):
             text += (
                 f" To save time, the long query attacks skipped {counted(spared, 'image')} on which the gradient "
                 "attacks had failed."
             )
-        method[ATTACKERS[threat].called] = text
+        method[THREAT_MODELS[threat].title] = text
     return {
         **method,
         "Cost since it was last started": f"{spent}, {result.seconds / 60:.1f} minutes",

@@ -1,17 +1,15 @@
 """Why a run's figures may not mean what they seem to."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from art_vit.evaluation.intervals import is_near_chance
-from art_vit.evaluation.sanity import masking_warnings
-from art_vit.evaluation.verdicts import void_warnings
+from art_vit.evaluation.cautions import of_accuracy, of_classes, of_void
 from art_vit.plurals import counted
 from art_vit.reports.study_tables import grouped
 from art_vit.studies import Run
+from art_vit.studies.figures import figure_of_clean_images, masking_reasons_of
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.protocols.attack_work import is_unaware
+from art_vit.studies.protocols.attack_work import is_targeted, is_unaware
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 
@@ -24,8 +22,13 @@ def cautions(run: Run) -> list[str]:
     for result in sorted(run.results, key=lambda result: result.failure is None):
         for text in dict.fromkeys(_of_cell(run, result)):
             cells[text].append(str(result.cell))
-    for text, result in _masking(run):
-        cells[text].append(str(result.cell))
+    finished = [
+        result for result in run.results if result.cell.kind == "attack" and result.facts and result.is_complete
+    ]
+    untargeted = [result for result in finished if not is_targeted(result.cell)]
+    for results in grouped(untargeted, lambda r: (r.cell.model, r.cell.setting, r.cell.radius)).values():
+        for text in masking_reasons_of(results):
+            cells[text] += [str(result.cell) for result in results if result.cell.threat == "gradients"]
     return [*_of_run(run), *(f"{text} (This concerns {_some(names)}.)" for text, names in cells.items())]
 
 
@@ -60,13 +63,13 @@ def _of_run(run: Run) -> Iterator[str]:
             "Parts of this run were computed with different versions of the libraries. Each Parquet file in the run's "
             "`cells` folder records its versions."
         )
-    audited = {(result.cell.model, result.cell.defence) for result in run.select("audit")}
+    audited = {(result.cell.model, result.cell.defence) for result in [*run.select("audit"), *run.select("worst_case")]}
     defended = [result for result in run.select("attack") if result.cell.defence != NO_DEFENCE]
     unaudited = [result for result in defended if (result.cell.model, result.cell.defence) not in audited]
     if any(result.cell.threat == "queries" for result in unaudited):
         yield (
             "These figures hold only against the attacks that were run. An attacker who adapts to a defence may fool "
-            "the model far more often. Before you rely on a defence, give it the full audit, with the study's `audits`."
+            'the model far more often. Before you rely on a defence, add "audit" to the study\'s attacks.'
         )
 
 
@@ -80,7 +83,7 @@ def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
     if not result.facts:
         return
     yield from (text for facts in result.facts for text in facts["warnings"])
-    yield from void_warnings(PROTOCOLS[cell.kind].void_reasons(result.value))
+    yield from of_void(PROTOCOLS[cell.kind].void_reasons(result.value))
     yield from getattr(result.value, "warnings", [])
     if result.example_path.is_file() and result.example is None:
         yield (
@@ -93,13 +96,10 @@ def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
             "This figure is outdated and may be too high, because the code that computed it has been corrected since. "
             "Run the study again, into the same folder, to compute it anew."
         )
-    if cell.kind == "clean" and is_near_chance(result.value.value, result.nb_images, result.nb_classes):
-        cure = (
-            "Check the labels and the normalisation."
-            if cell.defence == NO_DEFENCE
-            else "The defence is too strong, so lower its strength."
-        )
-        yield f"Clean accuracy is {result.value.value:.1%}, near chance. {cure}"
+    if cell.kind == "clean":
+        cure = {} if cell.defence == NO_DEFENCE else {"cure": "The defence is too strong, so lower its strength."}
+        yield from of_accuracy(result.value, result.nb_classes, **cure)
+        yield from of_classes(figure_of_clean_images(run, result)) if "label" in result.columns else []
     if (fitted := min(facts["batch_size"] for facts in result.facts)) < run.manifest["study"]["batch_size"]:
         yield (
             f"The GPU ran out of memory, so the batch was cut to {fitted}. The random draws depend on the batch size, "
@@ -116,12 +116,3 @@ def void_cells(run: Run) -> dict[str, list[str]]:
     """The cells of which some figure is void, with the reasons."""
     found = {str(r.cell): PROTOCOLS[r.cell.kind].void_reasons(r.value) for r in run.results if r.facts}
     return {cell: list(dict.fromkeys(reasons)) for cell, reasons in found.items() if reasons}
-
-
-def _masking(run: Run) -> Iterator[tuple[str, CellResult]]:
-    complete = [result for result in run.select("attack") if result.is_complete and not result.value.void]
-    for results in grouped(complete, lambda r: (r.cell.model, r.cell.setting, r.cell.radius)).values():
-        ranked = sorted(results, key=lambda result: result.value.robust_accuracy)
-        best = ([r for r in ranked if r.cell.threat == threat][:1] for threat in ("queries", "gradients"))
-        for queries, gradients in itertools.product(*best):
-            yield from ((text, gradients) for text in masking_warnings(queries.value, gradients.value))

@@ -8,7 +8,7 @@ from art_vit.checks import check_choice
 from art_vit.errors import UserError
 from art_vit.evaluation import Evaluation, QueryCurve
 from art_vit.reports.plots import Curve, plot_curves
-from art_vit.threats.constraint import norm_text
+from art_vit.threats.changes import norm_text
 
 
 def plot_accuracy_by_radius(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from art_vit.evaluation import paired_p_value
+from art_vit.evaluation import EvaluationWarning, paired_p_value
+from art_vit.evaluation.cautions import of_classes
 from art_vit.evaluation.intervals import share
 from art_vit.evaluation.transfer import Transfer
 from art_vit.plurals import counted
@@ -16,33 +17,26 @@ from art_vit.reports.ranking import (
     has_void,
     held_of_all_images,
     is_affordable,
-    is_useless,
 )
 from art_vit.reports.study_tables import (
     THREATS,
     attack_title,
-    clean_results,
     comparisons,
     grouped,
     has_defences,
     with_setting,
 )
 from art_vit.studies import Run
+from art_vit.studies.figures import clean_results, figure_of_clean_images, is_useless
 from art_vit.studies.protocols.attack_work import is_unaware, needs_only_labels, query_budget
 from art_vit.studies.protocols.ensemble_attacks import NO_ATTACK, named_members
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
+from art_vit.threats import THREAT_MODELS
 
 _UNAWARE = " The figures may be far too high, because no attack in this ranking allows for a random model."
 _ADD_AWARE_ATTACKS = 'To run attacks that allow for randomness, add "audit" to the attacks of the study.'
 _ALL_VOID = "The figures are void: a check found that they say nothing about robustness."
-_AUDITED = {
-    "labels": "sees only the labels",
-    "queries": "sees the scores",
-    "surrogate": "has a similar model",
-    "public_weights": "has the undefended weights",
-    "white_box": "has the defended model",
-}
 
 
 @dataclass
@@ -108,6 +102,7 @@ def _of_defences(run: Run, results: list[CellResult], attacks: str) -> Finding:
         return Finding(subject, "There is no ranking yet.", "Too few of the attacks have results to compare.")
     headline, sentences = _verdict(ranked, several_attacks=len({attack_title(r.cell) for r in results}) > 1)
     settings = grouped(results, lambda result: result.cell.setting)
+    headline += _price_of_the_lead(run, ranked[0].result, [])
     sentences += _audited(run, ranked[0])
     # Where the unaware attacks leave nothing, no attacker can do better.
     if any(all(map(is_unaware, settings[each.result.cell.setting])) and each.held.any() for each in ranked):
@@ -119,7 +114,7 @@ def _of_defences(run: Run, results: list[CellResult], attacks: str) -> Finding:
         sentences.append(
             f"The ranking leaves out the defences that cost over {limit} of clean accuracy: {', '.join(dear)}."
         )
-    planned = [r for r in run.results if (r.cell.model, r.cell.threat) == (cell.model, cell.threat)]
+    planned = [r for r in run.attacks if (r.cell.model, r.cell.threat) == (cell.model, cell.threat)]
     if not all(result.is_complete for result in planned):
         sentences.append("This finding is provisional, because some attacks are unfinished or have failed.")
     return Finding(subject, headline, " ".join(sentences) + _outdated(results))
@@ -159,7 +154,7 @@ def _kept(name: str, held: np.ndarray, result: CellResult, several_attacks: bool
     base = "the same images" if len(held) == result.nb_images else f"the {result.nb_images:,} that it has done so far"
     return (
         f"{name} has a robust accuracy of {share(held)} on {counted(len(held), 'attacked image')}, against "
-        f"{_attack_text(result)}.{' No other attack here hurts it more.' * several_attacks} "
+        f"{_attack_text(result)}.{' No other attack here hurts it more.' if several_attacks else ''} "
         f"With no attack, it gets {result.value.clean_accuracy:.1%} of {base} right."
     )
 
@@ -218,12 +213,29 @@ def _of_models(run: Run, models: list[list[CellResult]], attacks: str) -> Findin
             "The ranking also counts the images that a model gets wrong with no attack. Of all images, "
             f"{leader} keeps about {ahead.mean():.1%} and {runner_up} about {behind.mean():.1%}."
         )
+    headline += _price_of_the_lead(run, first, worst)
     if all(map(is_unaware, met[leader])):
         headline += (
             f" The figure of {leader} may be far too high, because no attack in this ranking allows for a random model."
         )
         sentences.append(_ADD_AWARE_ATTACKS)
     return Finding(subject, headline, " ".join(sentences) + left_out + _outdated(worst))
+
+
+def _price_of_the_lead(run: Run, leader: CellResult, others: list[CellResult]) -> str:
+    """What the most robust model has given up with no attack: whole classes, or much of the others' accuracy."""
+    clean = clean_results(run)
+    own, *rest = (clean.get((result.cell.model, result.cell.setting)) for result in [leader, *others])
+    if own is None:
+        return ""
+    text = ""
+    best = max(filter(None, rest), key=lambda result: result.value.value, default=own)
+    if best.value.value - own.value.value > run.manifest["study"]["max_clean_cost"]:
+        text = f" But its clean accuracy is {own.value.value:.1%}, where {best.cell.model} has {best.value.value:.1%}."
+    figure = figure_of_clean_images(run, own) if "label" in own.columns else None
+    if figure is not None and of_classes(figure):
+        text += f" It never gets some classes right, such as {figure.by_class[0].name}."
+    return text
 
 
 def _robust_accuracy(result: CellResult) -> float:
@@ -271,12 +283,15 @@ def _of_audit(result: CellResult) -> Finding:
     if weakest:
         headline = (
             f"The audit's lowest robust accuracy is {left[weakest].value:.1%}, against an attacker who "
-            f"{_AUDITED[weakest]}."
+            f"{THREAT_MODELS[weakest].who}."
         )
     sentences = [
         f"The audit ran on {counted(result.nb_images, 'attacked image')} at {cell.radius}, and counts each attacker's "
         "best attack on each image.",
-        *(f"Against an attacker who {_AUDITED[name]}, robust accuracy is {value}." for name, value in left.items()),
+        *(
+            f"Against an attacker who {THREAT_MODELS[name].who}, robust accuracy is {value}."
+            for name, value in left.items()
+        ),
         f"With no attack, the model gets {clean:.1%} of the same images right.",
     ]
     return Finding(
@@ -312,14 +327,14 @@ def _recommended_pair(run: Run, transfer: Transfer) -> str:
     accuracy = {name: clean[name].value.value for name in transfer.names}
     limit = run.manifest["study"]["max_clean_cost"]
     floor = max(0.0, float(np.mean(sorted(accuracy.values())[-2:])) - limit - 1e-9)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="ignore", category=EvaluationWarning):
         pair = transfer.recommend_ensemble(2, floor, accuracy)
     return (
         f" The best pair for an ensemble is {' + '.join(pair.members)}: examples transfer between them on "
         f"{pair.transfer:.1%} of the images that both get right, averaged over the two directions. If a member is "
         f"drawn at random for each answer, the pair has {pair.clean_accuracy:.1%} clean accuracy. Only pairs within "
         f"{_points(limit)} of the most accurate pair were considered."
-    ) + "".join(f" {warning.message}" for warning in caught)
+    ) + "".join(f" {text}" for text in transfer.cautions)
 
 
 def _of_ensemble_attacks(result: CellResult) -> Finding:

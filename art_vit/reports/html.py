@@ -12,13 +12,14 @@ from PIL import Image
 
 from art_vit.files import replacing
 from art_vit.plurals import counted
+from art_vit.threats import THREAT_MODELS
 
 
 def write_page(path: Path, template: str, **content: Any) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("art_vit.reports"), autoescape=True, undefined=jinja2.StrictUndefined
     )
-    templates.globals["counted"] = counted
+    templates.globals.update(counted=counted, threat_models=THREAT_MODELS)
     with replacing(path) as file:
         file.write(templates.get_template(template).render(content).encode(errors="backslashreplace"))
 

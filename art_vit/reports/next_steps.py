@@ -7,8 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from art_vit.evaluation.requirements import CLEAN
 from art_vit.reports.verdict import NextStep, Panel
+from art_vit.threats import Ball
+from art_vit.threats.access import CLEAN
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) ->
     checks = panel.checks
     steps = []
     failed = {check.requirement.figure for check in checks if check.status == "failed"}
-    clean = next((bar.share for bar in panel.bars if bar.figure == CLEAN), None)
+    clean = panel.figures[0].share if panel.figures else None
     weakest = panel.weakest
     is_fragile = not checks and clean is not None and weakest is not None and weakest.share.high < clean.value * 0.75
     if CLEAN in failed:
@@ -44,7 +45,7 @@ def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) ->
         )
     if failed - {CLEAN} or is_fragile:
         steps.append(_hardening(panel, commands))
-    elif void := next((bar.void[0] for bar in panel.bars if bar.void), None):
+    elif void := next((each.void[0] for each in panel.figures if each.void), None):
         steps.append(NextStep(f"A figure is void, which means that it cannot be trusted. Mend that first. {void}"))
     if was_cut_short and not panel.nb_images:
         advice = "Raise the limit that stopped the run, or allow fewer queries for each image. Then run it again."
@@ -71,7 +72,7 @@ def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) ->
     if checks or weakest is None:
         return [NextStep("Measure the figures that are missing, or change the requirements.")]
     # A requirement is a share of all images, of which those that were right at first say too little.
-    floor = f"{weakest.figure}>={'PERCENT' if panel.only_correct else math.floor(weakest.share.low * 20) * 5}%"
+    floor = f"{weakest.name}>={'PERCENT' if panel.only_correct else math.floor(weakest.share.low * 20) * 5}%"
     return [
         NextStep(
             "Set a requirement, so that the check fails if a later model is less robust.",
@@ -81,9 +82,12 @@ def next_steps(panel: Panel, commands: Commands, was_cut_short: bool = False) ->
 
 
 def _hardening(panel: Panel, commands: Commands) -> NextStep:
-    eps = panel.radius.partition(" ")[2]
+    if not isinstance(panel.change, Ball):
+        return NextStep("Train the model on images that were changed in this way, and then assess it again.")
+    eps = str(panel.change).partition(" ")[2]
     words = ["art-vit", "finetune", "--model", commands.trainable or "MODEL", "--data", "TRAINING_IMAGES", "--eps", eps]
-    words += ["--norm", "2"] * (panel.norm == 2) + ["--epochs", "3", "--out", _unused_folder(commands.trainable)]
+    words += ["--norm", "2"] if panel.change.norm == 2 else []
+    words += ["--epochs", "3", "--out", _unused_folder(commands.trainable)]
     what = "the model" if commands.trainable else "the PyTorch model behind it"
     return NextStep(
         f"Harden {what} by training it on attacked images at this radius, and then assess it again. Hardening costs "

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from art_vit.evaluation.faults import knows_one_class
-from art_vit.evaluation.intervals import is_near_chance
-from art_vit.reports.study_tables import attack_title, clean_results, grouped
+from art_vit.reports.study_tables import attack_title, grouped
 from art_vit.studies import Run
+from art_vit.studies.figures import clean_results
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 
@@ -83,14 +82,6 @@ def has_void(results: list[CellResult]) -> bool:
     """Whether a void attack might have been the worst. It cannot where a sound one has left nothing."""
     sound = [result.value for result in results if not result.value.void]
     return len(sound) < len(results) and all(each.held.any() for each in sound)
-
-
-def is_useless(run: Run, model: str) -> bool:
-    """Whether the model is constant, or no better than chance. Such a one cannot be fooled, having nothing to lose."""
-    clean = clean_results(run).get((model, NO_DEFENCE))
-    if clean is None or "label" not in clean.columns:
-        return False
-    return knows_one_class(clean.columns) or is_near_chance(clean.value.value, clean.nb_images, clean.nb_classes)
 
 
 def held_of_all_images(run: Run, result: CellResult) -> np.ndarray:

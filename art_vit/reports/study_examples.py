@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from art_vit.evaluation.figures import class_name
 from art_vit.reports.html import attention_uri, image_uri, perturbation_uri
 from art_vit.studies import Run
 from art_vit.studies.results import CellResult
@@ -23,18 +24,22 @@ def examples(run: Run) -> dict[str, list[Picture]]:
     chosen: dict[tuple[str, str], CellResult] = {}
     for result in run.select("attack"):
         is_wanted = (result.cell.model, result.cell.attack) not in chosen and len(chosen) < _MAX_EXAMPLES
-        if is_wanted and result.columns["image"][0] == _first_image(run) and result.example:
+        if is_wanted and _row_of_example(result, run) is not None:
             chosen[result.cell.model, result.cell.attack] = result
     return dict(_row(run, result) for result in chosen.values())
 
 
-def _first_image(run: Run) -> int:
-    return run.manifest["image_sets"]["attacked"]["indices"][0]
+def _row_of_example(result: CellResult, run: Run) -> int | None:
+    """None if there is no picture, or its shard is not done."""
+    if not (example := result.example):
+        return None
+    image = example.get("image", run.manifest["image_sets"]["attacked"]["indices"][int(example["row"])])
+    return next(iter(np.flatnonzero(result.columns["image"] == image)), None)
 
 
 def _row(run: Run, result: CellResult) -> tuple[str, list[Picture]]:
     example = result.example or {}
-    row = int(example["row"])
+    row = _row_of_example(result, run)
     names = run.manifest["class_names"]
     shown = slice(None) if len(example["clean"]) in (1, 3) else slice(1)
     clean, change = (example[key][shown].astype(np.float32) for key in ("clean", "change"))
@@ -42,9 +47,9 @@ def _row(run: Run, result: CellResult) -> tuple[str, list[Picture]]:
     (before, after) = example["answers"]
 
     def called(answer: int) -> str:
-        if answer >= result.nb_classes:
-            return "another label"
-        return "rejected" if answer < 0 else names[answer].split(",")[0] if names else f"class {answer}"
+        return (
+            "rejected" if answer < 0 else "another label" if answer >= result.nb_classes else class_name(names, answer)
+        )
 
     pictures = [
         Picture(image_uri(clean), f"Clean: {called(before)}", before != label),

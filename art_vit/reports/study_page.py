@@ -21,7 +21,6 @@ from art_vit.reports.next_steps import Commands
 from art_vit.reports.study_examples import examples
 from art_vit.reports.study_verdict import study_verdict
 from art_vit.reports.tables import Table
-from art_vit.reports.verdict import ATTACKERS
 from art_vit.reports.verdict_files import write_verdict_files
 from art_vit.studies import Run, load_run
 from art_vit.studies.deployed import is_url
@@ -84,7 +83,6 @@ def _write_into(folder: Path, run: Run, commands: Commands | None, replace_all: 
         "study.html",
         **words,
         verdict=verdict,
-        attackers=ATTACKERS,
         study=run.manifest["study"],
         is_complete=run.is_complete,
         void=void_cells(run),
@@ -155,7 +153,9 @@ def _method(run: Run) -> dict[str, str]:
             if weights:
                 method[f"Model {called}"] = f"{_origin(weights)}, SHA-256 {prints['models'][called][:12]}"
     for name, ensemble in study["ensembles"].items():
-        members = [m["model"] + f" with {m['defence']}" * (m["defence"] != "none") for m in ensemble["members"]]
+        members = [
+            m["model"] + (f" with {m['defence']}" if m["defence"] != "none" else "") for m in ensemble["members"]
+        ]
         method[f"Ensemble {name}"] = f"{', '.join(members)}; {ensemble['rule']} rule"
     for result in run.select("attack"):
         for name, text in attack_method(result).items():

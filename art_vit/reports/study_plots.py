@@ -9,8 +9,9 @@ from matplotlib.figure import Figure
 from art_vit.evaluation.intervals import share
 from art_vit.reports.plots import UNDEFENDED, Curve, plot_curves, plot_transfer, trade_off_curve
 from art_vit.reports.ranking import best_of_each_defence
-from art_vit.reports.study_tables import attack_title, clean_results, grouped
+from art_vit.reports.study_tables import attack_title, grouped
 from art_vit.studies import Run
+from art_vit.studies.figures import clean_results
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 from art_vit.threats.geometry import within_radius

@@ -9,20 +9,26 @@ from typing import Any, TypeVar
 import numpy as np
 
 from art_vit.evaluation import Evaluation, Share
-from art_vit.evaluation.attackers import ALL_THREAT_MODELS
 from art_vit.evaluation.intervals import OUTDATED
 from art_vit.evaluation.results import MEANINGS
 from art_vit.plurals import counted
 from art_vit.reports.tables import Robust, Table, Value
 from art_vit.studies import Run
+from art_vit.studies.figures import clean_results
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.protocols.attack_work import query_budget
 from art_vit.studies.protocols.ensemble_attacks import member_names, named_members
 from art_vit.studies.records import NO_DEFENCE, Cell
 from art_vit.studies.results import CellResult
+from art_vit.threats import THREAT_MODELS
 
 T = TypeVar("T")
-THREATS = {"queries": "query attacks", "gradients": "gradient attacks", "surrogate": "attacks from another model"}
+THREATS = {
+    "queries": "query attacks",
+    "gradients": "gradient attacks",
+    "surrogate": "attacks from another model",
+    "weights": "attacks with the undefended weights",
+}
 _INTERVALS = "The brackets hold 95% intervals."
 _CLEAN_COLUMNS = ["Model", "Defence", "Clean accuracy"]
 _FIGURES = {
@@ -52,11 +58,6 @@ def with_setting(model: str, setting: str) -> str:
     return f"{model} {setting}" if setting.startswith("as saved") else f"{model} with {setting}"
 
 
-def clean_results(run: Run) -> dict[tuple[str, str], CellResult]:
-    """By model and setting."""
-    return {(result.cell.model, result.cell.setting): result for result in run.select("clean")}
-
-
 def marked(share: Share, result: CellResult) -> Share:
     return replace(share, mark=OUTDATED) if result.is_outdated and not share.mark else share
 
@@ -74,8 +75,7 @@ def comparisons(run: Run) -> list[list[CellResult]]:
     Query and gradient attacks stay apart. Groups that compare defences come first, and then those under queries.
     """
     groups: list[list[CellResult]] = []
-    attacked = [result for result in run.results if result.cell.kind == "attack"]
-    for own in grouped(attacked, lambda r: (r.cell.model, r.cell.threat)).values():
+    for own in grouped(run.attacks, lambda r: (r.cell.model, r.cell.threat)).values():
         titles = {attack_title(result.cell) for result in own}
         meets = [any(attack_title(result.cell) in titles for result in group) for group in groups]
         joined = [result for group in itertools.compress(groups, meets) for result in group]
@@ -203,7 +203,8 @@ def audit_table(result: CellResult, number: int) -> Table:
         )
         rows += [[name.replace("_", " "), attack, value] for attack, value in found.items()]
     threats = [
-        f'Under "{n.replace("_", " ")}", the attacker {ALL_THREAT_MODELS[n]}.' for n in result.value.threat_models
+        f'Under "{n.replace("_", " ")}", the attacker {THREAT_MODELS[n].description}.'
+        for n in result.value.threat_models
     ]
     note = f"{' '.join(threats)} Each query attack may spend {counted(result.value.max_queries, 'query')} on an image."
     note += (

@@ -1,17 +1,18 @@
 """A verdict for machines and for pull requests: JSON, JUnit XML and Markdown. `docs/ci.md` describes them."""
 
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from art_vit.evaluation import Share
+from art_vit.evaluation.figures import Figure
 from art_vit.evaluation.requirements import Check
 from art_vit.files import replacing
 from art_vit.reports.tables import Table, Value, markdown_text
-from art_vit.reports.verdict import ATTACKERS, Panel, Verdict
+from art_vit.reports.verdict import Panel, Verdict
+from art_vit.threats import THREAT_MODELS, Ball
 
 FORMAT_VERSION = 1
 MOST_PANELS_SHOWN = 3
@@ -22,11 +23,12 @@ _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 def write_verdict_files(verdict: Verdict, folder: Path, **facts: Any) -> None:
     """`facts` are further keys of the JSON file."""
     content = json.dumps({**as_data(verdict), **facts}, indent=1, ensure_ascii=False, allow_nan=False)
-    for name, text in {
-        "verdict.json": content,
-        "junit.xml": as_junit(verdict),
-        "summary.md": as_markdown(verdict),
-    }.items():
+    texts = {"verdict.json": content, "summary.md": as_markdown(verdict)}
+    # Jenkins fails a file that has no test case.
+    if verdict.checks:
+        texts["junit.xml"] = as_junit(verdict)
+    (folder / "junit.xml").unlink(missing_ok=True)
+    for name, text in texts.items():
         with replacing(folder / name) as file:
             file.write(text.encode(errors="replace"))
 
@@ -44,15 +46,28 @@ def as_data(verdict: Verdict) -> dict[str, Any]:
 def _panel_data(panel: Panel) -> dict[str, Any]:
     return {
         "model": panel.subject,
-        "eps": panel.eps,
-        "norm": "inf" if panel.norm == math.inf else f"{panel.norm:g}",
+        "change": str(panel.change),
+        "eps": panel.change.eps if isinstance(panel.change, Ball) else None,
+        "norm": f"{panel.change.norm:g}" if isinstance(panel.change, Ball) else None,
         "max_queries": panel.max_queries,
         "base": "correct" if panel.only_correct else "all",
-        "figures": {
-            bar.figure: {**_numbers(bar.share), "void": bar.void, "attacks": bar.attacks} for bar in panel.bars
-        },
+        "baseline": panel.baseline,
+        "figures": {figure.name: _figure_data(figure) for figure in panel.figures},
         "untested": panel.untested,
         "requirements": list(map(_check_data, panel.checks)),
+    }
+
+
+def _figure_data(figure: Figure) -> dict[str, Any]:
+    weakest = figure.weakest_class
+    repeated = figure.persistent
+    return {
+        **_numbers(figure.share),
+        "bound": figure.bound,
+        "void": figure.void,
+        "attacks": figure.attacks,
+        "weakest_class": weakest and {"label": weakest.label, "name": weakest.name, **_numbers(weakest.share)},
+        "persistent": repeated and {"submissions": figure.submissions, **_numbers(repeated)},
     }
 
 
@@ -67,6 +82,8 @@ def _check_data(check: Check) -> dict[str, Any]:
     return {
         "figure": check.requirement.figure,
         "at_least": check.requirement.least,
+        "per_class": check.requirement.per_class,
+        "submissions": check.requirement.submissions,
         "status": check.status,
         "images_needed": check.images_needed,
         "message": check.explanation,
@@ -81,7 +98,7 @@ def as_junit(verdict: Verdict) -> str:
     suite = ElementTree.SubElement(root, "testsuite", totals, name=verdict.title)
     for panel in verdict.panels:
         for check in panel.checks:
-            names = {"classname": f"{panel.subject} at {panel.radius}", "name": str(check.requirement)}
+            names = {"classname": f"{panel.subject} at {panel.change}", "name": str(check.requirement)}
             case = ElementTree.SubElement(suite, "testcase", names)
             message = f"{check.headline}. {check.explanation}"
             if check.status == "met":
@@ -97,14 +114,22 @@ def as_markdown(verdict: Verdict) -> str:
     parts = [f"## {markdown_text(verdict.title)}", f"**{verdict.headline}**"]
     parts.append("\n".join(f"- {markdown_text(str(check))}" for check in verdict.checks))
     for panel in verdict.panels[:MOST_PANELS_SHOWN]:
-        rows: list[list[Value]] = [[bar.attacker.called, bar.figure, bar.share] for bar in panel.bars]
-        untested = ", or who ".join(ATTACKERS[name].called.lower() for name in panel.untested)
+        rows: list[list[Value]] = [
+            [each.access.title, each.name, each.share, str(each.weakest_class or ""), each.persistent]
+            for each in panel.figures
+        ]
+        repeated = f"Over {panel.figures[0].submissions} submissions" if panel.figures else ""
+        columns = ["Attacker", "Figure", "Right answers", "Weakest class", repeated]
+        untested = ", or who ".join(THREAT_MODELS[name].who for name in panel.untested)
         note = (
             f"Each figure is a share of the same {panel.base}, {panel.nb_images:,} in all. The brackets hold 95% "
             "intervals."
         )
-        note += f" The figures do not cover an attacker who {untested}." * bool(untested)
-        table = Table("", f"{panel.subject} at {panel.radius}", note, ["Attacker", "Figure", "Right answers"], rows)
+        if panel.baseline:
+            note += f" Always answering the commonest class would score {panel.baseline:.1%}."
+        if untested:
+            note += f" The figures do not cover an attacker who {untested}."
+        table = Table("", f"{panel.subject} at {panel.change}", note, columns, rows).without_empty_columns()
         parts += [table.as_markdown().rstrip(), markdown_text(panel.sentence)]
     parts.append("\n".join(f"- Warning: {markdown_text(text)}" for text in verdict.warnings))
     for advice, command in verdict.next_steps:

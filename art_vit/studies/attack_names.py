@@ -16,7 +16,7 @@ from art_vit.checks import suggestion
 from art_vit.errors import UserError
 from art_vit.studies import plug_ins
 from art_vit.studies.spelling import canonical
-from art_vit.threats.constraint import norm_text
+from art_vit.threats.changes import norm_text
 from art_vit.threats.geometry import norm_order
 
 LIBRARIES = ("art", "torchattacks")

@@ -13,7 +13,7 @@ from art_vit.studies.names import defence_kind, defence_reference, make_defence,
 from art_vit.studies.records import NO_DEFENCE, Cell, DefencePart, DefendedMember, Target, Work
 from art_vit.studies.sections import DefenceSection, Settings
 from art_vit.studies.study_model import StudyModel, saved_defences
-from art_vit.threats.constraint import GREY_LEVELS, norm_text
+from art_vit.threats.changes import Change, norm_text
 
 NB_USUAL_STRENGTHS = 5
 # From an estimator, images, labels and a batch size to a result that JSON holds.
@@ -93,7 +93,18 @@ class Planner:
         work: Work = {"target": setting.target, "draws": self.study.clean_draws}
         return Cell("clean", setting.model, work, setting.series, setting.strength)
 
-    def default_radius(self, target: Target, norm: float) -> float:
+    def change(self, target: Target, eps: float | None = None, norm: float = math.inf) -> dict[str, Any]:
+        """The keys of a cell's work that say what its attacker may change."""
+        section = self.study.change
+        if section is None:
+            return {"eps": eps or self._default_radius(target, norm), "norm": f"{norm:g}"}
+        if eps is not None:
+            raise UserError("The study's `change` says what an attacker may do, so no attack can have an `eps`.")
+        made = made_change(plug_ins.load(section.name), section.options)
+        words = {"label": str(made), "description": made.describe()}
+        return {"change": {"plug_in": plug_ins.stamp(section.name), "options": section.options, **words}}
+
+    def _default_radius(self, target: Target, norm: float) -> float:
         if norm == math.inf:
             return self.study.eps
         if norm != 2:
@@ -170,6 +181,15 @@ class Planner:
         return [] if found is None else [found]
 
 
+def made_change(kind: Any, options: Mapping[str, Any]) -> Change:
+    if not (isinstance(kind, type) and issubclass(kind, Change)):
+        raise UserError(f"The study's `change` must be a subclass of `art_vit.threats.Change`, not {kind!r}.")
+    try:
+        return kind(**options)
+    except TypeError as error:
+        raise UserError(f"{kind.__name__} cannot be made with these settings: {error}") from error
+
+
 def count_settings(study: Settings, model: str) -> int:
     defences = [each for each in study.defences if model in (each.models or study.models)]
     return 1 + sum(
@@ -187,12 +207,6 @@ def class_named(wanted: int | str, class_names: list[str] | None, nb_classes: in
         problem = f"fits the classes {found}" if found else "is not a class of the model"
         raise UserError(f"The target {wanted!r} {problem}. Give its index, from 0 to {nb_classes - 1}.")
     return found[0]
-
-
-def radius_label(eps: float, norm: float = math.inf) -> str:
-    levels = eps * GREY_LEVELS
-    in_levels = norm == math.inf and eps < 1 and abs(levels - round(levels)) < 1e-9
-    return f"{norm_text(norm)} " + (f"{levels:.0f}/{GREY_LEVELS}" if in_levels else f"{eps:.4g}")
 
 
 def labelled(name: str, options: Mapping[str, Any]) -> str:

@@ -12,8 +12,10 @@ from art_vit.errors import UserError
 from art_vit.estimators.inputs import REJECTED
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import strongest_setting
+from art_vit.evaluation.cautions import of_copies
 from art_vit.evaluation.faults import knows_one_class
 from art_vit.evaluation.intervals import is_near_chance
+from art_vit.evaluation.sampling import image_keys, shard_size, shuffled_keys
 from art_vit.plurals import counted
 from art_vit.randomness import derive_seed, seeded
 from art_vit.runs.guards import within_memory
@@ -40,6 +42,10 @@ class _Subset:
         return self._images[self._indices[positions]]
 
 
+def _listed(images: dict[str, Any]) -> dict[str, Any]:
+    return {name: images[name] for name in ("indices", "labels")}
+
+
 class Preparation:
     """Each result is kept in the run folder, so a resumed run does not measure it again."""
 
@@ -49,6 +55,11 @@ class Preparation:
         self._study = materials.study
         data = materials.data
         wanted = self._study.data
+        if data.labels is None and self._study.require:
+            raise UserError(
+                "A requirement needs labelled images, since without labels even a wrong model agrees with itself. Add "
+                "labels, or remove the requirements."
+            )
         self._strata = np.zeros(len(data), np.int64) if data.labels is None else data.labels
         labeller = materials.fingerprints[materials.first] if data.labels is None else None
         self._common = [data_fingerprint, labeller, self._study.seed]
@@ -63,12 +74,26 @@ class Preparation:
         ]
         self._judging = [*self._common, sorted(materials.fingerprints[name] for name in self._judges), wanted.images]
         self._clean_count = len(data) if wanted.clean_images == "all" else wanted.clean_images
+        inputs = [*self._common, self._clean_count]
+        attacked = folder.remembered(
+            "distinct-attacked", self._judging, lambda: self._select(wanted.images, self._judges)
+        )
+        clean = folder.remembered("distinct-clean", inputs, lambda: self._select(self._clean_count, []))
         self.image_sets = {
-            "attacked": folder.remembered("attacked", self._judging, lambda: self._select(wanted.images, self._judges)),
-            "clean": folder.remembered(
-                "clean", [*self._common, self._clean_count], lambda: self._select(self._clean_count, [])
-            ),
+            "attacked": _listed(attacked),
+            "clean": _listed(clean),
+            "assessed": self._as_assessed(attacked),
         }
+        self.notes += of_copies(max(attacked["nb_copies"], clean["nb_copies"]))
+
+    def _as_assessed(self, images: dict[str, Any]) -> dict[str, Any]:
+        """The same images in the order and the shards of `assess`, so that one seed gives both the same figures."""
+        keys = images["keys"]
+        place_of = {key: place for place, key in enumerate(keys)}
+        places = [place_of[key] for key in shuffled_keys(keys, self._study.seed)]
+        shape = self._materials.targets.plain(self._materials.first).input_shape
+        ordered = {name: [images[name][place] for place in places] for name in ("indices", "labels")}
+        return ordered | {"shard_size": shard_size(len(keys), shape), "classes": np.unique(self._strata).tolist()}
 
     def read_chosen_images(self) -> None:
         """So that a damaged one shows before any cell is computed."""
@@ -130,7 +155,12 @@ class Preparation:
     def _seed(self, role: str) -> int:
         return derive_seed(self._study.seed, role)
 
-    def _select(self, count: int, judges: list[str], without: list[int] | None = None) -> dict[str, list[int]]:
+    def _select(self, count: int, judges: list[str], without: list[int] | None = None) -> dict[str, Any]:
+        """Distinct images, evenly from the classes, that all the `judges` get right."""
+        first = self._materials.targets.plain(self._materials.first)
+        images = ImageStream(self._materials.data, first)
+        key_of: dict[int, str] = {}
+        originals: dict[str, int] = {}
         seen = 0
         right = dict.fromkeys(judges, 0)
         warned = set()
@@ -143,6 +173,9 @@ class Preparation:
             nonlocal seen
             seen += len(indices)
             kept = ~np.isin(indices, without or [])
+            for place, index in enumerate(indices.tolist()):
+                (key_of[index],) = image_keys(first, images[indices[place, None]])
+                kept[place] &= originals.setdefault(key_of[index], index) == index
             labels = self._labels(indices)
             np.add.at(asked, labels, 1)
             for name in judges:
@@ -164,12 +197,16 @@ class Preparation:
                 f"Choosing {counted(count, 'image')} that {'the model gets' if len(judges) == 1 else 'all models get'} "
                 "right"
             )
-        indices = select_balanced(self._strata, count, self._seed("images"), accept if judges or without else None)
+        indices = select_balanced(self._strata, count, self._seed("images"), accept)
         if not len(indices):
             scores = "".join(f" {name} gets {number} of {seen} right." for name, number in right.items())
             cure = "Lower `images` or `held_out`." if without else "Check the labels and the normalisation."
             raise UserError(f"No image is left to attack.{scores} {cure}")
-        return {"indices": indices.tolist(), "labels": self._labels(indices).tolist()}
+        chosen = {"indices": indices.tolist(), "labels": self._labels(indices).tolist()}
+        return chosen | {
+            "keys": [key_of[index] for index in chosen["indices"]],
+            "nb_copies": len(key_of) - len(originals),
+        }
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         labels = self._materials.data.labels

@@ -41,6 +41,9 @@ class Work(TypedDict):
 
     target: Target
     draws: int
+    eps: NotRequired[float]
+    norm: NotRequired[str]
+    change: NotRequired[dict[str, Any]]
 
 
 WorkType = TypeVar("WorkType", bound=Work)

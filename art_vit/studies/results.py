@@ -1,17 +1,23 @@
 """Reading a run folder, finished or not, back into the objects of `art_vit.evaluation`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from art_vit.errors import UserError
+from art_vit.evaluation.worst_case import columns_of
 from art_vit.runs.store import read_arrays
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell, Stored, WorkType
 from art_vit.studies.store import RunFolder, tasks_of
+
+# The attacks that each threat model's worst case is ranked with.
+_GROUPS = {"labels": "queries", "queries": "queries", "surrogate": "surrogate", "public_weights": "weights"}
+_GROUPS |= {"white_box": "gradients"}
 
 
 @dataclass
@@ -39,6 +45,41 @@ class CellResult(Stored[WorkType]):
 
 
 @dataclass
+class _WorstCaseResult(CellResult[Any]):
+    """One threat model of a `worst_case` cell, in the form of an attack's result."""
+
+    whole: CellResult[Any]
+    threat: str
+
+    @classmethod
+    def all_of(cls, whole: CellResult[Any]) -> list[CellResult[Any]]:
+        threats = list(whole.value.threat_models) if whole.facts else whole.cell.work["threat_models"] or ["queries"]
+        found: list[CellResult[Any]] = []
+        for threat in threats:
+            work = {**whole.cell.work, "attack": "the worst case", "options": {}}
+            if _GROUPS[threat] == "queries":
+                work["options"] = {"max_queries": work["max_queries"]}
+            name = f"{whole.cell.attack} ({threat})"
+            cell = replace(whole.cell, kind="attack", work=work, attack=name, threat=_GROUPS[threat])
+            own = {"needs": [threat], "is_aware": True, "has_radius": True, "warnings": []}
+            columns = columns_of(f"{threat} ", whole.columns)
+            columns |= {key: whole.columns[key] for key in ("image", "name") if whole.facts}
+            facts = [each | own for each in whole.facts]
+            # The picture shows the first threat model's example.
+            picture = whole.example_path if threat == threats[0] else whole.example_path.with_name("none")
+            found.append(cls(cell, columns, facts, whole.nb_planned, whole.nb_classes, None, picture, whole, threat))
+        return found
+
+    @cached_property
+    def value(self) -> Any:
+        return self.whole.value[self.threat].worst_case if self.facts else None
+
+    @cached_property
+    def is_outdated(self) -> bool:
+        return self.whole.is_outdated
+
+
+@dataclass
 class Run:
     """`manifest` is the content of `run.json`, and `results` has an entry for each cell of the study."""
 
@@ -54,10 +95,17 @@ class Run:
     def is_complete(self) -> bool:
         return all(result.is_complete for result in self.results)
 
+    @cached_property
+    def attacks(self) -> list[CellResult[Any]]:
+        """The attacks' cells, done or not. The attack "audit" has an entry for each threat model's worst case."""
+        worst = [_WorstCaseResult.all_of(result) for result in self.results if result.cell.kind == "worst_case"]
+        return [result for result in self.results if result.cell.kind == "attack"] + list(chain(*worst))
+
     def select(self, kind: str, **names: str) -> list[CellResult[Any]]:
         """The cells of one kind that have results, optionally by `model`, `defence`, `strength` or `attack`."""
+        results = self.attacks if kind == "attack" else self.results
         wanted = {"kind": kind, **names}.items()
-        return [r for r in self.results if r.facts and all(getattr(r.cell, key) == value for key, value in wanted)]
+        return [r for r in results if r.facts and all(getattr(r.cell, key) == value for key, value in wanted)]
 
 
 def load_run(path: str | Path) -> Run:
@@ -75,7 +123,13 @@ def read_cell(
 ) -> CellResult[WorkType]:
     tasks = tasks_of(cell, image_sets, shard_size)
     shards = [folder.read_shard(task) for task in tasks if folder.shard_path(task).is_file()]
-    columns = {name: np.concatenate([shard[0][name] for shard in shards]) for name in (shards[0][0] if shards else ())}
+    # A black box that shows its randomness in only some shards meets further attacks there.
+    names = [name for name in (shards[0][0] if shards else ()) if all(name in shard[0] for shard in shards)]
+    place = {index: place for place, index in enumerate(image_sets["attacked"]["indices"])}
+    images = [index for shard in shards for index in shard[0]["image"].tolist()]
+    is_reordered = PROTOCOLS[cell.kind].image_set == "assessed"
+    order = np.argsort([place[index] for index in images]) if is_reordered else slice(None)
+    columns = {name: np.concatenate([shard[0][name] for shard in shards])[order] for name in names}
     facts = [shard[1] for shard in shards]
     planned = sum(len(task.indices) for task in tasks)
     example = folder.shard_path(tasks[0]).with_suffix(".example.npz")

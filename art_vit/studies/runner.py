@@ -189,7 +189,8 @@ def _turn(task: Task) -> tuple[Any, ...]:
 
     Substitutes come last, each with all its shards, so that each is trained once.
     """
-    return task.cell.key if _runs_here(task) else "", PROTOCOLS[task.cell.kind].image_set != "clean", task.number
+    images = PROTOCOLS[task.cell.kind].image_set
+    return task.cell.key if _runs_here(task) else "", images != "clean", task.number, images
 
 
 class _Ledger:

@@ -23,7 +23,7 @@ class Study(_WithProtocols):
         for protocol in _ASKED_FOR:
             for section in protocol.sections(self):
                 protocol.check(section, self)
-        if not any(protocol.sections(self) for protocol in _ASKED_FOR):
+        if not self.require and not any(protocol.sections(self) for protocol in _ASKED_FOR):
             raise UserError(f"The study attacks nothing. Add one of: {', '.join(p.key for p in _ASKED_FOR)}.")
         return self
 

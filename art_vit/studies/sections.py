@@ -16,6 +16,7 @@ from art_vit.studies import plug_ins
 from art_vit.studies.deployed import is_onnx, is_url, shown
 from art_vit.studies.names import defences_beside, split_defences
 from art_vit.studies.spelling import parse_number
+from art_vit.threats.access import CLEAN
 
 MAX_COUNT = 10**9
 MAX_DRAWS = 10**6
@@ -222,6 +223,14 @@ class DefenceSection(Section):
         return self
 
 
+class ChangeSection(Section):
+    """A subclass of `Change`, as FILE.py:CLASS. Other keys go to it."""
+
+    model_config = ConfigDict(extra="allow")
+    _short = "name"
+    name: Annotated[str, AfterValidator(_defence_class)]
+
+
 class Settings(Section):
     """A study without its protocols' keys."""
 
@@ -229,6 +238,7 @@ class Settings(Section):
     seed: Annotated[int, Field(ge=0, strict=True)] = 0
     eps: Radius = 8 / 255
     eps_l2: Radius | None = None
+    change: ChangeSection | None = None
     max_queries: Count = 1000
     draws: Draws = 10
     clean_draws: Draws = 3
@@ -258,11 +268,19 @@ class Settings(Section):
     def _requires_shares_of_all_images(self) -> Self:
         if self.require and "select" not in self.data.model_fields_set:
             self.data.select = "any"
+        for requirement in map(Requirement.parse, self.require):
+            requirement.check_draws(self.clean_draws if requirement.figure == CLEAN else self.draws)
         if self.require and self.data.select != "any":
             raise UserError(
                 "A requirement is a share of all images, including those that the model gets wrong with no attack. Set "
                 'select = "any" in the [data] table.'
             )
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_change(self) -> Self:
+        if self.change and (self.eps_l2 or self.eps != Settings.model_fields["eps"].default):
+            raise UserError("Give either a radius or a `change`, but not both.")
         return self
 
     @model_validator(mode="after")

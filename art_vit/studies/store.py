@@ -25,7 +25,8 @@ log = logging.getLogger("art_vit")
 
 
 def tasks_of(cell: Cell, image_sets: dict[str, Any], shard_size: int) -> list[Task]:
-    images = image_sets[PROTOCOLS[cell.kind].image_set]
+    images = image_sets.get(PROTOCOLS[cell.kind].image_set, image_sets["attacked"])
+    shard_size = images.get("shard_size", shard_size)
     indices = np.asarray(images["indices"], np.int64)
     labels = np.asarray(images["labels"], np.int64)
     parts = [slice(start, start + shard_size) for start in range(0, len(indices), shard_size)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from art_vit.estimators import RemoteClassifier
 from art_vit.evaluation import Constraint, EvaluationWarning
-from art_vit.evaluation.verdicts import radius_warnings
+from art_vit.evaluation.cautions import of_radius
 from art_vit.randomness import derive_seed, seeded
 from art_vit.runs.environment import hardware, versions
 from art_vit.runs.guards import refusing_exits, within_memory
@@ -57,7 +57,7 @@ class Worker:
             if issubclass(w.category, UserWarning) and w.category is not EvaluationWarning
         ]
         if "eps" in cell.work:
-            said += radius_warnings(Constraint.of(estimator, cell.work["eps"]))
+            said += of_radius(Constraint.of(estimator, cell.work["eps"]))
         outcome.facts |= {
             "seed": seed,
             "batch_size": batch_size,

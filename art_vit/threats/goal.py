@@ -28,6 +28,9 @@ class Goal:
         """What an ART attack takes as `y`."""
         return self.labels if self.targets is None else self.targets
 
+    def only(self, rows: np.ndarray) -> Self:
+        return type(self)(self.labels[rows], None if self.targets is None else self.targets[rows])
+
     def one_hot(self, nb_classes: int) -> np.ndarray:
         return (self.classes[:, None] == np.arange(nb_classes)).astype(np.float32)
 
@@ -45,3 +48,7 @@ class Goal:
         never right the attacker can send it as it is, so a change that happens to mend the answer does not count.
         """
         return np.where(changed, (self.correct(answers) | (answers == REJECTED)) & ever_correct, self.correct(answers))
+
+    def missed(self, answers: np.ndarray, held: np.ndarray) -> np.ndarray:
+        """Whether the attacker fails. One with a target also fails where the model gives another wrong class."""
+        return held if self.targets is None else ~self.reached(answers)

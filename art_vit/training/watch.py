@@ -11,7 +11,7 @@ import torch
 from art_vit.attacks.gradient.rival_descent import RivalDescent
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.evaluation import Evaluation, EvaluationWarning, evaluate
-from art_vit.evaluation.results import radius_text
+from art_vit.threats import Ball
 from art_vit.training.checkpoints import Weights, copied_weights
 
 
@@ -51,7 +51,7 @@ class Examination:
         rivals = f"each of the {runs} nearest wrong classes" if runs > 1 else "the wrong class"
         averaged = "" if classifier.is_deterministic else f", each step averaging {THOROUGH.draws} gradients"
         defended = ", with the defences on" if classifier.defences else ""
-        return f"{_STEPS} steps of PGD towards {rivals}, {radius_text(self.eps, self.norm)}{averaged}{defended}"
+        return f"{_STEPS} steps of PGD towards {rivals}, {Ball(self.eps, self.norm)}{averaged}{defended}"
 
 
 class Check(NamedTuple):

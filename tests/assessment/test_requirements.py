@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from art_vit.evaluation.intervals import verdict_share
+from art_vit.evaluation.intervals import share
 from art_vit.evaluation.requirements import Check, Requirement
 
 
 def status(total, count, least, is_final=True):
     values = np.full(count, total / count)
-    return Check(Requirement("labels", least), verdict_share(values, is_final=is_final)).status
+    return Check(Requirement("labels", least), share(values, is_final=is_final)).status
 
 
 @pytest.mark.parametrize("least", [0.05, 0.5, 0.9])
@@ -26,20 +26,20 @@ def test_a_model_just_below_a_requirement_passes_at_most_5_percent_of_the_time(l
 
 
 def test_the_final_interval_is_clopper_and_pearsons():
-    found, exact = verdict_share(np.arange(50) < 37), stats.binomtest(37, 50).proportion_ci(0.96)
+    found, exact = share(np.arange(50) < 37), stats.binomtest(37, 50).proportion_ci(0.96)
     assert (found.value, found.low, found.high) == pytest.approx((0.74, exact.low, exact.high))
 
 
 def test_too_few_images_is_told_from_failed_with_the_number_that_would_tell():
     assert [status(total, 100, 0.5) for total in (30, 45, 55, 70)] == ["failed", *["too_few_images"] * 2, "met"]
-    check = Check(Requirement.parse("labels>=50%"), verdict_share(np.arange(100) < 55))
+    check = Check(Requirement.parse("labels>=50%"), share(np.arange(100) < 55))
     needed = check.images_needed
     assert (status(0.55 * (needed - 1), needed - 1, 0.5), status(0.55 * needed, needed, 0.5)) == (
         "too_few_images",
         "met",
     )
     assert f"about {needed} images would show that the requirement is met" in str(check)
-    assert Check(check.requirement, verdict_share(np.arange(100) < 50)).images_needed is None
+    assert Check(check.requirement, share(np.arange(100) < 50)).images_needed is None
 
 
 @pytest.mark.parametrize("text", ["white_box>=7.5%", " White-Box ≥ 7.5 % ", "white box>=0.075", "white_box >= .075"])

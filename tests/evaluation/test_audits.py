@@ -12,8 +12,9 @@ from art_vit import Ensemble, audit
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.defences import AAA, PatchPermutation, SmallNoise
 from art_vit.evaluation import Audit, Evaluation, attackers_of, paired_p_value
-from art_vit.evaluation.attackers import ALL_THREAT_MODELS
-from art_vit.evaluation.audits import ThreatModelResult, without_defences
+from art_vit.evaluation.attackers import without_defences
+from art_vit.evaluation.audits import ThreatModelResult
+from art_vit.threats import THREAT_MODELS
 
 SMALL = {"max_iter": 5, "nb_gradients": 3, "seed": 0, "verbose": False}
 
@@ -75,7 +76,7 @@ def test_the_public_weights_have_no_defence():
 
 
 W = np.random.default_rng(0).normal(size=(1, 4, 4)).astype(np.float32)
-EVERY_THREAT = list(ALL_THREAT_MODELS)
+EVERY_THREAT = list(THREAT_MODELS)
 
 
 class ThreeClasses(nn.Module):

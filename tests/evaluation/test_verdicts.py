@@ -12,6 +12,7 @@ from art_vit.attacks import BalancedSAGA, HopSkipJump, Square
 from art_vit.defences import SmallNoise
 from art_vit.evaluation import Constraint, EvaluationWarning, judge, paired_p_value
 from art_vit.evaluation.intervals import share, survives_repeats
+from art_vit.threats import Ball
 
 SHAPE = (1, 2, 2)
 
@@ -164,7 +165,7 @@ def test_rounding_to_8_bits_keeps_to_the_radius_of_images_between_the_levels(nor
     random = np.random.default_rng(0)
     x = random.uniform(0.2, 0.8, (20, 3, 8, 8)).astype(np.float32)
     change = random.choice([-1, 1], x.shape) * eps / x[0].size ** (1 / norm)
-    rounded = Constraint(eps, norm, 0.0, 1.0).round_to_8_bits(x, (x + change).astype(np.float32))
+    rounded = Constraint(Ball(eps, norm), 0.0, 1.0).round_to_8_bits(x, (x + change).astype(np.float32))
     distances = np.linalg.norm((rounded - x).reshape(20, -1), norm, axis=1)
     assert distances.max() <= eps + 1e-6 and (eps < 0.01 or distances.min() > eps / 2)
     assert (np.isclose(rounded * 255, (rounded * 255).round(), atol=1e-3) | (rounded == x)).all()

@@ -13,6 +13,7 @@ from art_vit import evaluate, finetune
 from art_vit.defences import PatchDrop, SmallNoise
 from art_vit.estimators.training import Trainer
 from art_vit.evaluation import Evaluation, EvaluationWarning
+from art_vit.threats import Ball
 from art_vit.training.checkpoints import copied_weights
 from art_vit.training.hardening import Hardener
 from art_vit.training.losses import Losses
@@ -145,7 +146,7 @@ def test_examples_keep_to_the_radius_and_range_with_channels_last(method, norm, 
 
 def outcome(robust, clean=90):
     records = {"label": np.arange(100) % 2, "clean_correct": np.arange(100) < clean, "held": np.arange(100) < robust}
-    return Evaluation(records, 0.1, np.inf, 1)
+    return Evaluation(records, Ball(0.1), 1)
 
 
 @pytest.mark.parametrize(

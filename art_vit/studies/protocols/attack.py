@@ -1,6 +1,5 @@
 """Each attack on each model, at each setting of its defences."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -20,23 +19,23 @@ from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.scores import are_probabilities
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import Evaluation, evaluate
-from art_vit.evaluation.gradient_checks import averages_draws, has_stand_in
-from art_vit.evaluation.verdicts import attack_warnings, own_radius, review
+from art_vit.evaluation.cautions import of_attack
+from art_vit.evaluation.gradient_checks import has_stand_in
+from art_vit.evaluation.verdicts import review
 from art_vit.randomness import derive_seed, seeded
 from art_vit.studies import plug_ins
 from art_vit.studies.attack_names import attack_reference, make_attack, named_attack, plugged_in
 from art_vit.studies.examples import best_example
 from art_vit.studies.model_sources import copy_name, substitute_name
-from art_vit.studies.planning import DefendedTarget, Planner, count_settings, labelled, radius_label
+from art_vit.studies.planning import DefendedTarget, Planner, count_settings, labelled
 from art_vit.studies.protocols import base
-from art_vit.studies.protocols.attack_section import SECOND_COPY, AttackSection
+from art_vit.studies.protocols.attack_section import AWARE, SECOND_COPY, AttackSection
 from art_vit.studies.protocols.attack_work import AttackWork, SubstituteWork
 from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
 from art_vit.studies.records import Cell, Outcome, Stored, plain_target
 from art_vit.studies.sections import Settings, Weights
 from art_vit.studies.spelling import maybe_number
 from art_vit.studies.targets import Targets
-from art_vit.threats.constraint import GREY_LEVELS
 from art_vit.threats.geometry import norm_order
 
 _PRESET_BUDGET = 10_000
@@ -83,24 +82,20 @@ class Attacks(Protocol[AttackSection, AttackWork]):
             for setting in planner.all_settings(model):
                 yield planner.clean_cell(setting)
                 for section in self._sections_for(model, planner.study):
-                    has_gradients = model not in planner.models or planner.models[model].has_gradients
-                    # "audit" stands for the attacks that suit the model.
-                    if has_gradients or not section._is_optional:
-                        yield from _cells(section, setting, planner)
+                    yield from _cells(section, setting, planner)
 
     def _sections_for(self, model: str, study: Settings) -> list[AttackSection]:
-        return [each for own in self.sections(study) if model in (own.models or [model]) for each in own.expanded()]
+        return [each for each in self.sections(study) if model in (each.models or [model]) and each.name != AWARE]
 
     def try_out(self, work: AttackWork, targets: Targets, study: Settings) -> None:
-        if float(work["norm"]) == math.inf:
-            base.check_radius(work["eps"])
-        if not _named(work, targets).declaration.takes_gradients and {"nb_gradients", "bpda"} & set(work):
+        base.built_change(work, targets)
+        if not named_in(work, targets.plug_in).declaration.takes_gradients and {"nb_gradients", "bpda"} & set(work):
             raise UserError(
                 "`nb_gradients` and `bpda` are for attacks that use gradients, and this one does not. Remove them."
             )
         if study.save == "png" and targets.estimator(work["target"]).input_shape[0] not in (1, 3):
             raise UserError('A PNG needs one or three channels. Use save = "exact".')
-        if "gradients" in _named(work, targets).declaration.needs and has_own_predict(
+        if "gradients" in named_in(work, targets.plug_in).declaration.needs and has_own_predict(
             targets.estimator(work["target"])
         ):
             raise UserError(
@@ -133,17 +128,13 @@ class Attacks(Protocol[AttackSection, AttackWork]):
     def compute(self, work: AttackWork, shard: Shard) -> Outcome:
         estimator = shard.targets.estimator(work["target"])
         attack = _ready_attack(work, shard)
-        x = shard.x
-        if shard.save == "png":
-            # The clean image is saved wherever it stands in for the example, so it must fit in 8 bits too.
-            x = (x * GREY_LEVELS).round() / np.float32(GREY_LEVELS)
+        x = base.as_saved(shard.x, shard.save)
         result = evaluate(
             estimator,
             attack,
             x,
             shard.task.labels,
-            eps=work["eps"],
-            norm=float(work["norm"]),
+            change=base.built_change(work, shard.targets),
             draws=work["draws"],
             seed=shard.seed,
             targets=_target_classes(work, shard, real_classes(estimator)) if getattr(attack, "targeted", 0) else None,
@@ -157,15 +148,15 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         if shard.save != "none":
             outcome.x_adv = result.x_adv
         if shard.task.number == 0:
-            outcome.example = best_example(estimator, x, result)
+            outcome.example = best_example(estimator, x, shard.task.indices, result)
             if "gradients" in outcome.facts["needs"] and are_probabilities(torch.from_numpy(estimator.predict(x[:1]))):
                 outcome.facts["warnings"].append(_SOFTMAX_WARNING)
         return outcome
 
     def read(self, stored: Stored[AttackWork]) -> Evaluation:
         work = stored.cell.work
-        result = Evaluation(stored.columns, work["eps"], float(work["norm"]), work["draws"])
-        return review(result, stored.nb_classes, work["eps"] if stored.facts[0]["has_radius"] else None)
+        result = Evaluation(stored.columns, base.stored_change(work), work["draws"])
+        return review(result, stored.nb_classes, stored.facts[0]["has_radius"])
 
     def void_reasons(self, value: Evaluation) -> list[str]:
         return value.void
@@ -193,7 +184,7 @@ class Attacks(Protocol[AttackSection, AttackWork]):
 
 
 def built_attack(work: AttackWork, targets: Targets, batch_size: int) -> EvasionAttack:
-    named = _named(work, targets)
+    named = named_in(work, targets.plug_in)
     attacked = targets.estimator(work["target"])
     options = dict(work["options"])
     declaration = named.declaration
@@ -213,13 +204,15 @@ def built_attack(work: AttackWork, targets: Targets, batch_size: int) -> Evasion
         options.setdefault("nb_draws", work["nb_gradients"])
     elif "nb_gradients" in work and not attacked.is_deterministic:
         attacked = GradientAveraging(attacked, work["nb_gradients"])
-    settings = {"batch_size": batch_size, "verbose": False, **({"eps": work["eps"]} if declaration.has_radius else {})}
+    settings: dict[str, Any] = {"batch_size": batch_size, "verbose": False}
+    if declaration.has_radius and "eps" in work:
+        settings["eps"] = work["eps"]
     return make_attack(named, work["attack"], attacked, settings, options)
 
 
-def _named(work: AttackWork, targets: Targets) -> NamedAttack:
+def named_in(work: AttackWork, load: Callable[[str], Any]) -> NamedAttack:
     if "plug_in" in work:
-        return plugged_in(targets.plug_in(work["plug_in"]["reference"]), work["attack"])
+        return plugged_in(load(work["plug_in"]["reference"]), work["attack"])
     return named_attack(work["attack"])
 
 
@@ -232,7 +225,7 @@ def _cells(section: AttackSection, setting: DefendedTarget, planner: Planner) ->
     options = _options(section, named, study.max_queries)
     norm = norm_order(options.get("norm", declaration.norms[0]))
     preset_eps = options.pop("eps", None)
-    work = AttackWork(target=setting.target, draws=study.draws, attack=name, options=options, eps=0, norm=f"{norm:g}")
+    work = AttackWork(target=setting.target, draws=study.draws, attack=name, options=options)
     if reference:
         work["plug_in"] = plug_ins.stamp(reference)
     if section.nb_gradients > 1:
@@ -256,8 +249,10 @@ def _cells(section: AttackSection, setting: DefendedTarget, planner: Planner) ->
     shown |= section.model_dump(include={"nb_gradients", "bpda", "target"}, exclude_defaults=True)
     shown |= {"surrogates": "+".join(section.surrogates)} if section.surrogates else {}
     names = setting.series, setting.strength, section.label or labelled(name, shown)
-    for eps in section.eps or [preset_eps or planner.default_radius(setting.target, norm)]:
-        yield Cell("attack", setting.model, {**work, "eps": eps}, *names, radius_label(eps, norm), _threat(declaration))
+    for eps in section.eps or [preset_eps]:
+        change = planner.change(setting.target, eps, norm)
+        sized: Any = {**work, **change}
+        yield Cell("attack", setting.model, sized, *names, str(base.stored_change(change)), _threat(declaration))
 
 
 def _options(section: AttackSection, named: NamedAttack, max_queries: int) -> dict[str, Any]:
@@ -303,13 +298,12 @@ def _target_classes(work: AttackWork, shard: Shard, nb_classes: int) -> np.ndarr
 
 def _facts(attack: EvasionAttack, estimator: TensorClassifier, work: AttackWork) -> dict[str, Any]:
     declaration = declaration_of(attack)
-    withstands_noise = declaration.withstands_noise is not None and declaration.withstands_noise(attack)
     facts = {
-        "has_radius": own_radius(attack) is not None,
+        "has_radius": declaration.has_radius and getattr(attack, "eps", None) is not None,
         "needs": list(declaration.needs),
-        "is_aware": bool(withstands_noise or averages_draws(attack) or declaration.needs == ("surrogate",)),
+        "is_aware": declaration.allows_for_noise(attack),
         "uses_bpda": "gradients" in declaration.needs and has_stand_in(estimator),
-        "warnings": attack_warnings(estimator, attack),
+        "warnings": of_attack(estimator, attack),
     }
     if declaration.sees_members and "surrogates" not in work:
         # It takes every member's gradient, so the random choice among them hides nothing from it.

@@ -6,20 +6,12 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Validat
 
 from art_vit.errors import UserError
 from art_vit.studies import plug_ins
-from art_vit.studies.attack_names import attack_name, named_attack
+from art_vit.studies.attack_names import attack_name
 from art_vit.studies.sections import Count, DataSource, Names, Radius, Section, Weights, listed, study_folder
 
 SECOND_COPY = "second_copy"
-# What the name "audit" stands for: under each threat model, the attacks that allow for a random defence.
+# What the name "audit" stands for: the worst case under each threat model, as `assess` finds it.
 AWARE = "audit"
-_AWARE_ATTACKS: dict[str, dict[str, int]] = {
-    "LabelRegression": {},
-    "RayS": {},
-    "ScoreRegression": {},
-    "Square": {},
-    "PGD": {"nb_gradients": 20},
-    "BalancedSAGA": {"nb_gradients": 20},
-}
 
 
 def _name(text: str, info: ValidationInfo) -> str:
@@ -37,7 +29,6 @@ class AttackSection(Section):
 
     model_config = ConfigDict(extra="allow")
     _short = "name"
-    _is_optional: bool = False
     name: Annotated[str, AfterValidator(_name)]
     eps: Annotated[list[Radius], BeforeValidator(listed), Field(min_length=1)] | None = None
     preset: str | None = None
@@ -68,15 +59,3 @@ class AttackSection(Section):
                 "Remove the other keys."
             )
         return self
-
-    def expanded(self) -> list[Self]:
-        if self.name != AWARE:
-            return [self]
-        given = {"nb_gradients": self.nb_gradients} if self.nb_gradients > 1 else {}
-        parts = [
-            self.model_copy(update={"name": name, "nb_gradients": 1, **own, **(given if own else {})})
-            for name, own in _AWARE_ATTACKS.items()
-        ]
-        for part in parts:
-            part._is_optional = named_attack(part.name).declaration.takes_gradients
-        return parts

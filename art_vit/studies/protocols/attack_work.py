@@ -1,5 +1,6 @@
 """What an attack's cell stores about its work, and what a report reads from that."""
 
+from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict
 
 from art_vit.studies.records import Cell, PlugInStamp, Stored, Work
@@ -14,8 +15,6 @@ class SubstituteWork(TypedDict):
 class AttackWork(Work):
     attack: str
     options: dict[str, Any]
-    eps: float
-    norm: str
     nb_gradients: NotRequired[int]
     bpda: NotRequired[str]
     substitute: NotRequired[SubstituteWork]
@@ -24,8 +23,21 @@ class AttackWork(Work):
     plug_in: NotRequired[PlugInStamp]
 
 
-def query_budget(cell: Cell[AttackWork]) -> int | None:
-    return cell.work["options"].get("max_queries")
+def query_budget(cell: Cell[Any]) -> int | None:
+    return cell.work.get("options", cell.work).get("max_queries")
+
+
+def is_targeted(cell: Cell[Any]) -> bool:
+    return "target_class" in cell.work or bool(cell.work.get("options", {}).get("targeted"))
+
+
+def threat_of(cell: Cell[Any], needs: Sequence[str]) -> str:
+    """The threat model whose access the attack needs. `needs` is that of its declaration."""
+    if "surrogates" in cell.work:
+        return "surrogate"
+    if cell.threat == "gradients":
+        return "white_box"
+    return "labels" if list(needs) == ["labels"] else cell.threat
 
 
 def attack_method(stored: Stored[AttackWork]) -> dict[str, str]:

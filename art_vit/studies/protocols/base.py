@@ -13,10 +13,12 @@ from art_vit.evaluation import Share
 from art_vit.evaluation.faults import FAULT_COLUMNS
 from art_vit.runs.costs import Rates
 from art_vit.runs.store import digest
-from art_vit.studies.planning import Planner
+from art_vit.studies.planning import Planner, made_change
 from art_vit.studies.records import Cell, Outcome, Stored, Target, Task, WorkType, without_paths
 from art_vit.studies.sections import Section, Settings, Weights
 from art_vit.studies.targets import Targets
+from art_vit.threats import Ball, Change, Constraint
+from art_vit.threats.changes import GREY_LEVELS
 
 SectionType = TypeVar("SectionType", bound=Section)
 # Raised when a correction of the judge or its checks changes results. Stored cells of a lower one are outdated.
@@ -64,7 +66,8 @@ class Protocol(ABC, Generic[SectionType, WorkType]):
 
     :cvar key: The study file's key, which takes one `section` or a list of them.
     :cvar order: Protocols are planned, and shown, in this order.
-    :cvar image_set: `"attacked"`, or `"clean"` for the images that were chosen without regard to the answers.
+    :cvar image_set: `"attacked"`, `"assessed"` for the same in the order of `assess`, or `"clean"` for
+        the images that were chosen without regard to the answers.
     """
 
     kind: ClassVar[str]
@@ -164,9 +167,45 @@ def attacks_revision(names: Iterable[str]) -> int:
     return sum(revision_of(ATTACKS[name].declaration, {}) for name in names)
 
 
-def check_radius(eps: float) -> None:
-    if eps > 1:
-        raise UserError(f'Pixels run from 0 to 1, so this radius allows any image. Did you mean "{eps:g}/255"?')
+@dataclass
+class _DescribedChange(Change):
+    """A user's change as a run folder tells of it, so that reading the folder runs none of their code."""
+
+    label: str
+    description: str
+
+    def __str__(self) -> str:
+        return self.label
+
+    def describe(self) -> str:
+        return self.description
+
+    def project(self, x: np.ndarray, x_adv: np.ndarray) -> np.ndarray:
+        raise UserError(f"The run folder only describes {self.label}. Judge examples with the class itself.")
+
+
+def stored_change(work: Mapping[str, Any]) -> Change:
+    if "change" in work:
+        return _DescribedChange(work["change"]["label"], work["change"]["description"])
+    return Ball(work["eps"], work.get("norm", "inf"))
+
+
+def built_change(work: Mapping[str, Any], targets: Targets) -> Change:
+    """The change that the cell is computed under. A radius that allows any image is refused."""
+    if "change" in work:
+        return made_change(targets.plug_in(work["change"]["plug_in"]["reference"]), work["change"]["options"])
+    Constraint(stored_change(work), 0.0, 1.0).check_for_verdict()
+    return stored_change(work)
+
+
+def check_has_radius(study: Settings, key: str) -> None:
+    if study.change is not None:
+        raise UserError(f"`{key}` works inside a radius, so it cannot go with the study's `change`.")
+
+
+def as_saved(x: np.ndarray, save: str) -> np.ndarray:
+    """The clean image is saved wherever it stands in for the example, so for a PNG it must fit in 8 bits too."""
+    return (x * GREY_LEVELS).round() / np.float32(GREY_LEVELS) if save == "png" else x
 
 
 def stacked_faults(found: Iterable[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:

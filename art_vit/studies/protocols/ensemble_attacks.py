@@ -13,12 +13,13 @@ from art_vit.estimators import Ensemble
 from art_vit.evaluation import search_saga_weights
 from art_vit.evaluation.ensembles import EnsembleOutcome, ensemble_attacks, judged_outcomes
 from art_vit.runs.costs import Rates
-from art_vit.studies.planning import Planner, radius_label
+from art_vit.studies.planning import Planner
 from art_vit.studies.protocols import base
 from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
 from art_vit.studies.records import Cell, Outcome, Stored, Target, Work, plain_target
 from art_vit.studies.sections import Count, Radius, Section, Settings
 from art_vit.studies.targets import Targets
+from art_vit.threats import Ball
 
 NO_ATTACK = "No attack"
 _ARRAYS = ("members", "all_members", "majority", "consensus")
@@ -45,7 +46,6 @@ class EnsembleAttacksSection(Section):
 
 
 class EnsembleWork(Work):
-    eps: float
     weights: list[float] | None
     nb_gradients: int
     nb_draws: int
@@ -57,6 +57,7 @@ class EnsembleAttacks(Protocol[EnsembleAttacksSection, EnsembleWork]):
     order = 30
 
     def check(self, section: EnsembleAttacksSection, study: Settings) -> None:
+        base.check_has_radius(study, self.key)
         check_choice("ensemble", section.ensemble, study.targets)
 
     def plan(self, planner: Planner) -> Iterator[Cell[EnsembleWork]]:
@@ -74,10 +75,10 @@ class EnsembleAttacks(Protocol[EnsembleAttacksSection, EnsembleWork]):
             if section.held_out:
                 work["weights"] = _searched_weights(planner, work, section.held_out)
             label = f"ensemble attacks with {section.nb_gradients} gradients"
-            yield Cell(self.kind, section.ensemble, work, attack=label, radius=radius_label(work["eps"]))
+            yield Cell(self.kind, section.ensemble, work, attack=label, radius=str(Ball(work["eps"])))
 
     def try_out(self, work: EnsembleWork, targets: Targets, study: Settings) -> None:
-        base.check_radius(work["eps"])
+        base.built_change(work, targets)
         _attacks(work, targets, study.batch_size)
 
     def compute(self, work: EnsembleWork, shard: Shard) -> Outcome:

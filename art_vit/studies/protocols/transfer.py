@@ -11,15 +11,16 @@ from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.checks import check_choice
 from art_vit.estimators.ensemble import check_compatible
 from art_vit.evaluation import Transfer, transfer_matrix
-from art_vit.evaluation.transfer import transfer_attack, transfer_attacks
+from art_vit.evaluation.transfer import DEFAULT_ATTACKS, transfer_attack, transfer_attacks
 from art_vit.studies.attack_names import attack_name
 from art_vit.studies.model_sources import copy_name
-from art_vit.studies.planning import Planner, radius_label
+from art_vit.studies.planning import Planner
 from art_vit.studies.protocols import base
 from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
 from art_vit.studies.records import Cell, Outcome, Stored, Target, Work
 from art_vit.studies.sections import Names, Radius, Section, Settings, Shape, listed
 from art_vit.studies.targets import Targets
+from art_vit.threats import Ball
 
 _ARRAYS = ("correct", "counted", "fooled")
 _LABELS = ("names", "families", "attacks", "copied")
@@ -35,7 +36,7 @@ AttackNames = Annotated[list[Annotated[str, AfterValidator(_transferable)]], Bef
 
 class TransferSection(Section):
     models: Names | None = None
-    attacks: Annotated[AttackNames, Field(min_length=1)] = ["FGSM", "PGD", "MIM"]
+    attacks: Annotated[AttackNames, Field(min_length=1)] = list(DEFAULT_ATTACKS)
     eps: Radius | None = None
     input_shape: Shape | None = None
 
@@ -46,7 +47,6 @@ class TransferWork(Work):
     copies: dict[str, Target]
     families: dict[str, str]
     attacks: list[str]
-    eps: float
 
 
 class TransferMatrix(Protocol[TransferSection, TransferWork]):
@@ -55,6 +55,7 @@ class TransferMatrix(Protocol[TransferSection, TransferWork]):
     order = 20
 
     def check(self, section: TransferSection, study: Settings) -> None:
+        base.check_has_radius(study, self.key)
         study.check_targets(section.models)
 
     def plan(self, planner: Planner) -> Iterator[Cell[TransferWork]]:
@@ -77,10 +78,10 @@ class TransferMatrix(Protocol[TransferSection, TransferWork]):
                 eps=eps,
             )
             label = f"transfer of {', '.join(section.attacks)}"
-            yield Cell(self.kind, ", ".join(names), work, attack=label, radius=radius_label(eps))
+            yield Cell(self.kind, ", ".join(names), work, attack=label, radius=str(Ball(eps)))
 
     def try_out(self, work: TransferWork, targets: Targets, study: Settings) -> None:
-        base.check_radius(work["eps"])
+        base.built_change(work, targets)
         check_compatible([targets.estimator(target) for target in _all_targets(work)])
 
     def model_names(self, work: TransferWork) -> list[str]:

@@ -1,0 +1,311 @@
+"""The one worst case: a shard of images goes through the line-up, and each image keeps its strongest example."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from art_vit.estimators.consistency import watching
+from art_vit.estimators.precision import full_precision
+from art_vit.estimators.traits import mean_margins, witness
+from art_vit.estimators.views import Answers
+from art_vit.evaluation.attack_checks import check_attack
+from art_vit.evaluation.attackers import Attacker
+from art_vit.evaluation.faults import SOUND, is_clear_gain
+from art_vit.evaluation.gradient_checks import Survivors, gradient_faults
+from art_vit.evaluation.judging import Judge, commonest
+from art_vit.evaluation.plans import QUERY_THREATS, Setup
+from art_vit.evaluation.verdicts import craft, query_records
+from art_vit.randomness import derive_seed, seeded
+from art_vit.threats import Constraint, Goal
+
+Arrays = dict[str, np.ndarray]
+# From a step's name and its work to its result, which may be one that an earlier start stored.
+Remember = Callable[[str, Callable[[], Arrays]], Arrays]
+
+# Raised when a correction here or in the line-up changes results, so that stored ones are not reused.
+REVISION = 1
+NB_EXAMPLES = 16
+# An attacker is tried on one in so many of the unbroken images, and on at least two.
+_TRIAL_SHARE = 12
+_LEAST_TRIAL = 2
+_MARGIN_DRAWS = 4
+
+
+@dataclass
+class _Best:
+    """For each image, the strongest example so far under one threat model.
+
+    :param missed: The draws on which it misses the attacker's goal, among those that choose.
+    """
+
+    x_adv: np.ndarray
+    missed: np.ndarray
+    margin: np.ndarray
+    attack: np.ndarray
+
+    def offer(self, rows: np.ndarray, found: Arrays, name: str, wins_ties: bool) -> None:
+        is_better = found["missed"] < self.missed[rows]
+        if wins_ties:
+            is_better |= (found["missed"] == self.missed[rows]) & (found["margin"] <= self.margin[rows])
+        for column in ("x_adv", "missed", "margin"):
+            getattr(self, column)[rows[is_better]] = found[column][is_better]
+        self.attack[rows[is_better]] = name
+
+
+class Cascade:
+    """Examples are chosen on one set of draws and scored on another, since a choice would count luck as strength.
+
+    The draws follow from the plan's seed and the images alone.
+    """
+
+    def __init__(self, setup: Setup, x: np.ndarray, goal: Goal, remember: Remember | None = None) -> None:
+        self._setup = setup
+        self._x = x
+        self._goal = goal
+        self._remember = remember or (lambda _, work: work())
+        self._draws = setup.plan.effort.draws
+        self._batch_size = setup.plan.effort.batch_size
+        self._seed = derive_seed(setup.plan.seed, "shard", array_digest(x))
+        self._answers = Answers(setup.estimator)
+        self._is_random = setup.traits.is_random
+        self._has_scores = setup.traits.answers != "labels" or self._answers.can_be_watched
+        self._best: dict[str, _Best] = {}
+        self._tried: dict[tuple[str, str], np.ndarray] = {}
+        self._spared = np.zeros(len(x), bool)
+        self._misled = np.zeros(len(x), bool)
+        self._has_start = np.zeros(len(x), bool)
+        self._under_gradients = np.zeros(len(x), np.int64)
+
+    @watching()
+    def run(self) -> Arrays:
+        """The records, which `worst_case.per_image` describes."""
+        self._look_at_clean_images()
+        self._attack_with_gradients()
+        self._attack_with_queries()
+        with seeded(self._seed, "scoring"):
+            return self._scored()
+
+    def examples(self, threat: str) -> np.ndarray:
+        """After `run`, the images that the threat model's figure was scored on."""
+        return self._final(threat)[0].x_adv
+
+    def _look_at_clean_images(self) -> None:
+        x = self._x
+        labels = self._goal.labels
+        estimator = self._setup.estimator
+
+        def look() -> Arrays:
+            found = {"answers": self._scoring_draws(x), "margin": self._margins(x, labels)}
+            found["witness"] = witness(estimator, x, labels, self._batch_size) if self._has_scores else np.zeros(0)
+            return found
+
+        self._clean = self._step("clean", look)
+        answers = self._clean["answers"]
+        self._is_random |= bool((answers != answers[0]).any())
+        constraint = Constraint.of(estimator, self._setup.plan.change)
+        as_png = self._setup.plan.as_png
+        self._chooser = Judge(self._choosing_draws, x, self._goal, constraint, as_png, clean_answers=answers)
+        self._scorer = Judge(self._scoring_draws, x, self._goal, constraint, as_png, clean_answers=answers)
+        missed = self._goal.missed(answers, self._chooser.clean_correct).sum(0)
+        for threat in {*self._setup.plan.threat_models, *self._setup.gradient_threats}:
+            no_attack = np.full(len(x), "", object)
+            self._best[threat] = _Best(x.copy(), missed.copy(), self._clean["margin"].copy(), no_attack)
+
+    def _attack_with_gradients(self) -> None:
+        setup = self._setup
+        for threat in setup.gradient_threats:
+            self._send(setup.attackers(threat), threat)
+        if "white_box" not in setup.gradient_threats:
+            return
+        self._under_gradients = self._best["white_box"].missed.copy()
+        rows = np.flatnonzero(self._under_gradients)
+        if setup.plan.spares and len(rows):
+            self._spared[rows] = self._step("step-sound", partial(self._have_sound_gradients, rows))["sound"]
+            self._attempt(setup.short_query_attacker(self._is_random), np.flatnonzero(self._spared))
+
+    def _attack_with_queries(self) -> None:
+        """An attacker with sound gradients bounds all others, so an image that is as low already can be spared.
+
+        A few such images are attacked all the same. If queries beat the gradients anywhere, none is spared.
+        """
+        rows = np.flatnonzero(self._spared)
+        if len(rows):
+            nearest = rows[np.argsort(self._best["white_box"].margin[rows])]
+            count = _trial_size(len(rows))
+            self._spared[nearest[: (count + 1) // 2]] = False
+            self._spared[nearest[len(rows) // 2 :][: count // 2]] = False
+        for _ in range(2):
+            self._spared &= not self._misled.any()
+            for threat in self._setup.query_threats:
+                self._send(self._setup.query_attackers(threat, self._is_random), threat)
+            if not (self._misled.any() and self._spared.any()):
+                break
+
+    def _send(self, line_up: list[Attacker], threat: str) -> None:
+        """Run each main attack on all unbroken images.
+
+        Try each other attack on those with the smallest margins, and continue while it breaks some.
+        """
+        best = self._best[threat]
+        for attacker in line_up:
+            count = _trial_size(int(self._unbroken(threat).sum()))
+            while len(rows := np.flatnonzero(self._unbroken(threat) & self._untried(attacker))):
+                if not attacker.meets_all:
+                    # Where little is left to gain, a trial could show nothing.
+                    rows = rows[is_clear_gain(best.missed[rows], self._draws)]
+                    rows = np.sort(rows[np.argsort(best.margin[rows], kind="stable")[:count]])
+                    count *= 2
+                before = best.missed[rows]
+                self._attempt(attacker, rows)
+                if not is_clear_gain(before - best.missed[rows], self._draws).any():
+                    break
+
+    def _unbroken(self, threat: str) -> np.ndarray:
+        missed = self._best[threat].missed
+        return (missed > 0) & ~(self._spared & (missed <= self._under_gradients))
+
+    def _untried(self, attacker: Attacker) -> np.ndarray:
+        return ~self._tried.setdefault((attacker.threat, attacker.name), np.zeros(len(self._x), bool))
+
+    def _attempt(self, attacker: Attacker, rows: np.ndarray, wins_ties: bool = True) -> None:
+        if not len(rows):
+            return
+        found = self._outcome(attacker, rows)
+        self._tried.setdefault((attacker.threat, attacker.name), np.zeros(len(self._x), bool))[rows] = True
+        self._is_random |= bool(found["varied"])
+        if attacker.threat == "labels":
+            self._has_start[rows] |= ~found["no_start"]
+        if attacker.threat in QUERY_THREATS:
+            self._misled[rows] |= is_clear_gain(self._under_gradients[rows] - found["missed"], self._draws)
+        for threat, best in self._best.items():
+            if attacker.threat in self._setup.included(threat):
+                best.offer(rows, found, attacker.name, wins_ties)
+
+    def _outcome(self, attacker: Attacker, rows: np.ndarray) -> Arrays:
+        judge = self._chooser.only(rows)
+        attack = attacker.attack
+
+        def attempt() -> Arrays:
+            verdict = judge.verdict(craft(attack, judge, self._batch_size))
+            no_start = getattr(attack, "found_no_start", None)
+            return {
+                "x_adv": verdict.x_adv,
+                "missed": judge.goal.missed(verdict.answers, verdict.held).sum(0),
+                "margin": self._margins(verdict.x_adv, judge.goal.labels),
+                "varied": np.array((verdict.answers != verdict.answers[0]).any()),
+                "no_start": np.zeros(len(rows), bool) if no_start is None else no_start,
+                **query_records(attack, self._setup.estimator, verdict.valid),
+            }
+
+        return self._step(f"step-{array_digest(np.array([attacker.threat, attacker.name]), rows)}", attempt)
+
+    def _step(self, name: str, work: Callable[[], Arrays]) -> Arrays:
+        """A black box's answers are confirmed before the result is stored."""
+        with seeded(self._seed, name):
+            return self._remember(name, watching()(work))
+
+    def _have_sound_gradients(self, rows: np.ndarray) -> Arrays:
+        attack = self._checked_attacker("white_box").attack
+        x_adv = self._best["white_box"].x_adv
+        parts = np.array_split(rows, -(-len(rows) // self._batch_size))
+        with full_precision():
+            faults = [gradient_faults(attack, Survivors.of(self._chooser, x_adv, part)) for part in parts]
+        return {"sound": np.concatenate(faults) == SOUND}
+
+    def _checked_attacker(self, threat: str) -> Attacker:
+        return next(each for each in self._setup.attackers(threat) if not each.is_warm_up)
+
+    def _scored(self) -> Arrays:
+        """Each distinct example meets fresh draws once, so that threat models which share it agree."""
+        setup = self._setup
+        usual = commonest(self._clean["answers"])
+        result = {"clean_answers": self._clean["answers"], "witness": self._clean["witness"]}
+        result |= {"is_random": np.array(self._is_random), "answer": usual}
+        result["has_other_answer"] = (np.array(setup.traits.probe_classes)[:, None] != usual).any(0)
+        scored: list[tuple[np.ndarray, np.ndarray]] = []
+        for threat in setup.plan.threat_models:
+            best, spared = self._final(threat)
+            answers = self._fresh_answers(best.x_adv, scored)
+            scored.append((best.x_adv, answers))
+            columns = self._scorer.records(best.x_adv, answers)
+            result |= {name: columns.pop(name) for name in ("label", "clean_correct")}
+            result["has_other_answer"] |= (answers != usual).any(0)
+            columns |= {"attack": best.attack.astype(str), "spared": spared}
+            columns |= self._checks(threat, best.x_adv, columns["held"])
+            if threat == setup.plan.threat_models[0]:
+                result |= self._pictures(best, columns["held"], answers)
+            result |= {f"{threat} {name}": values for name, values in columns.items()}
+        return result
+
+    def _fresh_answers(self, x_adv: np.ndarray, scored: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        answers = np.zeros((self._draws, len(x_adv)), np.int64)
+        is_new = np.ones(len(x_adv), bool)
+        for earlier, drawn in scored:
+            is_same = (earlier == x_adv).reshape(len(x_adv), -1).all(1)
+            answers[:, is_same] = drawn[:, is_same]
+            is_new &= ~is_same
+        if is_new.any():
+            answers[:, is_new] = self._scoring_draws(x_adv[is_new])
+        return answers
+
+    def _checks(self, threat: str, x_adv: np.ndarray, held: np.ndarray) -> Arrays:
+        """The columns that `void_reasons` and the requirements read."""
+        threat = self._setup.amounts_to(threat)
+        if threat == "labels" or (threat == "queries" and self._setup.traits.answers == "labels"):
+            was_tried = np.any([rows for (kind, _), rows in self._tried.items() if kind == "labels"] or [False], axis=0)
+            return {"no_start": was_tried & ~self._has_start & (held > 0)}
+        if threat not in self._setup.gradient_threats:
+            return {}
+        attack = self._checked_attacker(threat).attack
+        found = check_attack(attack, self._scorer, x_adv, held / self._draws, self._batch_size)
+        found["fault"] = found["fault"].astype(str)
+        return found | ({"misled": self._misled} if threat == "white_box" else {})
+
+    def _final(self, threat: str) -> tuple[_Best, np.ndarray]:
+        """A spared image is scored on its white-box example, and never as if it had not been attacked."""
+        best = self._best[threat]
+        spared = self._spared & (best.missed > 0) & (best.missed == self._under_gradients)
+        if threat == "white_box" or threat not in self._setup.query_threats or not spared.any():
+            return best, np.zeros_like(spared)
+        x_adv = best.x_adv.copy()
+        x_adv[spared] = self._best["white_box"].x_adv[spared]
+        return replace(best, x_adv=x_adv, attack=np.where(spared, "", best.attack)), spared
+
+    def _pictures(self, best: _Best, held: np.ndarray, answers: np.ndarray) -> Arrays:
+        """A few of the images that were broken, for the page."""
+        lost = np.where(best.attack == "", 0, self._chooser.clean_correct.sum(0) - held)
+        rows = np.argsort(-lost, kind="stable")[:NB_EXAMPLES]
+        rows = rows[2 * lost[rows] > self._draws]
+        shown = {"rows": rows, "clean": self._x[rows], "attacked": best.x_adv[rows], "answers": answers[:, rows]}
+        return {f"example {name}": values for name, values in shown.items()}
+
+    def _scoring_draws(self, points: np.ndarray) -> np.ndarray:
+        if self._answers.can_be_watched and not self._is_random:
+            return self._answers.drawn_labels(points, self._draws, self._batch_size)
+        return np.stack([self._answers.labels(points, self._batch_size) for _ in range(self._draws)])
+
+    def _choosing_draws(self, points: np.ndarray) -> np.ndarray:
+        """A black box always gets all the draws: its noise may show only near the boundary."""
+        if self._is_random or not self._answers.can_be_watched:
+            return self._scoring_draws(points)
+        return np.tile(self._answers.labels(points, self._batch_size), (self._draws, 1))
+
+    def _margins(self, points: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        if not self._has_scores:
+            return np.zeros(len(points), np.float32)
+        draws = _MARGIN_DRAWS if self._is_random else 1
+        return mean_margins(self._setup.estimator, points, labels, draws, self._batch_size)
+
+
+def array_digest(*arrays: np.ndarray) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]
+
+
+def _trial_size(nb_unbroken: int) -> int:
+    return max(_LEAST_TRIAL, nb_unbroken // _TRIAL_SHARE)

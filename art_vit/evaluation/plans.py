@@ -1,0 +1,244 @@
+"""From a model and a user's settings to the threat models that are tested, and the attackers for each."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from art.estimators.classification import PyTorchClassifier
+
+from art_vit.attacks.transfer.transfer_attack import Surrogates
+from art_vit.errors import UserError
+from art_vit.estimators import Ensemble
+from art_vit.estimators.base import has_own_predict
+from art_vit.estimators.inputs import checked_images
+from art_vit.estimators.interface import Classifier
+from art_vit.estimators.traits import NB_OBSERVED, Traits, observe, why_only_queries
+from art_vit.estimators.views import as_tensor_classifier
+from art_vit.evaluation.attackers import CHEAP, Attacker, Effort, LineUp, as_list, without_defences
+from art_vit.evaluation.requirements import Requirement
+from art_vit.evaluation.sampling import Images, most_images
+from art_vit.randomness import seeded
+from art_vit.threats import THREAT_MODELS, Ball, Change, Constraint
+from art_vit.threats.access import CLEAN, figure_name
+
+QUERY_THREATS = THREAT_MODELS["surrogate"].included
+# A short query attack gets one in so many of the queries.
+_SHORT = 10
+_NOT_ASKED = "It was not among the threat models that were asked for."
+_NO_SURROGATE = "It needs other models for the same task, and none was given as a surrogate."
+_NO_SCORES = "The model gives no scores, so this attacker has only the labels."
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings that decide a worst case, apart from the models and the images.
+
+    :param threat_models: From the weakest attacker on.
+    :param spares: Images that withstand sound gradient attacks may skip the long query attacks.
+    :param as_png: The examples are rounded to 8 bits before they are judged.
+    """
+
+    change: Change
+    threat_models: tuple[str, ...]
+    effort: Effort
+    seed: int
+    spares: bool
+    targeted: bool = False
+    as_png: bool = False
+
+
+@dataclass
+class Request:
+    """What a user asks of `assess`, `audit` or a study. It is checked before the model is asked anything.
+
+    :param threat_models: None for all that apply. Those that a requirement names are added.
+    """
+
+    estimator: Classifier
+    change: Change
+    effort: Effort
+    seed: int
+    threat_models: Sequence[str] | None = None
+    requirements: Sequence[Requirement] = ()
+    surrogates: Surrogates = ()
+    undefended: PyTorchClassifier | None = None
+    targeted: bool = False
+    as_png: bool = False
+
+    def __post_init__(self) -> None:
+        named = self.threat_models
+        if isinstance(named, str) or (named is not None and not named):
+            raise UserError('`threat_models` must be a list of at least one, such as ["labels"].')
+        self.estimator = _metered(self.estimator)
+        self.surrogates = [_metered(each) for each in as_list(self.surrogates)]
+        self.undefended = None if self.undefended is None else _metered(self.undefended)
+        self.required = {each.figure for each in self.requirements} - {CLEAN}
+        self.asked = {*map(figure_name, named or []), *self.required}
+        for threat, is_given in {"surrogate": self.surrogates, "public_weights": self.undefended}.items():
+            if named is not None and is_given and threat not in self.asked:
+                raise UserError(f"Only the threat model {threat!r} uses that other model. Add it to `threat_models`.")
+        for requirement in self.requirements:
+            requirement.check_draws(self.effort.draws)
+        self.as_png |= getattr(self.estimator, "quantised", False)
+        Constraint.of(self.estimator, self.change).check_for_verdict(self.as_png)
+        batch_size = min(self.effort.batch_size, most_images(self.estimator.input_shape))
+        self.effort = replace(self.effort, batch_size=batch_size)
+        self.line_up.of("labels", is_random=False)
+        self.obstacles(why_only_queries(self.estimator))
+
+    @property
+    def line_up(self) -> LineUp:
+        return LineUp(self.estimator, self.change, self.effort, self.targeted, self.surrogates, self.undefended)
+
+    def obstacles(self, why_no_gradients: str) -> dict[str, str]:
+        """Why each threat model that cannot be tested cannot. One that was asked for is refused."""
+        found = {} if self.surrogates else {"surrogate": _NO_SURROGATE}
+        if why_no_gradients:
+            found["white_box"] = why_no_gradients
+        if self.undefended is None and why_no_gradients:
+            found["public_weights"] = why_no_gradients
+        elif self.undefended is None:
+            try:
+                without_defences(self.estimator)
+            except UserError as error:
+                found["public_weights"] = str(error)
+        if not isinstance(self.change, Ball):
+            lacking = [name for name in THREAT_MODELS if name not in found and not self.line_up.of(name, False)]
+            found |= dict.fromkeys(lacking, f"{type(self.change).__name__} has no attack for this attacker.")
+        for threat in sorted(self.asked & found.keys()):
+            raise UserError(f"The threat model {threat!r} cannot be tested. {found[threat]}")
+        if len(found) == len(THREAT_MODELS):
+            raise UserError(f"{type(self.change).__name__} has no attack that suits this model.")
+        return found
+
+
+@dataclass
+class Setup:
+    """All that a worst case needs, apart from the images.
+
+    :param untested: For each threat model that is not in the plan, the reason.
+    """
+
+    estimator: Classifier
+    surrogates: Sequence[PyTorchClassifier]
+    undefended: PyTorchClassifier | None
+    traits: Traits
+    plan: Plan
+    untested: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, request: Request, x: np.ndarray | Images, labels: np.ndarray, order: np.ndarray) -> Self:
+        """Observe the model on the first images of `order`, and plan accordingly."""
+        model = request.estimator
+        first = order[:NB_OBSERVED]
+        images = checked_images(model, x[first])
+        Constraint.of(model, request.change).check_units(images)
+        with seeded(request.seed, "observation"):
+            traits = observe(model, images, labels[first])
+        untested = request.obstacles(traits.why_no_gradients)
+        if traits.answers == "labels" and "queries" not in request.asked:
+            untested.setdefault("queries", _NO_SCORES)
+        if request.threat_models is not None:
+            untested = dict.fromkeys(THREAT_MODELS.keys() - request.asked, _NOT_ASKED) | untested
+        threats = tuple(name for name in THREAT_MODELS if name not in untested)
+        # A requirement rests on attacks that were run, and never on an inference from the gradients.
+        spares = not request.required and isinstance(request.change, Ball) and request.effort.max_queries >= CHEAP
+        plan = Plan(request.change, threats, request.effort, request.seed, spares, request.targeted, request.as_png)
+        reasons = {name: untested[name] for name in THREAT_MODELS if name in untested}
+        return cls(model, request.surrogates, request.undefended, traits, plan, reasons)
+
+    @cached_property
+    def weights_tell_all(self) -> bool:
+        """With no defence to take off, whoever has the weights has the model."""
+        if self.undefended is not None or "public_weights" not in self.plan.threat_models:
+            return False
+        has_defences = _nb_defences(self.estimator) != _nb_defences(without_defences(self.estimator))
+        return not has_defences and bool(self.attackers("white_box"))
+
+    def amounts_to(self, threat: str) -> str:
+        return "white_box" if threat == "public_weights" and self.weights_tell_all else threat
+
+    def included(self, threat: str) -> list[str]:
+        """The threat models whose examples count for this one."""
+        return THREAT_MODELS[self.amounts_to(threat)].included
+
+    @cached_property
+    def gradient_threats(self) -> list[str]:
+        """The threat models that need gradient attacks. `white_box` is added when it can save queries."""
+        asked = set(map(self.amounts_to, self.plan.threat_models))
+        if self.plan.spares and asked & set(QUERY_THREATS) and self.traits.has_gradients:
+            # A model that the gradient attacks refuse can still be queried.
+            with suppress(UserError):
+                self.attackers("white_box")
+                asked.add("white_box")
+        return [threat for threat in ("public_weights", "white_box") if threat in asked]
+
+    @cached_property
+    def query_threats(self) -> list[str]:
+        """The threat models that need query attacks. `white_box` does, since they show up gradients that mislead."""
+        asked = set(map(self.amounts_to, self.plan.threat_models))
+        return [threat for threat in (*QUERY_THREATS, "white_box") if threat in asked]
+
+    def attackers(self, threat: str, is_random: bool | None = None) -> list[Attacker]:
+        """The threat model's own. By default the model is as random as it was observed to be."""
+        key = threat, self.traits.is_random if is_random is None else is_random
+        if key not in self._built:
+            plan = self.plan
+            line_up = LineUp(self.estimator, plan.change, plan.effort, plan.targeted, self.surrogates, self.undefended)
+            self._built[key] = line_up.of(*key)
+        return self._built[key]
+
+    def query_attackers(self, threat: str, is_random: bool) -> list[Attacker]:
+        """The threat model's own, and those of the weaker ones that are not tested themselves."""
+        found = []
+        for source in ("queries", "surrogate", "labels"):
+            is_borrowed = source != threat
+            if is_borrowed and (source not in self.included(threat) or source in self.plan.threat_models):
+                continue
+            if (is_borrowed and source == "surrogate") or (source == "queries" and self.traits.answers == "labels"):
+                continue
+            own = self.attackers(source, is_random)
+            if is_borrowed and source == "labels" and self.traits.answers == "scores":
+                own = [each._replace(is_main=False) for each in own]
+            found += [each for each in own if each.is_main or threat != "white_box"]
+        return found
+
+    def short_query_attacker(self, is_random: bool) -> Attacker:
+        """For the images that skip the long query attacks."""
+        first = self.attackers("labels" if self.traits.answers == "labels" else "queries", is_random)[0]
+        attack = copy.copy(first.attack)
+        attack.set_params(max_queries=max(1, self.plan.effort.max_queries // _SHORT))
+        return first._replace(name=f"{first.name}, briefly", attack=attack, is_warm_up=True)
+
+    def everyone(self, is_random: bool | None = None) -> list[Attacker]:
+        """Each attacker of the plan once."""
+        is_random = self.traits.is_random if is_random is None else is_random
+        found = [each for threat in self.gradient_threats for each in self.attackers(threat)]
+        found += [each for threat in self.query_threats for each in self.query_attackers(threat, is_random)]
+        return list({(each.threat, each.name): each for each in found}.values())
+
+    @cached_property
+    def _built(self) -> dict[tuple[str, bool], list[Attacker]]:
+        return {}
+
+
+def _metered(estimator: Classifier) -> Classifier:
+    """ART's attacks call a stock estimator directly, where no limit could stop them."""
+    if has_own_predict(estimator):
+        return estimator
+    view = as_tensor_classifier(estimator)
+    for name in ("quantised", "class_names"):
+        if view is not estimator and hasattr(estimator, name):
+            setattr(view, name, getattr(estimator, name))
+    return view
+
+
+def _nb_defences(estimator: Classifier) -> int:
+    if isinstance(estimator, Ensemble):
+        own = len(estimator.preprocessing_defences or []) + len(estimator.postprocessing_defences or [])
+        return own + sum(map(_nb_defences, estimator.members))
+    return len(getattr(estimator, "defences", []))
