@@ -13,14 +13,13 @@ from art_vit.assessment.identity import answers_as_before, key_of
 from art_vit.assessment.journal import Journal
 from art_vit.assessment.results import FinishedShard, gathered
 from art_vit.assessment.workers import Shard, Workers
-from art_vit.estimators import OnnxClassifier
 from art_vit.estimators.inputs import checked_images
-from art_vit.estimators.views import Answers
 from art_vit.evaluation.cascade import Arrays
 from art_vit.evaluation.plans import Setup
 from art_vit.evaluation.requirements import Requirement
 from art_vit.evaluation.sampling import Images
 from art_vit.progress import progress
+from art_vit.runs.identity import can_be_hashed
 from art_vit.runs.limits import LIMIT_ERRORS, Spending, limit_behind
 from art_vit.runs.store import digest
 
@@ -48,11 +47,9 @@ class Schedule:
 
     def run(self, workers: Workers, spending: Spending, costs: Costs, out: Path | None, verbose: bool) -> str | None:
         """Return why it stopped before the last image, if it did."""
-        is_reusable = Answers(self.setup.estimator).can_be_watched or isinstance(self.setup.estimator, OnnxClassifier)
+        is_reusable = can_be_hashed(self.setup.estimator)
         # Work on a model that may change unseen serves only to finish the very same assessment.
-        options = (
-            [] if is_reusable else [self.order.tolist(), self.settling, getattr(self.setup.estimator, "identity", None)]
-        )
+        options = [] if is_reusable else [self.order.tolist(), self.settling]
         journal = Journal(out, "" if out is None else digest(key_of(self.setup), options))
         try:
             self._check_earlier_work(journal)

@@ -1,7 +1,6 @@
 """Whether the models and the images are still those that a run folder's results describe."""
 
 import hashlib
-import math
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,16 @@ from art_vit.data.streams import ImageStream
 from art_vit.errors import UserError
 from art_vit.estimators.views import Answers
 from art_vit.randomness import seeded
+from art_vit.runs.identity import (
+    behaves_as_recorded,
+    nb_images_to_record,
+    record_of,
+    repeats_its_answers,
+    weigh_alike,
+    weight_sketch,
+)
 from art_vit.runs.store import digest
 from art_vit.studies.model_sources import description_of
-from art_vit.studies.probes import behave_alike, observe, probes_for, weigh_alike, weight_sketch
 from art_vit.studies.records import Cell, plain_target
 from art_vit.studies.results import read_cell
 from art_vit.studies.store import RunFolder
@@ -66,8 +72,10 @@ class Changes:
             old = self._folder.recalled("images", before)
             new = digests()
             names = [name for name in old | new if old.get(name) != new.get(name)] if old else []
-            listed = ", ".join(names[:_NB_NAMED]) + f" and {len(names) - _NB_NAMED:,} more" * (len(names) > _NB_NAMED)
-            self._changed.append("the images or their labels" + f" ({listed})" * bool(names))
+            listed = ", ".join(names[:_NB_NAMED])
+            if len(names) > _NB_NAMED:
+                listed += f" and {len(names) - _NB_NAMED:,} more"
+            self._changed.append(f"the images or their labels ({listed})" if names else "the images or their labels")
 
     def _compare_model(self, name: str) -> None:
         model = self._materials.models[name]
@@ -100,7 +108,7 @@ class Changes:
         description = digest(description_of(materials.models[name], section), None if section.factory else own)
         weights = weight_sketch(materials.models[name].module) if section.factory else np.zeros((0, 2))
         for fingerprint, record in folder.probe_records(description, first=before):
-            if weigh_alike(record["weights"], weights) and behave_alike(record, observe(estimator, record["probes"])):
+            if weigh_alike(record["weights"], weights) and behaves_as_recorded(estimator, record):
                 return fingerprint
         if before == own and not folder.probe_path(own).is_file() and not self._repeats_its_stored_answers(name):
             return _hashed(own)  # With no record, so that the next start is refused too.
@@ -108,9 +116,8 @@ class Changes:
             own = _hashed(own)
         labels = materials.data.labels
         indices = select_balanced(np.zeros(len(materials.data)) if labels is None else labels, _NB_REPLAYED, 0)
-        probes = probes_for(estimator, materials.data, indices)
-        record = {"description": np.array(description), "weights": weights, "probes": probes}
-        folder.write_probes(own, record | observe(estimator, probes))
+        x = ImageStream(materials.data, estimator)[np.resize(indices, nb_images_to_record(estimator))]
+        folder.write_probes(own, {"description": np.array(description), "weights": weights, **record_of(estimator, x)})
         return own
 
     def _repeats_its_stored_answers(self, name: str) -> bool:
@@ -126,12 +133,9 @@ class Changes:
         rows = {key: values[:_NB_REPLAYED] for key, values in stored.columns.items()}
         with seeded(0, "probes"):
             x = ImageStream(self._materials.data, plain)[rows["image"]]
-            right = Answers(plain).labels(x, self._materials.study.batch_size) == rows["label"]
-        moved = right - rows["clean_correct"] / stored.cell.work["draws"]
-        if plain.is_deterministic and not stored.facts[0]["is_random"]:
-            # One image in many may lie so near to another class that rounding decides.
-            return bool(np.count_nonzero(moved) <= len(moved) // _NB_REPLAYED)
-        return bool(abs(moved.mean()) <= 3 / math.sqrt(len(moved)))
+            answers = Answers(plain).labels(x, self._materials.study.batch_size)
+        is_random = stored.facts[0]["is_random"] or not plain.is_deterministic
+        return repeats_its_answers(answers, rows["label"], rows["clean_correct"] / stored.cell.work["draws"], is_random)
 
     def _may_have_been_misread(self, name: str) -> bool:
         config = self._materials.models[name].config
