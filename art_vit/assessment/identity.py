@@ -1,6 +1,5 @@
 """Which stored work belongs to an assessment's model and settings."""
 
-
 import numpy as np
 
 from art_vit.assessment.journal import CLEAN, RESULT, Steps
@@ -8,9 +7,17 @@ from art_vit.attacks.declaration import ATTACKS
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.cascade import REVISION
 from art_vit.evaluation.plans import Setup
-from art_vit.runs.identity import behaves_as_recorded, contents_of, nb_images_to_record, record_of, repeats_its_answers
+from art_vit.runs.identity import (
+    behaves_as_recorded,
+    can_be_hashed,
+    contents_of,
+    nb_images_to_record,
+    record_of,
+    repeats_its_answers,
+)
 from art_vit.runs.store import digest
 from art_vit.studies.protocols.base import JUDGE_REVISION, attacks_revision
+from art_vit.threats import Ball
 
 _MODEL = "model"
 _NB_RECORDED = 8
@@ -21,6 +28,11 @@ def key_of(setup: Setup) -> str:
     models = [setup.estimator, *setup.surrogates, *([] if setup.undefended is None else [setup.undefended])]
     revisions = REVISION, JUDGE_REVISION, attacks_revision(ATTACKS)
     return digest(repr(setup.plan), revisions, [list(contents_of(model)) for model in models])
+
+
+def is_reusable(setup: Setup) -> bool:
+    """Whether `key_of` covers all that decides the results. An endpoint, or a user's own attacks, may change unseen."""
+    return can_be_hashed(setup.estimator) and type(setup.plan.change) is Ball
 
 
 def record_model(setup: Setup, x: np.ndarray, steps: Steps) -> None:

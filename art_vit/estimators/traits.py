@@ -14,7 +14,7 @@ from art_vit.estimators.inputs import clip_bounds, real_classes, to_tensor
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import probe_images
-from art_vit.estimators.scores import AsLogits, margins
+from art_vit.estimators.scores import AsLogits, are_labels, margins, same_answers
 from art_vit.estimators.views import Answers, as_tensor_classifier
 from art_vit.randomness import seeded
 
@@ -68,7 +68,7 @@ def observe(estimator: Classifier, x: np.ndarray, labels: np.ndarray) -> Traits:
             seconds.append(time.perf_counter() - start)
         probes = answers.labels(probe_images(tuple(estimator.input_shape), low, high, _NB_PROBES).numpy(), _NB_PROBES)
     scores = np.stack(repeats)
-    varies = not np.allclose(scores, scores[0], atol=1e-4) or bool((scores.argmax(2) != scores[0].argmax(1)).any())
+    varies = not same_answers(scores[0], scores).all()
     return Traits(
         is_random=varies or (answers.can_be_watched and not answers.is_deterministic),
         why_no_gradients=why_only_queries(estimator) or _why_the_gradient_fails(estimator, x[:2]),
@@ -104,7 +104,7 @@ def _why_the_gradient_fails(estimator: Classifier, x: np.ndarray) -> str:
 
 
 def _kind(scores: np.ndarray, nb_classes: int, stated: object) -> Literal["scores", "top_k", "labels"]:
-    if np.isin(scores, (0, 1)).all():
+    if are_labels(scores):
         return "labels"
     ties = (np.diff(np.sort(scores[:, :nb_classes]), axis=1) == 0).sum(1)
     # Among many classes a few scores tie by chance, and so do those that are too small for a float.
