@@ -7,7 +7,7 @@ import pytest
 import torch
 from art.attacks import evasion, extraction, poisoning
 from art.attacks.inference import membership_inference, model_inversion
-from art.data_generators import NumpyDataGenerator
+from art.data_generators import NumpyDataGenerator, PyTorchDataGenerator
 from art.defences import postprocessor, preprocessor, trainer
 from art.defences.transformer.evasion import DefensiveDistillation
 from art.estimators.certification.randomized_smoothing import RandomizedSmoothingMixin
@@ -17,6 +17,7 @@ from tiny import enliven, images
 from torch import nn
 
 from art_vit import VisionClassifier
+from art_vit.defences import RandomMirror, SmallNoise
 from art_vit.randomness import seeded
 
 SHAPE, RANGE = (3, 8, 8), (0.0, 1.0)
@@ -46,10 +47,11 @@ class Net(nn.Module):
 def predict_draws_nothing(monkeypatch):
     """The loader in ART's `predict` takes a seed that it never uses, which would shift all later draws."""
 
-    def loader(*args, usual=torch.utils.data.DataLoader, **kwargs):
-        return usual(*args, **kwargs, generator=None if kwargs.get("shuffle") else torch.Generator())
+    class Loader(torch.utils.data.DataLoader):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs, generator=None if kwargs.get("shuffle") else torch.Generator())
 
-    monkeypatch.setattr(torch.utils.data, "DataLoader", loader)
+    monkeypatch.setattr(torch.utils.data, "DataLoader", Loader)
 
 
 def maker(kind):
@@ -300,8 +302,63 @@ def test_switches_of_layers(switch, train):
 
 
 @pytest.mark.parametrize("x", [X * 255, X * 4 - 2])
-def test_arts_tools_are_still_refused_images_of_the_wrong_scale(x):
-    classifier = maker(VisionClassifier)()
-    for attack in pgd(classifier), evasion.ShadowAttack(classifier, **EVASION["ShadowAttack"]):
+def test_predictions_and_gradients_take_what_arts_take(x):
+    def use(make):
+        classifier = make()
+        objects = Y.argmax(1).astype(object)
+        gradients = classifier.loss_gradient(x, Y), classifier.class_gradient(x, objects)
+        # The net takes any image that leaves 36 places, whatever `input_shape` says.
+        other_size = classifier.predict(images(2, (3, 6, 11)))
+        return (
+            classifier.predict(x),
+            classifier.compute_loss(x, Y),
+            classifier.get_activations(x, 0),
+            other_size,
+            *gradients,
+        )
+
+    same_on_both(use)
+
+
+def from_a_loader(classifier, x):
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(Y)), 4)
+    classifier.fit_generator(PyTorchDataGenerator(loader, len(x), 4), nb_epochs=1)
+
+
+@pytest.mark.parametrize("x", [X * 255, X * 4 - 2])
+def test_training_refuses_images_of_the_wrong_scale(x):
+    classifier = maker(VisionClassifier)(preprocessing=None)
+    before = classifier.predict(X)
+    for train in (
+        lambda: classifier.fit(x, Y),
+        lambda: classifier.fit_generator(NumpyDataGenerator(x, Y, 4), nb_epochs=1),
+        lambda: from_a_loader(classifier, x),
+        lambda: trainer.AdversarialTrainerTRADESPyTorch(classifier, pgd(classifier), 6.0).fit(x, Y, **EPOCHS),
+    ):
         with pytest.raises(ValueError, match="clip_values"):
-            attack.generate(x[:1], Y[:1])
+            train()
+    np.testing.assert_array_equal(classifier.predict(X), before)
+
+
+def test_training_from_a_loader_keeps_the_preprocessors():
+    seen = []
+    squeezing = preprocessor.FeatureSqueezing(RANGE, bit_depth=1, apply_fit=True)
+    classifier = maker(VisionClassifier)(preprocessing=None, preprocessing_defences=squeezing)
+    classifier.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    from_a_loader(classifier, X)
+    assert torch.cat(seen).unique().tolist() == [0, 1]
+
+
+def test_arts_own_gradient_path_takes_a_torch_preprocessor_beside_a_numpy_one():
+    squeezing = preprocessor.FeatureSqueezing(RANGE, bit_depth=3)
+    classifier = maker(VisionClassifier)(defences=[RandomMirror(1), SmallNoise(0.01), squeezing])
+    assert classifier.defences[-1] is squeezing
+    # The gradient of squeezing and of noise is the identity, and the images are divided by 0.25.
+    gradients = images(8, (4, *SHAPE))
+    for given in gradients, gradients[:, 0]:
+        np.testing.assert_allclose(classifier._apply_preprocessing_gradient(X, given), 4 * given[..., ::-1], rtol=1e-5)
+    labels = classifier.predict(X).argmax(1)
+    attack = evasion.AutoProjectedGradientDescent(classifier, loss_type="cross_entropy", nb_random_init=1, **SHORT)
+    assert (
+        classifier.compute_loss(attack.generate(X, labels), labels).mean() > classifier.compute_loss(X, labels).mean()
+    )

@@ -1,14 +1,18 @@
-"""AAA, "adversarial attack on attackers" (Chen et al. 2022)."""
+"""AAA, "adversarial attack on attackers" (Chen et al. 2022, https://arxiv.org/abs/2205.12134)."""
 
 from typing import Any
 
-import numpy as np
-from art.defences.postprocessor import Postprocessor
-from scipy.special import logsumexp
+import torch
+from torch import Tensor
 
 from art_vit.checks import check_number
-from art_vit.defences.base import DeclaredDefence, describe
+from art_vit.defences.base import DeclaredDefence, TensorPostprocessor, describe, is_largest, sum_to_one
 from art_vit.errors import UserError
+
+_LEAST_GAP = 1e-4  # between two ranks, in logits
+_LEAST_ODDS = 1e-3  # of all lower classes together, against the second
+_LARGEST_EXPONENT = 80  # that float32 holds
+_SUM_TOLERANCE = 1e-4
 
 
 def mirror_margin(margin: Any, period: float) -> Any:
@@ -16,7 +20,7 @@ def mirror_margin(margin: Any, period: float) -> Any:
     return (2 * (margin // period) + 1) * period - margin
 
 
-class AAA(DeclaredDefence, Postprocessor):
+class AAA(DeclaredDefence, TensorPostprocessor):
     """Reports logits whose top-two margin runs backwards within each period, and never changes the label.
 
     The classes below the top two are shifted together, as far as their rank allows, to keep the top probability.
@@ -34,24 +38,24 @@ class AAA(DeclaredDefence, Postprocessor):
         self.temperature = temperature
         self._check_params()
 
-    def __call__(self, preds: np.ndarray) -> np.ndarray:
-        if preds.shape[1] > 2 and len(preds) and (preds >= 0).all() and np.allclose(preds.sum(1), 1, atol=1e-4):
-            raise UserError("AAA works on logits, but the model returns probabilities. Remove its final softmax.")
-        order = np.argsort(-preds, axis=1, kind="stable")
-        ranked = np.take_along_axis(preds, order, axis=1).astype(np.float64)
-        top = ranked[:, :1].copy()
-        ranked -= top
-        wanted_odds = np.exp(logsumexp(ranked[:, 1:] / self.temperature, axis=1, keepdims=True))
-        ranked[:, 1] = -np.maximum(mirror_margin(-ranked[:, 1], self.period), 1e-4)
-        if preds.shape[1] > 2:
-            second = ranked[:, 1:2]
-            rest = ranked[:, 2:]
-            missing_odds = np.maximum(wanted_odds - np.exp(second), 1e-3 * np.exp(second) + 1e-300)
-            shift = np.log(missing_odds) - logsumexp(rest, axis=1, keepdims=True)
-            rest += np.minimum(shift, second - rest[:, :1] - 1e-4)
-        reported = np.empty_like(preds)
-        np.put_along_axis(reported, order, ranked + top, axis=1)
-        return reported
+    def forward(self, scores: Tensor) -> Tensor:
+        if not torch.compiler.is_exporting():
+            _check_logits(scores)
+        top = scores.amax(1, keepdim=True)
+        is_top = is_largest(scores)
+        others = (scores - top).masked_fill(is_top, -torch.inf)
+        # Mirror the margin between the top two.
+        is_second = is_largest(others)
+        second = -mirror_margin(-others.amax(1, keepdim=True), self.period).clamp_min(_LEAST_GAP)
+        rest = others.masked_fill(is_second, -torch.inf)
+        if scores.shape[1] > 2:
+            # Shift the rest so that the odds against the top class stay, but not above the second class.
+            wanted_odds = (others / self.temperature).logsumexp(1, keepdim=True)
+            missing_odds = ((wanted_odds - second).clamp_max(_LARGEST_EXPONENT).exp() - 1).clamp_min(_LEAST_ODDS)
+            shift = second + missing_odds.log() - rest.logsumexp(1, keepdim=True)
+            rest = rest + torch.minimum(shift, second - rest.amax(1, keepdim=True) - _LEAST_GAP)
+        is_rejection = (scores == 0).all(1, keepdim=True)
+        return torch.where(is_top | is_rejection, scores, top + torch.where(is_second, second, rest))
 
     def _check_params(self) -> None:
         check_number("period", self.period, above=True)
@@ -59,3 +63,10 @@ class AAA(DeclaredDefence, Postprocessor):
 
     def __repr__(self) -> str:
         return describe(self, self.params)
+
+
+def _check_logits(scores: Tensor) -> None:
+    if scores.shape[1] < 2:
+        raise UserError("AAA needs a logit for each class, but the model returns one score. Use CrossEntropyLoss.")
+    if scores.shape[1] > 2 and len(scores) and sum_to_one(scores, _SUM_TOLERANCE):
+        raise UserError("AAA works on logits, but the model returns probabilities. Remove its final softmax.")

@@ -1,10 +1,11 @@
-"""The two kinds of random defence: inside the model, and on its input."""
+"""The three kinds of defence: inside the model, on its input, and on its scores."""
 
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from art.defences.postprocessor import Postprocessor
 from art.defences.preprocessor.preprocessor import Preprocessor, PreprocessorPyTorch
@@ -63,7 +64,7 @@ class InputDefence(DeclaredDefence, PreprocessorPyTorch):
         self._stream = RandomStream(seed, "defence", type(self).__name__)
         self._check_params()
 
-    def bound_to(self, channels_first: bool, seed: int | None, position: int) -> Self:
+    def bound_to(self, channels_first: bool | None, seed: int | None, position: int) -> Self:
         """A copy with the layout and the seed of one estimator."""
         bound = copy.copy(self)
         bound.channels_first = channels_first
@@ -88,7 +89,44 @@ class InputDefence(DeclaredDefence, PreprocessorPyTorch):
         return describe(self, self.params)
 
 
+class TensorPostprocessor(Postprocessor):
+    """An ART postprocessor that is written in torch, so that it runs on the device and can be exported."""
+
+    def __call__(self, preds: np.ndarray) -> np.ndarray:
+        return self.forward(torch.tensor(np.ascontiguousarray(preds))).numpy()
+
+    @abstractmethod
+    def forward(self, scores: Tensor) -> Tensor:
+        """Scores (B, K) to the same shape. Nothing may branch on their values."""
+
+
 Defence = ModelDefence | Preprocessor | Postprocessor
+
+
+def is_built_in(defence: object) -> bool:
+    return type(defence).__module__.startswith("art_vit.")
+
+
+def takes_tensors(step: Preprocessor | Postprocessor) -> bool:
+    """False also for a subclass of one of our postprocessors that has a `__call__` of its own."""
+    return isinstance(step, PreprocessorPyTorch) or type(step).__call__ is TensorPostprocessor.__call__
+
+
+def postprocess(step: Postprocessor, scores: Tensor) -> Tensor:
+    """A step that runs in NumPy leaves the scores on the CPU, in the type that it chose."""
+    if takes_tensors(step):
+        return step.forward(scores)
+    return torch.from_numpy(np.array(step(scores.numpy(force=True))))
+
+
+def is_largest(scores: Tensor) -> Tensor:
+    """True at each row's first maximum."""
+    return torch.arange(scores.shape[1], device=scores.device) == scores.argmax(1, keepdim=True)
+
+
+def sum_to_one(scores: Tensor, tolerance: float) -> Tensor:
+    """Whether all rows are distributions. It is a tensor, so that an exported graph can choose by it."""
+    return (scores >= 0).all() & ((scores.sum(1) - 1).abs() <= tolerance).all()
 
 
 def describe(defence: object, settings: list[str]) -> str:

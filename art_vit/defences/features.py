@@ -1,4 +1,4 @@
-"""Defences that act layer by layer."""
+"""Defences that act layer by layer (Gu et al. 2023, https://arxiv.org/abs/2309.06438)."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -105,7 +105,9 @@ class ActivationNoise(ModelDefence):
 
 
 class RandomFeatureNoise(ModelDefence):
-    """The random feature defence (Nguyen et al. 2024): Gaussian noise on the input of chosen blocks.
+    """The random feature defence: Gaussian noise on the input of chosen blocks.
+
+    Nguyen et al. 2024, https://arxiv.org/abs/2310.00567
 
     :param sigma: The standard deviation; one value, or one for each layer.
     :param layers: The blocks to defend. All by default.

@@ -4,14 +4,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from art.defences import postprocessor, preprocessor
 from art.defences.postprocessor import Postprocessor
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
-from scipy.special import softmax
 from torch import Tensor
 
+from art_vit.defences.base import TensorPostprocessor, is_largest, postprocess, sum_to_one
 from art_vit.defences.strength import StrengthRange
 from art_vit.randomness import seeded
 
@@ -29,6 +28,7 @@ STOCK_RANGES: dict[type, StrengthRange | None] = {
     postprocessor.Rounded: StrengthRange(6, 1),
 }
 READS_PROBABILITIES = (postprocessor.HighConfidence, postprocessor.ReverseSigmoid)
+_SUM_TOLERANCE = 1e-2
 
 
 def stock_defences() -> dict[str, type]:
@@ -37,23 +37,22 @@ def stock_defences() -> dict[str, type]:
     return {name: kind for name, kind in found.items() if inspect.isclass(kind) and not inspect.isabstract(kind)}
 
 
-class ClassLabels(postprocessor.ClassLabels):
+class ClassLabels(TensorPostprocessor, postprocessor.ClassLabels):
     """ART's own marks, in every row, the labels of all the images in the batch."""
 
-    def __call__(self, preds: np.ndarray) -> np.ndarray:
-        return (np.arange(preds.shape[1]) == preds.argmax(1)[:, None]).astype(preds.dtype)
+    def forward(self, scores: Tensor) -> Tensor:
+        return is_largest(scores).to(scores.dtype)
 
 
-class OnProbabilities(Postprocessor):
+class OnProbabilities(TensorPostprocessor):
     """A postprocessor that expects probabilities, behind a model that may return logits."""
 
     def __init__(self, inner: Postprocessor) -> None:
         super().__init__(is_fitted=True, apply_fit=inner.apply_fit, apply_predict=inner.apply_predict)
         self.inner = inner
 
-    def __call__(self, preds: np.ndarray) -> np.ndarray:
-        are_probabilities = (preds >= 0).all() and np.allclose(preds.sum(1), 1, atol=1e-2)
-        return self.inner(preds if are_probabilities else softmax(preds, axis=1))
+    def forward(self, scores: Tensor) -> Tensor:
+        return postprocess(self.inner, torch.where(sum_to_one(scores, _SUM_TOLERANCE), scores, scores.softmax(1)))
 
 
 class StandInGradient(PreprocessorPyTorch):

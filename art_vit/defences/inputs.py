@@ -12,7 +12,7 @@ from art_vit.errors import UserError
 
 
 class SmallNoise(InputDefence):
-    """SND (Byun et al. 2022): Gaussian noise on the pixels, not clipped afterwards.
+    """SND (Byun et al. 2022, https://arxiv.org/abs/2101.04829): Gaussian noise on the pixels, not clipped afterwards.
 
     :param sigma: The standard deviation, in the units of the images.
     """
@@ -33,7 +33,9 @@ class SmallNoise(InputDefence):
 
 
 class RandomResizePad(InputDefence):
-    """R&P (Xie et al. 2018): shrink the image bilinearly, and pad it back with zeros at a random offset.
+    """R&P: shrink the image bilinearly, and pad it back with zeros at a random offset.
+
+    Xie et al. 2018, https://arxiv.org/abs/1711.01991
 
     :param min_size: The least length in pixels of the shorter side, which is drawn uniformly up to its full length.
     """
@@ -97,7 +99,7 @@ class PatchShuffle(InputDefence):
         return {"patch_size": 16 if side > 64 else 4}
 
     def _randomise(self, x: Tensor, generator: torch.Generator) -> Tensor:
-        (B, C, H, W) = x.shape
+        B, C, H, W = x.shape
         size = self.patch_size
         if H % size or W % size:
             raise UserError(f"`patch_size` {size} does not divide images of {H}×{W}. Choose one that does.")

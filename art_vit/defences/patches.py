@@ -1,4 +1,4 @@
-"""Defences on a ViT's sequence of patches."""
+"""Defences on a ViT's sequence of patches (Gu et al. 2023, https://arxiv.org/abs/2309.06438)."""
 
 from torch import Tensor
 

@@ -37,7 +37,8 @@ class StrengthRange:
             raise UserError(f"A range of strengths needs two different ends, but both are {self.weakest}.")
 
     def __str__(self) -> str:
-        return f"{self.weakest:g} to {self.strongest:g}" + f" at {_REFERENCE_SIDE} px" * (self.unit == "side")
+        ends = f"{self.weakest:g} to {self.strongest:g}"
+        return f"{ends} at {_REFERENCE_SIDE} px" if self.unit == "side" else ends
 
     @property
     def is_whole(self) -> bool:

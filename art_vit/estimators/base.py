@@ -2,10 +2,9 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
 from art_vit.checks import check_count
+from art_vit.defences.base import postprocess
 from art_vit.errors import UserError
 from art_vit.estimators.gradients import (
     GradientError,
@@ -25,17 +25,16 @@ from art_vit.estimators.gradients import (
     ordinary,
 )
 from art_vit.estimators.inputs import (
-    art_callers,
-    check_one_label_each,
     check_pixels,
-    check_shape,
     class_indices,
     clip_bounds,
+    explaining_shape,
+    label_array,
     real_classes,
     to_tensor,
 )
 from art_vit.estimators.interface import Classifier
-from art_vit.estimators.preprocessing import preprocess
+from art_vit.estimators.preprocessing import as_given, in_torch, preprocess
 from art_vit.estimators.repeatability import nb_probes, probe_images, repeats_itself
 from art_vit.estimators.scores import check_scores
 from art_vit.estimators.single_score import BINARY_LOSSES, CLASS_LOSSES
@@ -53,8 +52,8 @@ __all__ = [
     "input_gradient",
 ]
 
-# Some attacks probe a little outside the pixel range. Normalised or 0…255 images lie far beyond this.
-_PROBE_TOLERANCE = 0.1
+_PICKLE_KEY = "art_vit"
+_PICKLE_VERSION = 1
 
 
 class _ArtWrapper(nn.Module):
@@ -71,6 +70,16 @@ class _ArtWrapper(nn.Module):
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return self._model.parameters(recurse)
 
+    def train(self, mode: bool = True) -> Self:
+        """This sets how the passes run, and leaves the flags of the user's layers alone."""
+        self.training = mode
+        self._model.training = mode
+        return self
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """ART would move the model to the first GPU or the CPU, but it is on its device already."""
+        return self
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """ART does this before each gradient of the images, which here leaves the weights' `.grad` alone."""
 
@@ -82,6 +91,8 @@ class TensorClassifier(PyTorchClassifier):
     class_names: list[str] | None = None
     crop_pct = 1.0
     interpolation = "bicubic"
+    crop_mode = "center"
+    crop_fill: tuple[float, ...] = (0.0,)
 
     def __init__(self, model: nn.Module, *args: Any, device: torch.device, **kwargs: Any) -> None:
         super().__init__(model, *args, **kwargs)
@@ -114,24 +125,26 @@ class TensorClassifier(PyTorchClassifier):
         """A differentiable score for each class. As in ART's gradients, postprocessors are left out."""
         return self._paired(self._outputs(self._prepared(x)))
 
+    def pipeline(self, batches: Iterable[Tensor]) -> Tensor:
+        """From pixels to scores, for `predict`, the attacks' queries, `to_module` and export alike."""
+        parts = [self._outputs(self._prepared(batch)) for batch in batches]
+        return self._postprocessed(check_scores(parts[0] if len(parts) == 1 else torch.cat(parts)))
+
     @torch.no_grad()
     def scores(self, x: Tensor) -> Tensor:
         """`predict` for one batch that is already a tensor, with a score for each class."""
         with self.in_mode(False, then=self.model.training):
-            scores = check_scores(self._outputs(self._prepared(x)))
-        if self.postprocessing_defences:
-            scores = to_tensor(self._apply_postprocessing(scores.numpy(force=True), fit=False), scores.device)
-        return self._paired(scores)
+            return self._paired(self.pipeline([x]).to(self._device, torch.float32))
 
     def predict(self, x: np.ndarray, batch_size: int = 128, training_mode: bool = False, **kwargs: Any) -> np.ndarray:
-        with self.in_mode(training_mode), torch.no_grad():
-            parts = [self._outputs(self._prepared(batch)) for batch in self._batches(x, batch_size)]
-        if not parts:
+        batches = self._batches(x, batch_size)
+        if not len(x):
             return np.zeros((0, self.nb_classes), np.float32)
-        return self._apply_postprocessing(check_scores(torch.cat(parts)).numpy(force=True), fit=False)
+        with self.in_mode(training_mode), explaining_shape(self, x.shape), torch.no_grad():
+            return self.pipeline(batches).numpy(force=True)
 
     def loss_gradient(self, x: Any, y: Any, training_mode: bool = False, **kwargs: Any) -> Any:
-        with self.in_mode(training_mode), differentiating():
+        with self.in_mode(training_mode), explaining_shape(self, x.shape), differentiating():
             images = self._tracked(x)
             gradient = torch.zeros(images.shape)
             if len(x):
@@ -140,7 +153,7 @@ class TensorClassifier(PyTorchClassifier):
         return gradient.to(x.device) if isinstance(x, Tensor) else gradient.numpy(force=True)
 
     def class_gradient(self, x: np.ndarray, label: Any = None, training_mode: bool = False, **kwargs: Any) -> Any:
-        with self.in_mode(training_mode), differentiating():
+        with self.in_mode(training_mode), explaining_shape(self, x.shape), differentiating():
             images = self._tracked(x)
             if label is not None:
                 label = class_indices(np.full(len(x), label) if np.ndim(label) == 0 else label, self.nb_classes, len(x))
@@ -159,7 +172,8 @@ class TensorClassifier(PyTorchClassifier):
         batch_size = max(1, len(x)) if is_tensor else kwargs.get("batch_size", 128)
         batches = self._batches(x, batch_size)
         labels = self._one_hot(y, len(x))
-        with self.in_mode(False), torch.set_grad_enabled(is_tensor and torch.is_grad_enabled()):
+        records = is_tensor and torch.is_grad_enabled()
+        with self.in_mode(False), explaining_shape(self, x.shape), torch.set_grad_enabled(records):
             parts = list(map(self._outputs_and_labels, batches, labels.split(batch_size))) or [(labels, labels)]
         outputs, labels = map(torch.cat, zip(*parts, strict=True))
         # A copy, since another thread may be using the loss.
@@ -167,21 +181,6 @@ class TensorClassifier(PyTorchClassifier):
         loss_function.reduction = reduction
         loss = self._loss_of(outputs if is_tensor else check_scores(outputs), labels, loss_function)
         return loss if is_tensor else loss.numpy(force=True)
-
-    def save_pretrained(self, folder: str | Path, *, own_module: bool = False) -> None:
-        """Store the weights, preprocessing, class names and defences, and check that they load to the same scores.
-
-        :param own_module: Store no architecture, even for a module of timm or transformers. Loading then needs `model`.
-        """
-        from art_vit.estimators.saving import save_classifier
-
-        save_classifier(self, Path(folder).expanduser(), own_module)
-
-    def to_module(self) -> nn.Module:
-        """A copy of all that `predict` does, as one module in eval mode. Its draws are fresh, whatever the seed."""
-        from art_vit.estimators.serving.module import served_model
-
-        return served_model(self)
 
     def set_params(self, **kwargs: Any) -> None:
         # ART would put the model in place of its wrapper, which breaks `predict`.
@@ -191,14 +190,19 @@ class TensorClassifier(PyTorchClassifier):
 
     @contextmanager
     def in_mode(self, training: bool, then: bool = False) -> Iterator[None]:
-        self._model.train(training)
+        """Inside the block, this thread's passes run in train or eval mode. Afterwards they run in mode `then`."""
+        self.model.training = training
         try:
             yield
         finally:
-            self._model.train(then)
+            self.model.training = then
 
     def _check_params(self) -> None:
+        self.preprocessing_operations: list[Any] = as_given(self.preprocessing_operations)
         super()._check_params()
+        # ART's APGD hands these to a stock classifier, which chains several steps only if all are in torch.
+        if len(self.preprocessing_defences or []) > 1:
+            self.preprocessing_defences: list[Any] = [in_torch(step) for step in self.preprocessing_defences]
         # ART's PGD for torch moves float64 to the device, and MPS has none. This makes ART take its PGD for NumPy.
         if self._device.type == "mps":
             self.all_framework_preprocessing = False
@@ -207,23 +211,26 @@ class TensorClassifier(PyTorchClassifier):
         self.class_names = source.class_names
         self.crop_pct = source.crop_pct
         self.interpolation = source.interpolation
+        self.crop_mode = source.crop_mode
+        self.crop_fill = source.crop_fill
 
     def _prepared(self, x: Tensor) -> Tensor:
         return preprocess(self.preprocessing_operations, x.to(self._device), None, fit=False)[0]
 
-    def _on_device(self, x: np.ndarray | Tensor) -> Tensor:
-        check_shape(self, tuple(x.shape))
-        images = to_tensor(x, self._device)
-        check_pixels(self, images, _PROBE_TOLERANCE)
-        return images
+    def _postprocessed(self, scores: Tensor) -> Tensor:
+        if type(self)._apply_postprocessing is not PyTorchClassifier._apply_postprocessing:
+            return torch.tensor(self._apply_postprocessing(scores.numpy(force=True), fit=False))
+        for step in self.postprocessing_defences or []:
+            if step.apply_predict:
+                scores = postprocess(step, scores)
+        return scores
 
     def _batches(self, x: np.ndarray | Tensor, batch_size: int) -> Iterator[Tensor]:
         check_count("batch_size", batch_size)
-        check_shape(self, tuple(x.shape))
-        return (self._on_device(x[start : start + batch_size]) for start in range(0, len(x), batch_size))
+        return (to_tensor(x[start : start + batch_size], self._device) for start in range(0, len(x), batch_size))
 
     def _tracked(self, x: np.ndarray | Tensor) -> Tensor:
-        return ordinary(self._on_device(x)).detach().requires_grad_()
+        return ordinary(to_tensor(x, self._device)).detach().requires_grad_()
 
     def _outputs(self, prepared: Tensor) -> Tensor:
         with leaving_weights_out():
@@ -245,23 +252,18 @@ class TensorClassifier(PyTorchClassifier):
 
     def _one_hot(self, y: Any, nb_images: int) -> Tensor:
         """Labels in any form, as one row of class weights for each image."""
-        if not isinstance(y, list | tuple) or len({np.shape(label) for label in y}) < 2:
-            y = ordinary(y) if isinstance(y, Tensor) else torch.tensor(np.ascontiguousarray(y))
-            if y.shape == (nb_images, self.nb_classes):
-                self._check_one_label_each(y)
-                return y.to(self._device, torch.float32)
-            if y.shape == (nb_images, 1) and self.nb_classes == 2 and not isinstance(self._loss, CLASS_LOSSES):
-                second = y.to(self._device, torch.float32)
-                return torch.cat([1 - second, second], dim=1)
+        y = ordinary(y) if isinstance(y, Tensor) else torch.tensor(np.ascontiguousarray(label_array(y)))
+        if y.shape == (nb_images, self.nb_classes):
+            return y.to(self._device, torch.float32)
+        if y.shape == (nb_images, 1) and self.nb_classes == 2 and not isinstance(self._loss, CLASS_LOSSES):
+            second = y.to(self._device, torch.float32)
+            return torch.cat([1 - second, second], dim=1)
         indices = torch.from_numpy(class_indices(y, real_classes(self), nb_images))
         return F.one_hot(indices, self.nb_classes).to(self._device, torch.float32)
 
-    def _check_one_label_each(self, rows: np.ndarray | Tensor) -> None:
-        # A loss of the user's own may take such rows, and ART makes them itself where a model's scores tie.
-        if self._reduce_labels and not art_callers():
-            check_one_label_each(rows)
-
     def _apply_preprocessing(self, x: Any, y: Any, fit: bool = False, no_grad: bool = True) -> tuple[Any, Any]:
+        if fit:
+            check_pixels(self, x)  # ART's trainers come this way, and not through `fit`.
         labels = None if y is None else torch.as_tensor(y)
         if labels is not None:
             labels = labels.to(self._device, torch.float32 if labels.is_floating_point() else None)
@@ -271,14 +273,46 @@ class TensorClassifier(PyTorchClassifier):
             return images, labels
         return images.numpy(force=True), None if labels is None else labels.numpy(force=True)
 
+    def _apply_preprocessing_gradient(self, x: np.ndarray, gradients: np.ndarray, fit: bool = False) -> np.ndarray:
+        """As ART's, for any mix of preprocessors. The gradients of classes have one more axis, after the first."""
+        with differentiating():
+            images = self._tracked(x)
+            prepared = preprocess(self.preprocessing_operations, images, None, fit)[0]
+            given = to_tensor(gradients, self._device)
+            per_class = given.dim() > prepared.dim()
+            columns = given.unbind(1) if per_class else [given]
+            found = [input_gradient((prepared * column).sum(), images, retain_graph=True) for column in columns]
+        return (torch.stack(found, dim=1) if per_class else found[0]).numpy(force=True)
+
     def _make_model_wrapper(self, model: nn.Module) -> nn.Module:
         return _ArtWrapper(model)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self).copy()
+        return _packed(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        attributes = dict(state) if _PICKLE_KEY in state else _packed(_migrated(state))
+        stored = attributes.pop(_PICKLE_KEY)
+        if stored["version"] > _PICKLE_VERSION:
+            raise UserError(f"This {type(self).__name__} was pickled by a newer art-vit. Upgrade it to load the file.")
+        vars(self).update(attributes)  # A subclass's `_check_params` may need them.
+        TensorClassifier.__init__(self, **stored["arguments"])
+        vars(self).update(attributes)
+
+
+def _packed(attributes: dict[str, Any]) -> dict[str, Any]:
+    """The version, the module and the constructor's arguments, beside the other attributes, such as a subclass's."""
+    others = dict(attributes)
+    names = [*PyTorchClassifier.estimator_params, "device"]
+    arguments = {name: others.pop(f"_{name}" if f"_{name}" in others else name) for name in names}
+    arguments["model"] = arguments["model"]._model
+    return {**others, _PICKLE_KEY: {"version": _PICKLE_VERSION, "arguments": arguments}}
+
+
+def _migrated(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A pickle without a version holds the attributes as they were."""
+    renamed = {"_added": "added_processors", "_true": "estimator"}
+    return {renamed.get(name, name): value for name, value in attributes.items()}
 
 
 def has_own_predict(estimator: object) -> bool:

@@ -9,19 +9,22 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from art.data_generators import DataGenerator, PyTorchDataGenerator
 from art.defences.postprocessor import Postprocessor
 from art.defences.preprocessor.preprocessor import Preprocessor
+from art.estimators.estimator import NeuralNetworkMixin
 from torch import Tensor, nn
 
 from art_vit.checks import check_seed, suggestion
 from art_vit.defences import AAA, Defence, InputDefence, ModelDefence
 from art_vit.errors import UserError
-from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.defended_model import DefendedModel
+from art_vit.estimators.fitting import fitting
 from art_vit.estimators.gradients import differentiating, ordinary
-from art_vit.estimators.inputs import checked_images
+from art_vit.estimators.inputs import check_one_label_each, check_pixels, checked_images, explaining_shape, to_tensor
 from art_vit.estimators.precision import current_dtype, resolve_precision
-from art_vit.estimators.preprocessing import placed_on
+from art_vit.estimators.preprocessing import Normalise, as_given, placed_on
+from art_vit.estimators.shipping import ShippableClassifier
 from art_vit.estimators.single_score import BINARY_LOSSES, CLASS_LOSSES
 from art_vit.estimators.stored_defences import restored_defence
 from art_vit.estimators.trial import any_images, try_out
@@ -29,10 +32,11 @@ from art_vit.models import ModelLoadError, Pretrained, load_pretrained
 from art_vit.models.attention import AttentionRecorder
 from art_vit.models.backbone import known_models
 from art_vit.models.shapes import check_input_shape
+from art_vit.models.twin import lock_of
 from art_vit.randomness import seeded
 
 
-class VisionClassifier(TensorClassifier):
+class VisionClassifier(ShippableClassifier):
     """A `PyTorchClassifier` with random defences, attention rollout and a fast path. ART's arguments come first.
 
     :param defences: Any of `art_vit.defences`, and ART's preprocessors and postprocessors.
@@ -81,7 +85,7 @@ class VisionClassifier(TensorClassifier):
             if not isinstance(defence, ModelDefence | Preprocessor | Postprocessor):
                 raise TypeError(f"`defences` takes objects such as PatchDrop(0.05), not {defence!r}.")
         inside = [defence for defence in added if isinstance(defence, ModelDefence)]
-        before = _listed(preprocessing_defences)
+        before = as_given(_listed(preprocessing_defences))
         after = _listed(postprocessing_defences)
         before += [defence for defence in added if isinstance(defence, Preprocessor)]
         after += [defence for defence in added if isinstance(defence, Postprocessor)]
@@ -126,8 +130,8 @@ class VisionClassifier(TensorClassifier):
         defended.pairs_single_score = isinstance(self.loss, CLASS_LOSSES)
         if isinstance(self.loss, BINARY_LOSSES):
             defended.single_score.is_probability = isinstance(self.loss, nn.BCELoss)
-        self._added = list(itertools.compress(before + after, is_added))
-        self._layer_names = list(getattr(model, "_orig_mod", model)._modules)
+        self.added_processors = list(itertools.compress(before + after, is_added))
+        self._layer_names = self.layer_names  # ART's trainers read this.
         if added or self.precision != "float32":
             try_out(self, may_fall_back=precision == "auto")
 
@@ -184,9 +188,17 @@ class VisionClassifier(TensorClassifier):
         return current_dtype(self.precision)
 
     @property
+    def layer_names(self) -> list[str]:
+        return list(self._uncompiled._modules)
+
+    @property
+    def _uncompiled(self) -> nn.Module:
+        return getattr(self.model.plain, "_orig_mod", self.model.plain)
+
+    @property
     def defences(self) -> list[Defence]:
         """Every defence, in the order in which an image meets them."""
-        return [*(self.preprocessing_defences or []), *self.model.defences, *(self.postprocessing_defences or [])]
+        return [*as_given(self.preprocessing_defences), *self.model.defences, *(self.postprocessing_defences or [])]
 
     @property
     def has_attention(self) -> bool:
@@ -202,9 +214,8 @@ class VisionClassifier(TensorClassifier):
         """The same weights with other defences. Stock ART processors given through ART's own arguments stay."""
 
         def kept(steps: list[Any] | None) -> list[Any]:
-            return [
-                step for step in steps or [] if step not in self._added and not isinstance(step, InputDefence | AAA)
-            ]
+            others = [step for step in as_given(steps) if step not in self.added_processors]
+            return [step for step in others if not isinstance(step, InputDefence | AAA)]
 
         settings = {
             **self.get_params(),
@@ -243,34 +254,48 @@ class VisionClassifier(TensorClassifier):
     def attention_rollout(self, x: np.ndarray, batch_size: int = 32) -> np.ndarray:
         """How much each pixel reaches the model's head: (N, H, W), where the strongest patch is 1."""
         axis = 1 if self.channels_first else 3
-        maps = [self.logits_and_rollout(batch)[1].squeeze(axis).cpu() for batch in self._batches(x, batch_size)]
+        with explaining_shape(self, x.shape):
+            maps = [self.logits_and_rollout(batch)[1].squeeze(axis).cpu() for batch in self._batches(x, batch_size)]
         return torch.cat(maps).numpy() if maps else x.sum(axis, dtype=np.float32)
 
     def get_activations(self, x: Any, layer: Any = None, batch_size: int = 128, framework: bool = False) -> Any:
         """As ART's, in float32. `layer` may also be a dotted path, such as `"blocks.3"`."""
         if not isinstance(layer, int | str):
             raise TypeError("`layer` must be a layer's name or its index in `layer_names`.")
-        name = self._layer_names[layer] if isinstance(layer, int) else layer
-        paths = [path for path, _ in getattr(self.model.plain, "_orig_mod", self.model.plain).named_modules()]
+        name = self.layer_names[layer] if isinstance(layer, int) else layer
+        paths = [path for path, _ in self._uncompiled.named_modules()]
         if name not in paths:
             raise UserError(f"The model has no layer {name!r}; see `layer_names`.{suggestion(name, paths)}")
         if framework:
-            return self.model.activations(self._prepared(self._on_device(x)), name)
-        with torch.no_grad():
+            return self.model.activations(self._prepared(to_tensor(x, self.device)), name)
+        with explaining_shape(self, x.shape), torch.no_grad():
             parts = [
                 self.model.activations(self._prepared(batch), name).cpu() for batch in self._batches(x, batch_size)
             ]
         return torch.cat(parts).numpy()
 
     def fit(self, x: np.ndarray, y: np.ndarray, *args: Any, **kwargs: Any) -> None:
-        if np.ndim(y) == 2:
-            self._check_one_label_each(y)
-        with self.in_mode(True), differentiating():
+        """As ART's, with the loss as it was given. Frozen normalisation layers keep their statistics."""
+        # A loss of the user's own may take several labels.
+        if np.ndim(y) == 2 and self._reduce_labels:
+            check_one_label_each(np.asarray(y))
+        with self.in_mode(True), differentiating(), fitting(self.model.plain, None):
             super().fit(checked_images(self, x), y, *args, **kwargs)
 
-    def fit_generator(self, *args: Any, **kwargs: Any) -> None:
-        with self.in_mode(True), differentiating():
-            super().fit_generator(*args, **kwargs)
+    def fit_generator(
+        self, generator: DataGenerator, nb_epochs: int = 20, verbose: bool = False, **kwargs: Any
+    ) -> None:
+        step = self.preprocessing
+        changes_nothing = step is None or (
+            isinstance(step, Normalise) and (step.mean == 0).all() and (step.std == 1).all()
+        )
+        if self.preprocessing_defences or not changes_nothing or not isinstance(generator, PyTorchDataGenerator):
+            # This calls `fit` on each batch. ART's own loop for torch would leave out the preprocessors.
+            NeuralNetworkMixin.fit_generator(self, generator, nb_epochs=nb_epochs)
+            return
+        checking = self._model.register_forward_pre_hook(lambda _, inputs: check_pixels(self, inputs[0]))
+        with checking, self.in_mode(True), differentiating(), fitting(self.model.plain, None):
+            super().fit_generator(generator, nb_epochs, verbose, **kwargs)
 
     def reset(self) -> None:
         for module in self.model.plain.modules():
@@ -287,11 +312,23 @@ class VisionClassifier(TensorClassifier):
 
     def _set_layer(self, train: bool, layerinfo: list[type[nn.Module]]) -> None:
         """Behind ART's `set_batchnorm`, `set_dropout` and `set_multihead_attention`."""
-        kinds: tuple[type[nn.Module], ...] = tuple(layerinfo)
-        self.model.set_layers(kinds, train)
-        for layer in self.model.plain.modules():
-            if isinstance(layer, kinds):
-                layer.train(train)
+        self.model.follow_layers()
+        super()._set_layer(train, layerinfo)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        self.model.nb_classes = self.nb_classes
+
+    def _unseeded_model(self, copies: dict[int, Any]) -> nn.Module:
+        model = self.model
+        if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model):
+            raise UserError("A hook on `model` would be lost. Remove it, or register it on `model.plain`.")
+        with lock_of(model.plain):
+            plain = copy.deepcopy(self._uncompiled, copies)
+        unseeded = DefendedModel(plain, copy.deepcopy(model.defences), nb_classes=self.nb_classes, device=model.device)
+        unseeded.pairs_single_score = model.pairs_single_score
+        unseeded.single_score = copy.copy(model.single_score)
+        return unseeded
 
 
 def _listed(items: Any) -> list[Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.shipping import ShippableClassifier
 
 
 class ComposedModule(nn.Module):
@@ -28,7 +29,7 @@ def outputs(estimator: TensorClassifier, x: Tensor) -> Tensor:
     return estimator.logits(x) if torch.is_grad_enabled() and x.requires_grad else estimator.scores(x)
 
 
-class ComposedClassifier(TensorClassifier):
+class ComposedClassifier(ShippableClassifier):
     """Takes its images as the first of its parts does, and has no weights or layers of its own."""
 
     def __init__(self, module: ComposedModule, loss: nn.Module, input_shape: tuple[int, ...], nb_classes: int) -> None:

@@ -1,6 +1,7 @@
 """The module behind `VisionClassifier.model`."""
 
-import threading
+import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,38 +11,31 @@ import torch
 from torch import Tensor, nn
 
 from art_vit.defences import ModelDefence, PatchDrop
+from art_vit.defences.base import is_built_in
 from art_vit.errors import UserError
 from art_vit.estimators.chunks import Chunks
 from art_vit.estimators.gradients import wants_weight_gradients
 from art_vit.estimators.meter import count_passes
 from art_vit.estimators.precision import current_dtype, with_scaled_gradients
+from art_vit.estimators.proxy import ModuleProxy
 from art_vit.estimators.runner import Runner, weight_dtype
 from art_vit.estimators.single_score import SingleScore
-from art_vit.models.attention import AttentionRecorder
 from art_vit.models.last_block import may_have_unread_tokens, skipping_is_allowed
-from art_vit.models.rollout import attention_rollout
+from art_vit.models.rollout import with_rollout
 from art_vit.models.switches import without_compiling
-from art_vit.models.twin import Mode, lock_of
+from art_vit.models.twin import Mode, Snapshot, lock_of
 from art_vit.randomness import RandomStream
 
-
-class _ThreadsMode(threading.local):
-    """Each thread has its own, so that one thread's `fit` does not put another's `predict` in train mode."""
-
-    mode = Mode()
+_ARGUMENTS = ("plain", "defences", "nb_classes", "device", "precision", "compile_options", "cuda_graphs")
 
 
-class DefendedModel(nn.Module):
+class DefendedModel(ModuleProxy):
     """The user's module, `plain`, with the defences inside it switched on, in the chosen precision.
 
-    `plain` is no registered child, so whatever ART does to this module (`eval`, `zero_grad`, `to`) stops here.
-    Parameters, the state dict and other attributes are `plain`'s own.
-    """
+    Its layers, weights and other attributes are `plain`'s own.
 
-    plain: nn.Module
-    # Whether a single score for two classes leaves the module as two logits.
-    pairs_single_score = False
-    _chunks: Chunks
+    :ivar pairs_single_score: Whether a single score for two classes leaves the module as two logits.
+    """
 
     def __init__(
         self,
@@ -50,41 +44,31 @@ class DefendedModel(nn.Module):
         *,
         nb_classes: int,
         device: torch.device,
-        precision: str,
-        seed: int | None,
-        compile_options: Mapping[str, Any] | None,
-        cuda_graphs: bool,
+        precision: str = "float32",
+        seed: int | None = None,
+        compile_options: Mapping[str, Any] | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
-        vars(self)["_thread"] = _ThreadsMode()
         super().__init__()
         if sum(isinstance(defence, PatchDrop) for defence in defences) > 1:
             raise UserError("A model takes one PatchDrop. Give a single one with the combined rate.")
-        with torch.inference_mode(False):
-            vars(self)["plain"] = plain.to(device)
         self.defences = tuple(defences)
         self.nb_classes = nb_classes
         self.device = device
         self.precision = precision
         self.compile_options = compile_options
         self.cuda_graphs = cuda_graphs
-        self.training = False
+        self.pairs_single_score = False
         self.single_score = SingleScore()
-        self._streams = [RandomStream(seed, "defence", type(d).__name__, i) for i, d in enumerate(defences)]
+        self.streams = [RandomStream(seed, "defence", type(d).__name__, i) for i, d in enumerate(defences)]
+        # A user's own defence may change weights in place. Its first pass, on copies of them, shows whether it does.
+        self._changes_weights: bool | None = False if all(map(is_built_in, defences)) else None
         self._runners: dict[tuple[torch.dtype, bool, bool], Runner] = {}
-        self._built_from: list[object] = []
-
-    @property
-    def training(self) -> bool:
-        return self._thread.mode.training
-
-    @training.setter
-    def training(self, training: bool) -> None:
-        self._thread.mode = Mode(training)
-
-    def set_layers(self, kinds: tuple[type, ...], training: bool) -> None:
-        """Hold these kinds of layer in a mode of their own, until the next `train` or `eval`."""
-        mode = self._thread.mode
-        self._thread.mode = mode._replace(layers=(*mode.layers, (kinds, training)))
+        self._weight_dtype = weight_dtype(plain)
+        self._snapshot = Snapshot(plain)
+        self._chunks = Chunks(plain)
+        with torch.inference_mode(False):
+            self.plain = plain.to(device)
 
     def use_float32(self) -> None:
         """Leave half precision for good, and free its weights."""
@@ -92,42 +76,58 @@ class DefendedModel(nn.Module):
         self._runners = {}
 
     def forward(self, x: Tensor) -> Tensor:
-        mode = self._thread.mode._replace(weight_gradients=self.training or wants_weight_gradients(x))
+        if torch.compiler.is_exporting():
+            return self._paired(self._runner(self._weight_dtype)(x, Mode()).float())
         with self._one_pass():
-            if mode.weight_gradients or mode.layers:
-                return self._run(self._runner(weight_dtype(self.plain)), x, mode, None)
+            mode = self._mode_for(x)
+            if mode.weight_gradients and self._changes_weights is not False:
+                runner = self._new_runner(self._weight_dtype)
+                assert runner.copies is not None
+                runner.copies.link_to_originals(mode.training)
+                return self._run(runner, x, mode, None)
+            if mode.weight_gradients or mode.exceptions:
+                return self._run(self._runner(self._weight_dtype), x, mode, None)
             options = self.compile_options
             is_tracked = torch.is_grad_enabled() and x.requires_grad
             if self.cuda_graphs and not is_tracked:
                 options = {**(options or {}), "mode": "reduce-overhead"}
-            dtype = current_dtype(self.precision)
+            dtype = self._dtype()
             if not self._allows_shortcuts(x):
                 return self._run(self._runner(dtype), x, mode, options, skips=skipping_is_allowed())
             skips = (is_tracked or skipping_is_allowed()) and may_have_unread_tokens(self.plain)
             chunk_size = self._chunks.size(x, dtype) if self.device.type == "cpu" else None
             return self._run(self._runner(dtype, twinned=skips), x, mode, options, chunk_size=chunk_size, skips=skips)
 
+    def traced_module(self) -> nn.Module:
+        """The module that runs under `torch.export`, which must be told of it: the twin, where there are defences."""
+        with self._one_pass():
+            return self._runner(self._weight_dtype).module
+
     def is_large(self, image_shape: tuple[int, ...]) -> bool:
-        with lock_of(self.plain):
-            self._notice_changes()
+        with self._one_pass():
             return self._chunks.is_large(image_shape)
+
+    def _mode_for(self, x: Tensor) -> Mode:
+        training = self.training
+        layers = self._snapshot.modules if self._thread.follows_layers else []
+        exceptions = frozenset(layer for layer in layers if layer.training != training)
+        return Mode(training, training or wants_weight_gradients(x), exceptions)
+
+    def _dtype(self) -> torch.dtype:
+        dtype = current_dtype(self.precision)
+        return torch.float64 if (dtype, self._weight_dtype) == (torch.float32, torch.float64) else dtype
 
     def _allows_shortcuts(self, x: Tensor) -> bool:
         # A user's own defence may draw once for a whole batch.
-        has_known_defences = all(type(defence).__module__.startswith("art_vit.") for defence in self.defences)
-        return has_known_defences and self._chunks.allow_shortcuts(x)
+        return all(map(is_built_in, self.defences)) and self._chunks.allow_shortcuts(x)
 
     def with_rollout(self, x: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """The logits, and the attention rollout (B, 1, *size) of the same pass."""
         with self._one_pass():
-            runner = self._runner(current_dtype(self.precision), opened=True)
+            runner = self._runner(self._dtype(), opened=True)
             assert runner.backbone is not None
-            runner.backbone.require("attention")
-            with AttentionRecorder() as recorder:
-                logits = self._run(runner, x, Mode(), None)
-            return self.single_score.paired(logits), attention_rollout(runner.backbone, recorder.maps, size).to(
-                x.device
-            )
+            logits, rollout = with_rollout(runner.backbone, partial(self._run, runner, x, Mode(), None), size)
+            return self.single_score.paired(logits), rollout.to(x.device)
 
     def activations(self, x: Tensor, layer: str) -> Tensor:
         outputs: list[Any] = []
@@ -169,7 +169,13 @@ class DefendedModel(nn.Module):
         if runner.dtype == torch.float16 and torch.is_grad_enabled() and x.requires_grad and not mode.weight_gradients:
             run = partial(with_scaled_gradients, run)
         logits = self.single_score.observed(run, x.to(self.device)) if observed else run(x.to(self.device))
-        logits = self._checked(logits).to(x.device)
+        if self._changes_weights is None and runner.copies is not None and not mode.weight_gradients:
+            self._changes_weights = runner.copies.were_changed()
+            self._runners = self._runners if self._changes_weights else {}
+        is_double = logits.dtype == x.dtype == torch.float64
+        return self._paired(self._checked(logits).to(x.device, torch.float64 if is_double else torch.float32))
+
+    def _paired(self, logits: Tensor) -> Tensor:
         return self.single_score.paired(logits) if self.pairs_single_score else logits
 
     def _checked(self, logits: Tensor) -> Tensor:
@@ -182,44 +188,74 @@ class DefendedModel(nn.Module):
         return logits
 
     def _notice_changes(self) -> None:
-        # A twin shares weights but not structure, and the user may have swapped a layer since.
-        structure = [*self.plain.modules(), weight_dtype(self.plain)]
-        if structure != self._built_from:
-            self._runners, self._built_from, self._chunks = {}, structure, Chunks(self.plain)
+        """A twin shares the weights alone, and the user may have edited or moved their module since."""
+        weight = next((weight for weight in self.plain.parameters() if weight.is_floating_point()), None)
+        place = (torch.float32, self.device) if weight is None else (weight.dtype, weight.device)
+        has_moved = place != (self._weight_dtype, self.device) or self.plain is not self._snapshot.modules[0]
+        if not has_moved and not self._snapshot.is_outdated():
+            return
+        layers = self._snapshot.modules
+        self._weight_dtype, self.device = place
+        self._snapshot = Snapshot(self.plain)
+        has_new_layers = layers != self._snapshot.modules
+        if has_new_layers:
+            self._chunks = Chunks(self.plain)
+        # A module may count its calls in an attribute, and compiling it again for each would take minutes.
+        keeps_compiled = self.compile_options is not None and not has_moved and not has_new_layers
+        self._runners = {
+            key: each for key, each in self._runners.items() if keeps_compiled and each.module is self.plain
+        }
 
-    def _runner(self, dtype: torch.dtype, opened: bool = False, twinned: bool = False) -> Runner:
-        is_opened = opened or bool(self.defences)
-        twinned = twinned and not is_opened and dtype == weight_dtype(self.plain)
-        key = dtype, is_opened, twinned
-        if key not in self._runners:
-            generators = [partial(stream.generator, self.device) for stream in self._streams]
-            defences = list(zip(self.defences, generators, strict=True))
-            self._runners[key] = Runner(self.plain, defences, dtype, self.nb_classes, opened, twinned)
+    def _runner(self, dtype: torch.dtype, *, opened: bool = False, twinned: bool = False) -> Runner:
+        opened = opened or bool(self.defences)
+        twinned = twinned and not opened and dtype == self._weight_dtype
+        key = dtype, opened, twinned
+        if key not in self._runners or _has_outdated_copies(self._runners[key]):
+            self._runners[key] = self._new_runner(dtype, opened=opened, twinned=twinned)
         return self._runners[key]
 
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        return self.plain.named_parameters(*args, **kwargs)
+    def _new_runner(self, dtype: torch.dtype, **options: bool) -> Runner:
+        generators = [partial(stream.generator, self.device) for stream in self.streams]
+        defences = list(zip(self.defences, generators, strict=True))
+        copies = self._changes_weights is not False
+        return Runner(self.plain, defences, dtype, self.nb_classes, copies=copies, **options)
 
-    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
-        yield prefix, self
-        # A parent passes a `memo`, and must not reach the user's layers.
-        if memo is None:
-            yield from list(self.plain.named_modules(None, prefix, remove_duplicate))[1:]
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.plain.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.plain.load_state_dict(*args, **kwargs)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """ART knows a ViT by `isinstance`, and then builds its own from the weights, which no defence would survive."""
+        kind = type(vars(self).get("plain", self))
+        # ART would also run the layers of a `Sequential` itself.
+        is_container = issubclass(kind, nn.Sequential) or kind.__module__.startswith("torch.")
+        return type(self) if is_container or vars(self).get("defences") else kind
 
     def extra_repr(self) -> str:
-        return f"{type(self.plain).__name__}, defences={list(self.defences)}, precision={self.precision!r}"
+        return f"defences={list(self.defences)}, precision={self.precision!r}"
 
     def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name) if name.startswith("_") or name == "plain" else getattr(self.plain, name)
+        value = super().__getattr__(name)
+        return partial(_without_images, name, value) if self.defences and inspect.ismethod(value) else value
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_runners": {}, "_built_from": [], "_chunks": None, "_thread": None}
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        state = {name: getattr(self, name) for name in (*_ARGUMENTS, "streams", "single_score", "pairs_single_score")}
+        hooks = {name: copy.copy(value) for name, value in vars(self).items() if "_hook" in name or name == "forward"}
+        return object.__new__, (type(self),), state | hooks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"single_score": SingleScore(), **state, "_thread": _ThreadsMode()})
+        DefendedModel.__init__(self, **{name: state[name] for name in _ARGUMENTS})
+        state = {"streams": state.get("_streams"), **state}  # The name in pickles without a version.
+        kept = ("streams", "single_score", "pairs_single_score", "forward")
+        vars(self).update({name: value for name, value in state.items() if name in kept or "_hook" in name})
+
+
+def _has_outdated_copies(runner: Runner) -> bool:
+    return runner.copies is not None and not torch.compiler.is_exporting() and runner.copies.are_outdated()
+
+
+def _without_images(name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a method of the user's module, unless it would run the model without its defences."""
+    if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
+        raise UserError(
+            f"`model.{name}` would run without the defences inside the model. Use `get_activations` for defended "
+            f"features, or `model.plain.{name}` for undefended ones."
+        )
+    return method(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Ensembles of ViTs and CNNs (Mahmood et al. 2021, section 5.1)."""
+"""Ensembles of ViTs and CNNs (Mahmood et al. 2021, section 5.1, https://arxiv.org/abs/2104.02610)."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier, ComposedModule, outputs
 from art_vit.estimators.inputs import REJECTED, real_classes
-from art_vit.estimators.scores import AsLogits
+from art_vit.estimators.scores import AsLogits, top_classes
 from art_vit.estimators.views import as_tensor_classifier
 from art_vit.models.loading import ModelLoadError, stored_in
 from art_vit.models.stored import StoredEnsemble, member_folder
@@ -54,11 +54,11 @@ def tally(logits: Tensor, rule: str) -> Tensor:
     holds the score that only a unanimous class exceeds.
     """
     M, B, K = logits.shape
-    votes = F.one_hot(logits.argmax(2), K).sum(0)
+    votes = (top_classes(logits)[..., None] == torch.arange(K, device=logits.device)).sum(0)
     log_mean = logits.log_softmax(2).logsumexp(0) - math.log(M)
     scores = torch.logaddexp(votes.to(logits.dtype).log(), log_mean) - math.log(M + 1)
     if rule == "majority":
-        return scores
+        return scores.masked_fill(votes.sum(1, keepdim=True) == 0, 0)  # All members reject the image.
     return torch.cat([scores, scores.new_full((B, 1), math.log(M / (M + 1)))], dim=1)
 
 
@@ -82,7 +82,11 @@ class _EnsembleModule(ComposedModule):
         generator = self._stream.generator(torch.device("cpu"))
         if M == 1:
             return self.member_logits(0, x)  # A draw among one would look like a random model.
-        chosen = torch.randint(M, (len(x),), generator=generator)
+        chosen = torch.randint(M, (x.shape[0],), generator=generator, device="cpu")
+        if torch.compiler.is_exporting():
+            # A graph cannot depend on the draw, so every member sees every image.
+            each = torch.stack([self.member_logits(index, x) for index in range(M)])
+            return each.gather(0, chosen[None, :, None].expand_as(each[:1]))[0]
         logits = x.new_zeros(len(x), self.estimators[0].nb_classes)
         for index in chosen.unique().tolist():
             rows = (chosen == index).nonzero()[:, 0].to(x.device)
@@ -156,8 +160,20 @@ class Ensemble(ComposedClassifier):
 
     def predict_labels(self, x: np.ndarray, batch_size: int = 128) -> np.ndarray:
         """The class of each image, or −1 where the ensemble rejects it."""
-        labels = self.predict(x, batch_size).argmax(1)
+        labels = top_classes(torch.from_numpy(self.predict(x, batch_size))).numpy()
         return np.where(labels == self.reject_class, REJECTED, labels)
+
+    def check_shippable(self) -> None:
+        super().check_shippable()
+        if self.preprocessing_operations or self.postprocessing_defences:
+            raise UserError("Processors that were set on the ensemble itself would be lost. Give them to its members.")
+
+    def _unseeded_model(self, copies: dict[int, Any]) -> nn.Module:
+        return _EnsembleModule([member._unseeded_copy(copies) for member in self.model.estimators], self.rule, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A stock member would leave its weights in a file on this machine, and its view does not.
+        return {**super().__getstate__(), "members": list(self.model.estimators)}
 
 
 def load_classifier(name: str | Path, *, model: Any = None, **kwargs: Any) -> VisionClassifier | Ensemble:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from art_vit.errors import UserError
+from art_vit.models.recomputation import graph_of
 
 _weights_left_out: ContextVar[bool] = ContextVar("art_vit_weights_left_out", default=False)
 
@@ -69,13 +70,4 @@ def wants_weight_gradients(x: Tensor) -> bool:
         return False
     if not x.requires_grad or isinstance(x, nn.Parameter):
         return not x.requires_grad
-    waiting = [x.grad_fn]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if isinstance(getattr(node, "variable", None), nn.Parameter):
-            return True
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [source for source, _ in node.next_functions]
-    return False
+    return any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in graph_of(x))

@@ -1,7 +1,7 @@
 """Checks of the images and labels that users pass."""
 
-import inspect
-from types import FrameType
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,16 @@ def check_shape(estimator: Classifier, shape: tuple[int, ...]) -> None:
     raise UserError(f"The estimator takes images of shape (N, {', '.join(map(str, expected))}), not {shape}. {cure}")
 
 
+@contextmanager
+def explaining_shape(estimator: Classifier, shape: tuple[int, ...]) -> Iterator[None]:
+    """As in ART, a model may take other shapes than `input_shape`. If it fails on one, name that as the cause."""
+    try:
+        yield
+    except (RuntimeError, ValueError, AssertionError, IndexError):
+        check_shape(estimator, tuple(shape))
+        raise
+
+
 def check_pixels(estimator: Classifier, x: np.ndarray | Tensor, tolerance: float = 1e-5) -> None:
     """Require finite values inside `clip_values`, give or take `tolerance` of their span."""
     if not len(x):
@@ -54,7 +64,7 @@ def check_pixels(estimator: Classifier, x: np.ndarray | Tensor, tolerance: float
     low = float(np.min(estimator.clip_values[0]))
     high = float(np.max(estimator.clip_values[1]))
     slack = tolerance * (high - low)
-    if (least < low - slack or most > high + slack) and not _art_was_given_pixels(low - slack, high + slack):
+    if least < low - slack or most > high + slack:
         if least >= 0 and most > 20 * high:
             cure = "They look like 0…255: divide them by 255."
         elif least < 0 <= low:
@@ -67,28 +77,8 @@ def check_pixels(estimator: Classifier, x: np.ndarray | Tensor, tolerance: float
         )
 
 
-def art_callers() -> list[FrameType]:
-    """ART's own functions among the callers, outermost first."""
-    frame = inspect.currentframe()
-    found = []
-    while frame is not None:
-        # ART puts a wrapper around our methods too.
-        if frame.f_globals.get("__name__", "").startswith("art.") and frame.f_code.co_name != "replacement_function":
-            found.append(frame)
-        frame = frame.f_back
-    return found[::-1]
-
-
-def _art_was_given_pixels(low: float, high: float) -> bool:
-    """Some of ART's tools ask about points far outside the range. What counts is what the user handed to them."""
-    for frame in art_callers():
-        for images in map(frame.f_locals.get, ("x", "x_train", "x_batch")):
-            if isinstance(images, np.ndarray | Tensor) and len(images):
-                return bool(low <= images[:256].min() and images[:256].max() <= high)
-    return False
-
-
 def checked_images(estimator: Classifier, x: Any) -> np.ndarray:
+    """The images as float32, if their shape and range fit. Call it wherever a figure is made or a model is trained."""
     x = x.numpy(force=True) if isinstance(x, Tensor) else np.asarray(x)
     check_shape(estimator, x.shape)
     check_pixels(estimator, x)
@@ -106,25 +96,35 @@ def one_hot(labels: np.ndarray, nb_classes: int) -> np.ndarray:
     return (np.asarray(labels)[:, None] == np.arange(nb_classes)).astype(np.float32)
 
 
-def check_one_label_each(rows: np.ndarray | Tensor) -> None:
+def check_one_label_each(rows: np.ndarray) -> None:
     """Refuse rows of zeros and ones that mark several classes. Soft labels and scores pass."""
     several = ((rows == 0) | (rows == 1)).all(1) & (rows.sum(1) > 1)
     if several.any():
-        raise UserError(f"Row {int((several * 1).argmax())} of the labels marks several classes. {_ONE_LABEL}")
+        raise UserError(f"Row {int(several.argmax())} of the labels marks several classes. {_ONE_LABEL}")
+
+
+def label_array(y: Any) -> np.ndarray:
+    """Labels from a tensor, a list or an array of any type, objects included, as an array of numbers."""
+    if isinstance(y, Tensor):
+        y = y.numpy(force=True)
+    elif getattr(y, "dtype", None) == np.dtype(object):
+        y = y.tolist()
+    if isinstance(y, list | tuple) and len({np.shape(label) for label in y}) > 1:
+        raise UserError(f"Some images have more labels than others. {_ONE_LABEL}")
+    y = np.asarray(y)
+    if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
+        raise UserError("The labels must be class indices or one-hot rows, with no names or NaN among them.")
+    return y
 
 
 def class_indices(y: Any, nb_classes: int, nb_images: int) -> np.ndarray:
     """Labels given as (N,), (N, 1) or one row of scores an image, as int64 (N,)."""
-    if isinstance(y, list | tuple) and len({np.shape(label) for label in y}) > 1:
-        raise UserError(f"Some images have more labels than others. {_ONE_LABEL}")
-    y = y.numpy(force=True) if isinstance(y, Tensor) else np.asarray(y)
+    y = label_array(y)
     if y.ndim not in (1, 2) or len(y) != nb_images:
         raise UserError(
             f"The labels have shape {y.shape}, which does not fit {counted(nb_images, 'image')}. Give one label for "
             "each image."
         )
-    if y.dtype.kind not in "biuf" or not np.isfinite(y).all():
-        raise UserError("The labels must be class indices or one-hot rows, with no names or NaN among them.")
     if y.ndim == 2 and y.shape[1] > 1:
         # One more column is a consensus ensemble's, for rejections.
         if y.shape[1] not in (nb_classes, nb_classes + 1):

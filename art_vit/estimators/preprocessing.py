@@ -11,6 +11,8 @@ from art.preprocessing.standardisation_mean_std.pytorch import StandardisationMe
 from art.preprocessing.standardisation_mean_std.utils import broadcastable_mean_std
 from torch import Tensor
 
+from art_vit.defences.base import is_built_in
+
 
 class Normalise(StandardisationMeanStdPyTorch):
     """ART's standardisation, with constants that follow the images' device and stay there."""
@@ -54,14 +56,33 @@ class _EstimatedGradient(torch.autograd.Function):
         return torch.as_tensor(estimate).to(gradient), None, None
 
 
+class InTorch(PreprocessorPyTorch):
+    """A NumPy preprocessor on tensors, with its own estimate of the gradient."""
+
+    def __init__(self, inner: Preprocessor) -> None:
+        super().__init__(
+            device_type="cpu", is_fitted=True, apply_fit=inner.apply_fit, apply_predict=inner.apply_predict
+        )
+        self.inner = inner
+
+    def forward(self, x: Tensor, y: Any = None) -> tuple[Tensor, Any]:
+        result, labels = self.inner(x.numpy(force=True).copy(), None if y is None else y.numpy(force=True))
+        x = _EstimatedGradient.apply(x, result, self.inner)
+        return x, None if labels is None else torch.as_tensor(labels, device=x.device)
+
+
+def in_torch(step: Preprocessor) -> PreprocessorPyTorch:
+    return step if isinstance(step, PreprocessorPyTorch) else InTorch(step)
+
+
+def as_given(steps: Sequence[Preprocessor] | None) -> list[Preprocessor]:
+    """The steps, each without its `InTorch`."""
+    return [step.inner if isinstance(step, InTorch) else step for step in steps or []]
+
+
 def preprocess(steps: Sequence[Preprocessor], x: Tensor, y: Tensor | None, fit: bool) -> tuple[Tensor, Tensor | None]:
     for step in steps:
-        if not (step.apply_fit if fit else step.apply_predict):
-            continue
-        if isinstance(step, PreprocessorPyTorch):
-            x, y = step.forward(x, y)
-        else:
-            result, labels = step(x.numpy(force=True).copy(), None if y is None else y.numpy(force=True))
-            x = _EstimatedGradient.apply(x, result, step)
-            y = None if labels is None else torch.as_tensor(labels, device=x.device)
+        if step.apply_fit if fit else step.apply_predict:
+            # The images may be the user's own array, and a step may change them in place.
+            x, y = in_torch(step).forward(x if is_built_in(step) else x.clone(), y)
     return x, y

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from art_vit.defences.base import GeneratorSource, ModelDefence
+from art_vit.defences.base import GeneratorSource, ModelDefence, is_built_in
+from art_vit.errors import UserError
 from art_vit.models.backbone import Backbone
+from art_vit.models.families import UnsupportedModelError
 from art_vit.models.last_block import LastBlock
-from art_vit.models.recomputation import Conditions, recomputing_faithfully
-from art_vit.models.sites import BatchDraws, Draws, Sampler, Source, draw_afresh
-from art_vit.models.twin import CastWeights, Mode, held_in_mode, lock_of, make_twin
+from art_vit.models.recomputation import unless_checkpointed, with_backward_under
+from art_vit.models.sites import BatchDraws, Draws, NotedDraws, Sampler, Source, draw_afresh
+from art_vit.models.twin import CastWeights, Mode, WeightCopies, held_in_mode, lock_of, make_twin, unshare_attributes
 
 
 def weight_dtype(module: nn.Module) -> torch.dtype:
@@ -22,7 +24,7 @@ def weight_dtype(module: nn.Module) -> torch.dtype:
 
 
 def logits_of(output: Any) -> Tensor:
-    """The logits in whatever a model returns."""
+    """The logits in whatever a model returns, in float32 or finer."""
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
     if logits is None and isinstance(output, Mapping) and len(output) == 1:
         logits = next(iter(output.values()))
@@ -33,7 +35,8 @@ def logits_of(output: Any) -> Tensor:
             f"The model returned a {type(output).__name__} with no logits in it. Return a tensor, a tuple that starts "
             "with one, or a dict or an object with `logits`."
         )
-    return (logits.reshape(-1, 1) if logits.dim() < 2 else logits).float()
+    logits = logits.reshape(-1, 1) if logits.dim() < 2 else logits
+    return logits if logits.dtype == torch.float64 else logits.float()
 
 
 def _forward_with_draws(module: nn.Module, draws: Draws, x: Tensor, prepared: list[Tensor]) -> Tensor:
@@ -46,6 +49,7 @@ class Runner:
 
     :param opened: Find the known model inside even without a defence, so that its attention can be read.
     :param twinned: Make a twin even where nothing else needs one, so that its last block can skip tokens.
+    :param copies: Give the twin its own copies of the weights.
     """
 
     def __init__(
@@ -54,28 +58,51 @@ class Runner:
         defences: Sequence[tuple[ModelDefence, GeneratorSource]],
         dtype: torch.dtype,
         nb_classes: int,
-        opened: bool,
+        *,
+        opened: bool = False,
         twinned: bool = False,
+        copies: bool = False,
     ) -> None:
         # Weights that were made in `inference_mode` cannot enter a graph, but their copies can.
         casts = dtype != weight_dtype(plain) or any(weight.is_inference() for weight in plain.parameters())
         self._plain = plain
         self.dtype = dtype
-        self.module = make_twin(plain) if defences or opened or casts or twinned else plain
+        self._twins: dict[nn.Module, nn.Module] = {}
+        self.module = make_twin(plain, self._twins) if defences or opened or casts or twinned else plain
+        if not all(is_built_in(defence) for defence, _ in defences):
+            unshare_attributes(self.module)
+        self.copies = WeightCopies(self.module) if copies else None
         self.backbone = Backbone(self.module) if defences or opened else None
         self._draws = self.backbone.draws if self.backbone else Draws()
         for defence, generator in defences:
-            assert self.backbone is not None
-            try:
-                defence.attach(self.backbone, generator)
-            except ValueError as error:
-                raise type(error)(f"{defence!r}: {error}") from error
+            self._attach(defence, generator)
+        # A defence may have switched layers on, such as dropout.
+        self._always_training = frozenset(twin for twin in self._twins.values() if twin.training)
         self._cast = CastWeights(self.module, dtype, nb_classes) if casts else None
         self._last_block = None if self.module is plain else LastBlock(self.module)
         self._modules = list(self.module.modules())
         self._proven = self.backbone is None
+        # Whether the model checkpoints, for each kind of pass with gradients that it has made.
+        self._checkpoints: dict[tuple[bool, bool], bool] = {}
         self._samplers: dict[torch.Size, list[tuple[Sampler, tuple[int, ...]]]] = {}
         self._compiled: dict[str, Callable[..., Tensor]] = {}
+
+    def _attach(self, defence: ModelDefence, generator: GeneratorSource) -> None:
+        draws = self._draws
+
+        def checked_generator() -> torch.Generator:
+            if draws.is_repeating:
+                raise UnsupportedModelError(
+                    f"{defence!r} would draw anew when gradient checkpointing repeats a layer, and the gradient would "
+                    "be wrong. Switch checkpointing off."
+                )
+            return generator()
+
+        assert self.backbone is not None
+        try:
+            defence.attach(self.backbone, checked_generator)
+        except UserError as error:
+            raise type(error)(f"{defence!r}: {error}") from error
 
     def __call__(
         self,
@@ -89,36 +116,57 @@ class Runner:
         """:param skips: Leave out the tokens of the last block that cannot reach the logits."""
         if self._cast is not None:
             self._cast.refresh()
-        run = self._eager if compile_options is None else partial(self._run_compiled, options=compile_options)
-        with held_in_mode(self._modules, mode), recomputing_faithfully(partial(self._present_conditions, mode)):
+        if mode.exceptions or self._always_training:
+            exceptions = frozenset(self._twins.get(layer, layer) for layer in mode.exceptions)
+            always = self._always_training
+            mode = mode._replace(exceptions=exceptions - always if mode.training else exceptions | always)
+        with held_in_mode(self._modules, mode):
             if self._last_block is not None:
                 self._last_block.prepare_pass(skips)
-            # Always a copy: some models normalise their input in place.
             if chunk_size is None or len(x) <= chunk_size:
-                return run(x.to(self.dtype, copy=True), draw_afresh)
+                return self._run(x, draw_afresh, mode, compile_options)
             draws = BatchDraws(len(x))
             start = 0
             parts = []
             for chunk in x.split(chunk_size):
-                parts.append(run(chunk.to(self.dtype, copy=True), draws.for_chunk(start, len(chunk))))
+                parts.append(self._run(chunk, draws.for_chunk(start, len(chunk)), mode, compile_options))
                 start += len(chunk)
             self._draws.begin(0)  # frees the batch's draws
             return torch.cat(parts)
 
-    def _present_conditions(self, mode: Mode) -> Conditions:
-        same_draws = self._draws.bookmark()
+    def _run(self, x: Tensor, source: Source, mode: Mode, compile_options: Mapping[str, Any] | None) -> Tensor:
+        is_tracked = torch.is_grad_enabled() and (x.requires_grad or mode.weight_gradients)
+        kind = mode.training, x.requires_grad
+        if is_tracked and kind not in self._checkpoints:
+            # If the pass has to start again, it makes the same draws.
+            draws = BatchDraws(len(x), source)
+            logits = unless_checkpointed(partial(self._eager, x, draws.for_chunk(0, len(x))))
+            checkpoints = logits is None
+            logits = self._run_checkpointed(x, draws.for_chunk(0, len(x)), mode) if logits is None else logits
+            self._checkpoints[kind] = checkpoints
+            return logits
+        if is_tracked and self._checkpoints[kind]:
+            return self._run_checkpointed(x, source, mode)
+        return self._eager(x, source) if compile_options is None else self._run_compiled(x, source, compile_options)
+
+    def _run_checkpointed(self, x: Tensor, source: Source, mode: Mode) -> Tensor:
+        noted = NotedDraws(source)
+        images = x.detach().requires_grad_(x.requires_grad)
+        logits = self._eager(images, noted)
+        same_draws = self._draws.bookmark(noted.again)
 
         @contextmanager
         def conditions() -> Iterator[None]:
             with lock_of(self._plain), held_in_mode(self._modules, mode), same_draws():
                 yield
 
-        return conditions
+        weights = [weight for weight in self._plain.parameters() if weight.requires_grad and mode.weight_gradients]
+        return with_backward_under(conditions, logits, [images, *weights], x)
 
     def _eager(self, x: Tensor, source: Source) -> Tensor:
         self._draws.begin(x.shape[0], source=source)  # `len` would fix the batch size of an exported graph
         with nullcontext() if self._proven or self.backbone is None else self.backbone.proving_sites():
-            logits = logits_of(self.module(x))
+            logits = logits_of(self.module(self._copy_of(x)))
         self._proven = True
         return logits
 
@@ -126,7 +174,7 @@ class Runner:
         if x.shape[1:] not in self._samplers:
             if self.backbone is not None:
                 with torch.no_grad():
-                    self._eager(x[:1].clone(), draw_afresh)
+                    self._eager(x[:1], draw_afresh)
             self._samplers[x.shape[1:]] = self._draws.log
         prepared = [source(sample, (len(x) * shape[0], *shape[1:])) for sample, shape in self._samplers[x.shape[1:]]]
         if repr(options) not in self._compiled:
@@ -134,4 +182,8 @@ class Runner:
             function = FunctionType(_forward_with_draws.__code__.replace(), globals())
             self._compiled[repr(options)] = torch.compile(function, **options)
         # A CUDA graph writes its next result over this one.
-        return self._compiled[repr(options)](self.module, self._draws, x, prepared).clone()
+        return self._compiled[repr(options)](self.module, self._draws, self._copy_of(x), prepared).clone()
+
+    def _copy_of(self, x: Tensor) -> Tensor:
+        """Some models normalise their input in place."""
+        return x.to(self.dtype, copy=True)

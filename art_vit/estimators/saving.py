@@ -14,9 +14,8 @@ from torch import Tensor
 
 from art_vit.data.images import geometry_of
 from art_vit.errors import UserError
-from art_vit.estimators.base import TensorClassifier, has_own_predict
-from art_vit.estimators.classifier import VisionClassifier
-from art_vit.estimators.ensemble import Ensemble
+from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.preprocessing import Normalise
 from art_vit.estimators.scores import check_scores
@@ -44,18 +43,7 @@ _NB_PROBES = 4
 _TOLERANCE = 1e-4
 
 
-def check_whole(classifier: TensorClassifier) -> None:
-    """Refuse an estimator that does more than its weights, its processors and its rule say."""
-    name = type(classifier).__name__
-    if not isinstance(classifier, VisionClassifier | Ensemble):
-        raise TypeError(f"{name} only serves attacks, and cannot be saved or exported. Use the estimator inside it.")
-    if has_own_predict(classifier):
-        raise TypeError(f"This {name} has a `predict` of its own, which would be lost. Move that logic into a defence.")
-    if isinstance(classifier, Ensemble) and (classifier.preprocessing_operations or classifier.postprocessing_defences):
-        raise UserError("Processors that were set on the ensemble itself would be lost. Give them to its members.")
-
-
-def _bare(classifier: VisionClassifier) -> VisionClassifier:
+def _bare(classifier: TensorClassifier) -> TensorClassifier:
     """The weights and the normalisation alone, in float32."""
     off = {"preprocessing_defences": None, "postprocessing_defences": None, "compile": False, "cuda_graphs": False}
     return classifier.with_defences(None, precision="float32", **off)
@@ -82,8 +70,8 @@ def _describes_a_model(path: Path) -> bool:
 
 
 def _write(classifier: TensorClassifier, folder: Path, own_module: bool) -> None:
-    check_whole(classifier)
-    if isinstance(classifier, VisionClassifier):
+    classifier.check_shippable()
+    if isinstance(classifier.model, DefendedModel):
         _write_one(classifier, folder, own_module)
         return
     members = classifier.model.estimators
@@ -94,7 +82,7 @@ def _write(classifier: TensorClassifier, folder: Path, own_module: bool) -> None
     write_json(folder / CONFIG, {KEY: StoredEnsemble.model_validate(ensemble | _images_of(classifier)).model_dump()})
 
 
-def _write_one(classifier: VisionClassifier, folder: Path, own_module: bool) -> None:
+def _write_one(classifier: TensorClassifier, folder: Path, own_module: bool) -> None:
     described = _described(classifier)
     described.stored(own_module)  # Wrong settings are not the architecture's fault.
     library = None if own_module else library_of(described.module)
@@ -120,7 +108,7 @@ def _write_one(classifier: VisionClassifier, folder: Path, own_module: bool) -> 
     _check_defences(classifier, loaded)
 
 
-def estimator_settings(classifier: VisionClassifier) -> EstimatorSettings:
+def estimator_settings(classifier: TensorClassifier) -> EstimatorSettings:
     loss = type(classifier.loss).__name__
     bounds = classifier.clip_values
     settings = {
@@ -132,7 +120,7 @@ def estimator_settings(classifier: VisionClassifier) -> EstimatorSettings:
     return EstimatorSettings.model_validate(settings)
 
 
-def _described(classifier: VisionClassifier) -> Pretrained:
+def _described(classifier: TensorClassifier) -> Pretrained:
     module = getattr(classifier.model.plain, "_orig_mod", classifier.model.plain)
     mean, std = _normalisation(classifier)
     width = output_width(classifier)
@@ -148,7 +136,7 @@ def _images_of(classifier: TensorClassifier) -> dict[str, Any]:
     }
 
 
-def _normalisation(classifier: VisionClassifier) -> list[tuple[Any, ...]]:
+def _normalisation(classifier: TensorClassifier) -> list[tuple[Any, ...]]:
     step = classifier.preprocessing
     if step is not None and type(step) not in NORMALISERS:
         raise UserError(
@@ -160,7 +148,7 @@ def _normalisation(classifier: VisionClassifier) -> list[tuple[Any, ...]]:
 
 
 @torch.no_grad()
-def output_width(classifier: VisionClassifier) -> int:
+def output_width(classifier: TensorClassifier) -> int:
     """The number of scores that the module itself gives."""
     if classifier.nb_classes != 2:
         return int(classifier.nb_classes)
@@ -169,18 +157,18 @@ def output_width(classifier: VisionClassifier) -> int:
     return bare._outputs(bare._prepared(any_images(bare, 2))).shape[1]
 
 
-def _opened(loaded: Pretrained, like: VisionClassifier, **settings: Any) -> VisionClassifier:
-    return VisionClassifier.from_pretrained(loaded, precision="float32", device=like.device, **settings)
+def _opened(loaded: Pretrained, like: TensorClassifier, **settings: Any) -> TensorClassifier:
+    return _bare(like).from_pretrained(loaded, precision="float32", device=like.device, **settings)
 
 
-def _check_defences(classifier: VisionClassifier, loaded: Pretrained) -> None:
+def _check_defences(classifier: TensorClassifier, loaded: Pretrained) -> None:
     classes = [kind for defence in classifier.defences for kind in classes_in(defence)]
     restored = _opened(loaded, classifier, defence_classes=classes)
     images = any_images(classifier, _NB_PROBES)
     with torch.no_grad():
         logits = classifier._outputs(classifier._prepared(images))
 
-    def postprocessed(estimator: VisionClassifier) -> Callable[[Tensor], Tensor]:
+    def postprocessed(estimator: TensorClassifier) -> Callable[[Tensor], Tensor]:
         return lambda scores: torch.as_tensor(estimator._apply_postprocessing(scores.numpy(force=True), fit=False))
 
     stages = (classifier.logits, restored.logits, images), (postprocessed(classifier), postprocessed(restored), logits)

@@ -62,7 +62,7 @@ class SingleScore:
         """Scores (N, 1) as logits (N, 2). Any others stay as they are."""
         if scores.shape[1:] != (1,):
             return scores
-        if self.is_probability and ((scores < 0) | (scores > 1)).any():
+        if self.is_probability and not torch.compiler.is_exporting() and ((scores < 0) | (scores > 1)).any():
             self.is_probability = False
         if "before_sigmoid" in vars(scores):
             return as_two_logits(vars(scores)["before_sigmoid"].to(scores.device), is_probability=False)

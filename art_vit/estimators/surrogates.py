@@ -1,4 +1,7 @@
-"""Estimators with the true forward pass and a more useful backward pass (Athalye, Carlini and Wagner 2018)."""
+"""Estimators with the true forward pass and a more useful backward pass.
+
+Athalye, Carlini and Wagner 2018, https://arxiv.org/abs/1802.00420
+"""
 
 import contextvars
 from collections.abc import Iterator, Sequence
@@ -15,7 +18,7 @@ from art_vit.errors import UserError
 from art_vit.estimators.base import Classifier, TensorClassifier
 from art_vit.estimators.composed import ComposedClassifier, ComposedModule
 from art_vit.estimators.ensemble import check_compatible, resized
-from art_vit.estimators.preprocessing import preprocess
+from art_vit.estimators.preprocessing import as_given, preprocess
 from art_vit.estimators.scores import AsLogits
 from art_vit.estimators.single_score import BINARY_LOSSES
 from art_vit.estimators.views import as_tensor_classifier
@@ -32,22 +35,27 @@ class _SurrogateModule(ComposedModule):
 
 class _Surrogate(ComposedClassifier):
     def __init__(self, module: _SurrogateModule) -> None:
-        self._true = module.estimators[0]
+        self.estimator = module.estimators[0]
         # Our module gives two logits, where a binary loss takes one score.
-        loss = nn.CrossEntropyLoss() if isinstance(self._true.loss, BINARY_LOSSES) else self._true.loss
-        super().__init__(module, loss, self._true.input_shape, self._true.nb_classes)
-        self.reject_class = self._true.reject_class
+        loss = nn.CrossEntropyLoss() if isinstance(self.estimator.loss, BINARY_LOSSES) else self.estimator.loss
+        super().__init__(module, loss, self.estimator.input_shape, self.estimator.nb_classes)
+        self.reject_class = self.estimator.reject_class
 
     @property
     def is_deterministic(self) -> bool:
         """A random substitute counts too, since it makes the gradients random."""
         return all(part.is_deterministic for part in self.model.estimators)
 
+    def check_shippable(self) -> None:
+        raise TypeError(
+            f"{type(self).__name__} only serves attacks, and cannot be saved or exported. Use the estimator inside it."
+        )
+
 
 def wrapped(estimator: Classifier) -> Iterator[TensorClassifier]:
     """The estimators inside nested surrogates, outermost first."""
     while isinstance(estimator, _Surrogate):
-        estimator = estimator._true
+        estimator = estimator.estimator
         yield estimator
 
 
@@ -99,7 +107,7 @@ class BPDA(_Surrogate):
             check_compatible([true, substitute])
             super().__init__(_SubstituteBackward(true, as_tensor_classifier(substitute)))
             return
-        skipped = [step for step in true.preprocessing_defences or [] if not isinstance(step, InputDefence)]
+        skipped = [step for step in as_given(true.preprocessing_defences) if not isinstance(step, InputDefence)]
         if not skipped:
             raise UserError("The estimator has no preprocessor for BPDA to skip. Give a differentiable `substitute`.")
         super().__init__(_IdentityBackward(true, skipped))
@@ -145,4 +153,4 @@ class GradientAveraging(_Surrogate):
 
     def loss_gradient(self, x: Any, y: Any, training_mode: bool = False, **kwargs: Any) -> Any:
         nb_draws = self.model.nb_draws
-        return sum(self._true.loss_gradient(x, y, training_mode, **kwargs) for _ in range(nb_draws)) / nb_draws
+        return sum(self.estimator.loss_gradient(x, y, training_mode, **kwargs) for _ in range(nb_draws)) / nb_draws

@@ -56,6 +56,7 @@ class Backbone:
             (slot, layout) for path, layout in (self.family.keys or {}).items() for slot in self._find(path)
         ]
         self.blocks = [slot.module for slot in self._find(self.family.blocks)]
+        self.patch_embeddings = [slot.module for slot in self._find(self.family.patches)]
         self.nb_attention_layers = len(self._find(self.family.attention))
 
     @property
@@ -128,6 +129,7 @@ class Backbone:
     def mask_keys(self, layer: int, sampler: Sampler) -> None:
         """`sampler((B, C))` says which dimensions of the keys stay, over all heads of one layer."""
         slot, layout = self._key_slots[layer]
+        sampler = partial(sampler)  # Draws are told apart by their sampler, and one may serve several layers.
         self._wrap_all([slot], partial(OutputSite, effect=partial(self._mask_keys, sampler, layout)))
 
     def change_block(self, layer: int, effect: Effect, *, at_input: bool) -> None:

@@ -1,68 +1,95 @@
 """Gradient checkpointing runs parts of a model again in the backward pass. They must run as they did the first time.
 
-By then the model's flags are back as the user had them, and the defences would draw anew. torch has no hook for a
-checkpoint that someone else's code makes, so two of its classes are swapped while one of our passes runs.
+By then the model's flags are back as the user had them, and the defences would draw anew. A model that checkpoints
+therefore gets a graph of its own, whose backward pass we start ourselves, under the conditions of its forward pass.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils import checkpoint
-
-from art_vit.models.switches import SharedSwitch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.autograd.graph import Node, disable_saved_tensors_hooks
+from torch.utils.checkpoint import CheckpointFunction
 
 Conditions = Callable[[], AbstractContextManager[object]]
 
-_note_conditions: ContextVar[Callable[[], Conditions] | None] = ContextVar("art_vit_conditions", default=None)
+
+def graph_of(tensor: Tensor) -> Iterator[Node]:
+    """Each node through which the gradient of `tensor` flows."""
+    waiting = [tensor.grad_fn]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [source for source, _ in node.next_functions]
 
 
-class _FaithfulFrame(checkpoint._CheckpointFrame):
-    def __init__(self, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        note = _note_conditions.get()
-        if note is not None and torch.is_grad_enabled():
-            recompute = _under(note(), recompute)
-        super().__init__(recompute, *args, **kwargs)
-
-
-class _NotReentrant(checkpoint.CheckpointFunction):
-    """The reentrant kind of checkpoint cannot give the gradient of the images alone."""
-
-    @classmethod
-    def apply(cls, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
-        if _note_conditions.get() is None:
-            return super().apply(function, preserve_rng_state, *args)
-        return checkpoint.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
-
-
-def _under(conditions: Conditions, function: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with conditions():
-            return function(*args, **kwargs)
-
-    return run
-
-
-@SharedSwitch
-@contextmanager
-def _classes_swapped() -> Iterator[None]:
-    ours = {"_CheckpointFrame": _FaithfulFrame, "CheckpointFunction": _NotReentrant}
-    usual = {name: vars(checkpoint)[name] for name in ours}
-    vars(checkpoint).update(ours)
+def unless_checkpointed(run: Callable[[], Tensor]) -> Tensor | None:
+    """The result of `run`, or None if it makes a checkpoint of either kind."""
     try:
-        yield
-    finally:
-        vars(checkpoint).update(usual)
+        with disable_saved_tensors_hooks("A checkpoint needs these hooks."):
+            result = run()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return None  # An error of the model's own comes again when the caller repeats the pass.
+    return None if _has_reentrant_checkpoint(result) else result
 
 
-@contextmanager
-def recomputing_faithfully(note_conditions: Callable[[], Conditions]) -> Iterator[None]:
-    """Each checkpoint made in the block calls `note_conditions`, and is later recomputed inside what that returns."""
-    token = _note_conditions.set(note_conditions)
-    try:
-        with _classes_swapped():
-            yield
-    finally:
-        _note_conditions.reset(token)
+def _has_reentrant_checkpoint(output: Tensor) -> bool:
+    return any(node.name() == f"{CheckpointFunction.__name__}Backward" for node in graph_of(output))
+
+
+def with_backward_under(conditions: Conditions, output: Tensor, leaves: Sequence[Tensor], x: Tensor) -> Tensor:
+    """`output`, with a backward pass that runs inside `conditions()`.
+
+    :param leaves: What `output` was computed from: a detached `x`, and then the weights that need gradients.
+    """
+    return _InnerGraph.apply((conditions, output, leaves), x, *leaves[1:]) if output.requires_grad else output
+
+
+class _InnerGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inner: tuple[Conditions, Tensor, Sequence[Tensor]], *inputs: Tensor) -> Tensor:
+        ctx.conditions, output, ctx.leaves = inner
+        ctx.save_for_backward(output)  # The inner graph then lives as long as the outer one is retained.
+        return output.detach().clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        with torch.enable_grad(), ctx.conditions():
+            usual = _exchange_gradients(ctx.leaves, [None] * len(ctx.leaves))
+            try:
+                _backward(ctx.saved_tensors[0], gradient)
+            finally:
+                found = _exchange_gradients(ctx.leaves, usual)
+        return None, *found
+
+
+def _backward(output: Tensor, gradient: Tensor) -> None:
+    """A reentrant checkpoint allows only `backward`, which writes to `.grad`, and only outside `autograd.grad`."""
+    if not _has_reentrant_checkpoint(output):
+        output.backward(gradient, retain_graph=True)
+        return
+
+    def in_this_thread() -> None:
+        # A GPU's own autograd thread is the one that waits for this.
+        with torch.autograd.set_multithreading_enabled(False):
+            output.backward(gradient, retain_graph=True)
+
+    with ThreadPoolExecutor(1) as outside:
+        outside.submit(in_this_thread).result()
+
+
+def _exchange_gradients(leaves: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    before = [leaf.grad for leaf in leaves]
+    for leaf, gradient in zip(leaves, gradients, strict=True):
+        leaf.grad = gradient
+    return before

@@ -1,20 +1,44 @@
-"""Attention rollout (Abnar and Zuidema 2020; equation 6 of Mahmood et al. 2021).
+"""Attention rollout (Abnar and Zuidema 2020, https://arxiv.org/abs/2005.00928; equation 6 of Mahmood et al. 2021).
 
 Only the readout's row of the product is needed, so it is pushed backwards through the layers, vector by matrix.
 """
 
 import math
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from art_vit.models.attention import AttentionRecorder
 from art_vit.models.backbone import Backbone
 from art_vit.models.families import Readout, UnsupportedModelError, Window
 
+_TOKENS_CHANGED = (
+    "Attention rollout cannot tell which pixels a token stands for, since a defence or the model itself merges, drops "
+    "or adds tokens. To attack with SAGA, pass attention=None."
+)
 
-def attention_rollout(backbone: Backbone, maps: list[Tensor], size: tuple[int, int]) -> Tensor:
-    """How much each pixel reaches the readout: (B, 1, H, W), scaled so that the strongest patch is 1."""
+
+def with_rollout(backbone: Backbone, run: Callable[[], Tensor], size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The result of one pass, and how much each pixel reaches the readout: (B, 1, H, W), with 1 for the strongest."""
+    backbone.require("attention")
+    counts: list[int] = []
+    grid_axes = slice(2, None) if backbone.family.patches_channels_first else slice(1, -1)
+
+    def count_patches(module: object, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        patches = output[0] if isinstance(output, tuple) else output
+        counts.append(math.prod(patches.shape[grid_axes]))
+
+    with ExitStack() as hooks, AttentionRecorder() as recorder:
+        for embedding in backbone.patch_embeddings:
+            hooks.enter_context(embedding.register_forward_hook(count_patches, prepend=True))
+        result = run()
+    return result, _rollout(backbone, recorder.maps, size, counts[0] if counts else None)
+
+
+def _rollout(backbone: Backbone, maps: list[Tensor], size: tuple[int, int], nb_embedded: int | None) -> Tensor:
     family = backbone.family
     draws = backbone.draws
     readout = family.readout(backbone.model)
@@ -32,13 +56,23 @@ def attention_rollout(backbone: Backbone, maps: list[Tensor], size: tuple[int, i
         mass = _through_sequence(maps, readout, nb_patches, draws.kept)
         grid = None
     for index, nb_patches in reversed(draws.routes):
+        if index.shape != mass.shape:
+            raise UnsupportedModelError(_TOKENS_CHANGED)
         mass = mass.new_zeros(len(mass), nb_patches).scatter_(1, index, mass)
+    if nb_embedded not in (None, mass.shape[1]):
+        raise UnsupportedModelError(_TOKENS_CHANGED)
     mass = mass / mass.amax(1, keepdim=True).clamp_min(torch.finfo(mass.dtype).tiny)
     grid = grid or _grid_shaped_like(size, mass.shape[1])
     return F.interpolate(mass.view(-1, 1, *grid), size=size, mode="bilinear", align_corners=False)
 
 
 def _through_sequence(maps: list[Tensor], readout: Readout, nb_patches: int, kept: Tensor | None) -> Tensor:
+    N = maps[0].shape[-1]
+    # CaiT's class layers have one query and one more key, and attention pooling may read the patches alone.
+    layers = maps[:-1] if readout == "attention" else maps
+    has_same_tokens = all(weights.shape[1:] in ((N, N), (1, N + 1)) for weights in layers)
+    if not has_same_tokens or maps[-1].shape[-1] not in (nb_patches, N, N + 1):
+        raise UnsupportedModelError(_TOKENS_CHANGED)
     if readout == "attention":
         *maps, pool = maps
         mass = F.pad(pool.mean(1), (maps[-1].shape[-1] - pool.shape[-1], 0))
@@ -60,15 +94,17 @@ def _through_sequence(maps: list[Tensor], readout: Readout, nb_patches: int, kep
 def _through_windows(maps: list[Tensor], windows: list[Window], B: int) -> Tensor:
     mass = maps[0].new_ones(B, *windows[-1].grid)
     for weights, window in zip(reversed(maps), reversed(windows), strict=True):
-        (H, W) = window.grid
-        (h, w) = window.size
+        H, W = window.grid
+        h, w = window.size
         shift = window.shift
         if mass.shape[1:] != (H, W):
             mass = (mass / 4).repeat_interleave(2, 1).repeat_interleave(2, 2)[:, :H, :W]
         rows = math.ceil(H / h)
         columns = math.ceil(W / w)
         if weights.shape != (B * rows * columns, h * w, h * w) or mass.shape[1:] != (H, W):
-            raise UnsupportedModelError("Rollout on Swin needs images of the size that the model was built for.")
+            raise UnsupportedModelError(
+                "Rollout on Swin needs images of the size that the model was built for, and all of their tokens."
+            )
         padding = (0, columns * w - W, 0, rows * h - H)
         against = (-shift[0], -shift[1])
         if window.pads_first:

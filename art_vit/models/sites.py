@@ -22,8 +22,9 @@ def draw_afresh(sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
 class BatchDraws:
     """Draws for a whole batch and hands each chunk its rows, so that a seed gives the same draws in any chunks."""
 
-    def __init__(self, nb_images: int) -> None:
+    def __init__(self, nb_images: int, source: Source = draw_afresh) -> None:
         self._nb_images = nb_images
+        self._source = source
         self._drawn: list[Tensor] = []
 
     def for_chunk(self, start: int, count: int) -> Source:
@@ -31,12 +32,36 @@ class BatchDraws:
 
         def source(sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
             turn = next(turns)
-            rows = shape[0] // count
             if turn == len(self._drawn):
-                self._drawn.append(sampler((rows * self._nb_images, *shape[1:])))
+                whole = shape if count == self._nb_images else (shape[0] // count * self._nb_images, *shape[1:])
+                self._drawn.append(self._source(sampler, whole))
+            if count == self._nb_images:
+                return self._drawn[turn]
+            rows = shape[0] // count
             return self._drawn[turn][rows * start : rows * (start + count)]
 
         return source
+
+
+class NotedDraws:
+    """A source that notes each sampler's draws, for the parts of a pass that a checkpoint runs again."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._drawn: dict[Sampler, list[Tensor]] = {}
+
+    def __call__(self, sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
+        drawn = self._source(sampler, shape)
+        self._drawn.setdefault(sampler, []).append(drawn)
+        return drawn
+
+    def again(self, sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
+        drawn = self._drawn.get(sampler, [])
+        if len(drawn) != 1:
+            raise UnsupportedModelError(
+                "With gradient checkpointing, a defended layer may run only once in a pass. Switch checkpointing off."
+            )
+        return drawn[0]
 
 
 class Draws:
@@ -53,33 +78,28 @@ class Draws:
         self._source = source
         self.nb_images = nb_images
         self.prepared = prepared
+        self.is_repeating = False
         self.log: list[tuple[Sampler, tuple[int, ...]]] = []
         self.kept: Tensor | None = None  # (B, P), where patches are masked
         self.routes: list[tuple[Tensor, int]] = []  # for each gather of patches: its index, and how many there were
-        self._taken: list[Tensor] | None = None  # kept only where a part of the pass will be repeated
 
     def take(self, sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
         if self.prepared is not None:
             return self.prepared.pop(0)
         self.log.append((sampler, shape))
-        drawn = self._source(sampler, shape)
-        if self._taken is not None:
-            self._taken.append(drawn)
-        return drawn
+        return self._source(sampler, shape)
 
-    def bookmark(self) -> Callable[[], AbstractContextManager[None]]:
-        """A context for later, in which the pass draws again, from here on, what it is about to draw now."""
-        if self._taken is None:
-            self._taken = []
-        source, start = (self._taken, len(self._taken)) if self.prepared is None else (list(self.prepared), 0)
+    def bookmark(self, source: Source) -> Callable[[], AbstractContextManager[None]]:
+        """A context for later, in which parts of the pass that has just ended run again and draw from `source`."""
         nb_images = self.nb_images
         kept = self.kept
 
         @contextmanager
         def again() -> Iterator[None]:
             present = vars(self).copy()
-            self.begin(nb_images, source[start:])
+            self.begin(nb_images, source=source)
             self.kept = kept
+            self.is_repeating = True
             try:
                 yield
             finally:

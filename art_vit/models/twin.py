@@ -1,5 +1,8 @@
 """Twins: copies of a module tree that share its weights, so that modules can be swapped without touching the user's."""
 
+import copy
+import itertools
+import operator
 import os
 import threading
 from collections.abc import Iterator
@@ -7,10 +10,14 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from art_vit.models.families import UnsupportedModelError
+
+_WEIGHTS = ("_parameters", "_buffers")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 _locks: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 _cast_weights: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()
@@ -24,10 +31,10 @@ def lock_of(module: nn.Module) -> AbstractContextManager[bool]:
     return _locks.setdefault(module, threading.RLock())
 
 
-def make_twin(module: nn.Module, _twins: dict[nn.Module, nn.Module] | None = None) -> nn.Module:
-    twins = {} if _twins is None else _twins
+def make_twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
+    """A twin in eval mode, with children, hooks and attributes of its own. `twins` collects the twin of each module."""
     # A compiled wrapper would go on calling the original.
-    module = module._modules.get("_orig_mod") or module
+    module = getattr(module, "_orig_mod", module)
     if module in twins:
         return twins[module]
     if isinstance(module, torch.jit.ScriptModule):
@@ -40,10 +47,89 @@ def make_twin(module: nn.Module, _twins: dict[nn.Module, nn.Module] | None = Non
     twin = twins[module] = object.__new__(type(module))
     vars(twin).update(vars(module))
     vars(twin).pop("_compiled_call_impl", None)
+    vars(twin).update({name: copy.copy(value) for name, value in vars(module).items() if "_hooks" in name})
+    twin.training = False
     vars(twin)["_modules"] = {
         name: None if child is None else make_twin(child, twins) for name, child in module._modules.items()
     }
     return twin
+
+
+def unshare_attributes(twin: nn.Module) -> None:
+    """Copy the twin's containers and its transformers `config`, so that a change inside them stays in the twin."""
+    copies: dict[int, object] = {}
+    for module in twin.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, dict | list | set | np.ndarray) or name == "config":
+                vars(module)[name] = copies.setdefault(id(value), copy.copy(value))
+
+
+class Snapshot:
+    """The layers, weights, attributes and hooks that a module has now. A twin is out of date once they change."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.modules = list(module.modules())
+        names = ("_modules", *_WEIGHTS, *_HOOKS)
+        stores = [store for each in self.modules for store in (vars(each), *map(vars(each).get, names))]
+        self._stores = [store for store in stores if isinstance(store, dict)]
+        self._values = self._present_values()
+        self._matters = [name != "training" for store in self._stores for name in store]
+
+    def is_outdated(self) -> bool:
+        values = self._present_values()
+        are_same = map(operator.is_, values, self._values)
+        return len(values) != len(self._values) or not all(itertools.compress(are_same, self._matters))
+
+    def _present_values(self) -> list[object]:
+        return list(itertools.chain.from_iterable(map(dict.values, self._stores)))
+
+
+class WeightCopies:
+    """Gives a twin with unshared attributes a copy of each tensor, which a defence may then change in place."""
+
+    def __init__(self, twin: nn.Module) -> None:
+        self._twin = twin
+        self._pairs: dict[int, tuple[Tensor, Tensor]] = {}
+        for store, name, original in _tensors_in(twin):
+            if id(original) not in self._pairs:
+                own = original.detach().clone()
+                is_weight = isinstance(original, nn.Parameter)
+                self._pairs[id(original)] = original, nn.Parameter(own, original.requires_grad) if is_weight else own
+            store[name] = self._pairs[id(original)][1]
+        self._checksums = self._present_checksums()
+
+    def were_changed(self) -> bool:
+        present = {id(tensor) for _, _, tensor in _tensors_in(self._twin)}
+        return not all(id(own) in present and _are_equal(original, own) for original, own in self._pairs.values())
+
+    def are_outdated(self) -> bool:
+        """Whether the originals have changed since, as they do in training."""
+        return not torch.equal(self._present_checksums(), self._checksums)
+
+    def link_to_originals(self, training: bool) -> None:
+        """For one pass, gradients flow on to the original weights, and training updates the original buffers."""
+        originals = {id(own): original for original, own in self._pairs.values()}
+        for store, name, own in _tensors_in(self._twin):
+            original = originals.get(id(own))
+            if original is not None and original.requires_grad and original.shape == own.shape:
+                store[name] = own.detach() + (original - original.detach())
+            elif original is not None and training and _are_equal(original, own):
+                store[name] = original
+
+    @torch.no_grad()
+    def _present_checksums(self) -> Tensor:
+        sums = [original.sum(-1) if original.dim() > 1 else original for original, _ in self._pairs.values()]
+        return torch.cat([torch.zeros(0), *(each.flatten().float().cpu() for each in sums)])
+
+
+def _tensors_in(twin: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
+    stores = [store for module in twin.modules() for store in (module._parameters, module._buffers, vars(module))]
+    return [(store, name, value) for store in stores for name, value in store.items() if isinstance(value, Tensor)]
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    has_same_flag = first.requires_grad == second.requires_grad or not isinstance(first, nn.Parameter)
+    return has_same_flag and first.dtype == second.dtype and torch.equal(first, second)
 
 
 class CastWeights:
@@ -56,10 +142,9 @@ class CastWeights:
         widths = (1, 2) if nb_classes == 2 else (nb_classes,)
         heads = [m for m in twin.modules() if isinstance(m, nn.Linear) and m.out_features in widths][-1:]
         for module in twin.modules():
-            for store in ("_parameters", "_buffers"):
-                vars(module)[store] = self._cast(vars(module)[store], torch.float32 if module in heads else dtype)
+            for store in _WEIGHTS:
+                vars(module)[store] = self._cast(getattr(module, store), torch.float32 if module in heads else dtype)
         for head in heads:
-            vars(head)["_forward_pre_hooks"] = head._forward_pre_hooks.copy()
             head.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
 
     def _cast(self, originals: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
@@ -67,14 +152,14 @@ class CastWeights:
         for name, tensor in originals.items():
             if tensor is not None and tensor.is_floating_point():
                 key = id(originals), name, dtype, tensor.shape, tensor.device
-                copy = _cast_weights.get(key)
-                if copy is None:
-                    copy = tensor.detach().to(dtype, copy=True)
-                    copy = nn.Parameter(copy, requires_grad=False) if isinstance(tensor, nn.Parameter) else copy
-                cast[name] = _cast_weights[key] = copy
+                own = _cast_weights.get(key)
+                if own is None:
+                    own = tensor.detach().to(dtype, copy=True)
+                    own = nn.Parameter(own, requires_grad=False) if isinstance(tensor, nn.Parameter) else own
+                cast[name] = _cast_weights[key] = own
                 self._originals.append((originals, name))
                 # `.data` has its own version counter, so a refresh does not invalidate a graph that is still open.
-                self._copies.append(copy.data)
+                self._copies.append(own.data)
         return cast
 
     @torch.no_grad()
@@ -85,22 +170,19 @@ class CastWeights:
 
 
 class Mode(NamedTuple):
-    """How one pass runs. `layers` names kinds of layer with a `training` flag of their own, and the last one wins."""
+    """How one pass runs. The layers in `exceptions` are in the other mode than the rest."""
 
     training: bool = False
     weight_gradients: bool = False
-    layers: tuple[tuple[tuple[type, ...], bool], ...] = ()
-
-    def trains(self, module: nn.Module) -> bool:
-        return next((flag for kinds, flag in reversed(self.layers) if isinstance(module, kinds)), self.training)
+    exceptions: frozenset[nn.Module] = frozenset()
 
 
 @contextmanager
 def held_in_mode(modules: list[nn.Module], mode: Mode) -> Iterator[None]:
     """Hold `modules` in `mode`, and put their flags back afterwards."""
-    switched = [
-        module for module in modules if module.training != (mode.trains(module) if mode.layers else mode.training)
-    ]
+    training = mode.training
+    exceptions = mode.exceptions
+    switched = [module for module in modules if (module.training != training) != (module in exceptions)]
     weights = []
     if not mode.weight_gradients and torch.is_grad_enabled():
         weights = [p for module in modules for p in module._parameters.values() if p is not None and p.requires_grad]

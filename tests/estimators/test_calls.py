@@ -130,15 +130,15 @@ def test_several_labels_for_one_image_are_refused():
     classifier, hot = wrap(model, optimizer=torch.optim.SGD(model.parameters(), 0.1)), np.eye(5)[Y]
     several = hot.copy()
     several[4, 0] = 1
-    calls = classifier.loss_gradient, classifier.compute_loss, lambda x, y: class_indices(y, 5, len(x))
-    for call in calls:
-        for labels in several, several.astype(bool), torch.tensor(several), [[0], [1, 2], [0], [1], [2], [3]]:
-            with pytest.raises(ValueError, match="multi-label"):
-                call(X, labels)
-        for rows in hot * 0.5 + 0.1, (hot + np.roll(hot, 1, 1)) / 2, classifier.predict(X):
-            call(X, rows)
+    for labels in several, several.astype(bool), torch.tensor(several), [[0], [1, 2], [0], [1], [2], [3]]:
+        with pytest.raises(ValueError, match="multi-label"):
+            class_indices(labels, 5, len(X))
+    for rows in hot * 0.5 + 0.1, (hot + np.roll(hot, 1, 1)) / 2, classifier.predict(X):
+        class_indices(rows, 5, len(X))
     with pytest.raises(ValueError, match="multi-label"):
         classifier.fit(X, several)
+    # ART's attacks make such rows where scores tie.
+    np.testing.assert_array_equal(classifier.loss_gradient(X, several), classifier.loss_gradient(X, several.argmax(1)))
 
 
 class Checkpointed(nn.Module):
@@ -176,6 +176,27 @@ def test_checkpointing_changes_no_gradient(defences):
     for other in lean, Checkpointed(model, False), Checkpointed(model, True):
         for found, wanted in zip(gradients(other), expected, strict=True):
             np.testing.assert_allclose(found, wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_changes_no_gradient_of_the_weights(reentrant):
+    def gradients(model):
+        classifier = wrap(model, defences=[d.PatchDrop(0.3), d.ActivationNoise(0.1)], seed=0)
+        for _ in range(2):
+            with classifier.in_mode(True):
+                classifier.model(torch.tensor(X, requires_grad=True)).square().sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    torch.testing.assert_close(gradients(Checkpointed(tiny_vit(), reentrant)), gradients(tiny_vit()))
+
+
+def test_a_defence_whose_draws_a_checkpoint_cannot_repeat_is_refused():
+    class Hooked(d.ModelDefence):
+        def attach(self, backbone, generator):
+            backbone.blocks[0].attn.register_forward_hook(lambda *call: call[2] * torch.rand((), generator=generator()))
+
+    with pytest.raises(ValueError, match="Switch checkpointing off"):
+        wrap(Checkpointed(tiny_vit(), False), defences=Hooked()).loss_gradient(X, Y)
 
 
 def test_checkpointing_still_saves_memory_and_leaves_batch_norm_alone():

@@ -183,9 +183,9 @@ def test_forms_of_input_that_mean_the_same():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda c: c.predict(X * 255), "divide them by 255"),
-        (lambda c: c.predict(X * 4 - 2), "look normalised"),
-        (lambda c: c.predict(X * np.nan), "NaN"),
+        (lambda c: c.fit(X * 255, Y), "divide them by 255"),
+        (lambda c: c.fit(X * 4 - 2, Y), "look normalised"),
+        (lambda c: c.fit(X * np.nan, Y), "NaN"),
         (lambda c: c.predict(X[0]), "batch axis"),
         (lambda c: c.predict(X.transpose(0, 2, 3, 1)), "channels_first"),
         (lambda c: c.predict(X[:, :, :8]), "Resize"),

@@ -5,10 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from art.attacks.evasion import AutoProjectedGradientDescent
+from art.defences.postprocessor import HighConfidence
 from tiny import SHAPE, images, tiny_cnn, tiny_vit, wrap
 from torch import nn
 
 from art_vit import Ensemble
+from art_vit.defences import AAA
 
 
 def constant(*probabilities):
@@ -75,3 +77,15 @@ def test_apgd_accepts_an_ensemble(rule):
 def test_bad_members(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_member_that_rejects_casts_no_vote():
+    silent = wrap(tiny_cnn(), defences=[HighConfidence(0.99), AAA()])
+    silent.model[-1].weight.data.zero_()
+    voting = wrap(tiny_vit())
+    x = images()
+    np.testing.assert_array_equal(
+        Ensemble([silent, silent, voting], "majority").predict_labels(x), voting.predict(x).argmax(1)
+    )
+    for rule in "majority", "consensus", "random":
+        assert (Ensemble([silent, silent], rule).predict_labels(x) == -1).all()

@@ -1,6 +1,8 @@
 import copy
 import io
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from art.defences.preprocessor import FeatureSqueezing, JpegCompression
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from tiny import images, tiny_cnn, tiny_vit, wrap
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from art_vit import Ensemble, defences
 from art_vit.defences import AAA, InputDefence, PatchDrop, SmallNoise
@@ -151,7 +154,7 @@ def stand_in_for_the_file(fault):
         with seeded(0 if fault == "call" else None, float(batch.sum())):
             return served.predict(batch)
 
-    def run(path, batches):
+    def run(content, suffix, batches):
         with seeded(0 if fault == "process" else None):
             return [call(batch) for batch in batches]
 
@@ -165,15 +168,15 @@ def stand_in_for_the_file(fault):
 def test_the_check_finds_a_faulty_file(fault, cause, monkeypatch):
     monkeypatch.setattr(checking, "_run", stand_in_for_the_file(fault))
     with pytest.raises(ExportError, match=cause):
-        checking.check_file("model.onnx", vit(SmallNoise(0.2)), None, None)
+        checking.check_file(b"", ".onnx", vit(SmallNoise(0.2)), None, None)
 
 
 def test_the_check_passes_a_right_file_and_compares_fixed_scores(monkeypatch):
     monkeypatch.setattr(checking, "_run", stand_in_for_the_file(None))
-    assert checking.check_file("model.onnx", vit(SmallNoise(0.2)), None, None).is_random
+    assert checking.check_file(b"", ".onnx", vit(SmallNoise(0.2)), None, None).is_random
     monkeypatch.setattr(checking, "_run", stand_in_for_the_file("undefended"))
     with pytest.raises(ExportError, match="differ"):
-        checking.check_file("model.onnx", vit(preprocessing=(0.41, 0.3)), None, None)
+        checking.check_file(b"", ".onnx", vit(preprocessing=(0.41, 0.3)), None, None)
 
 
 def run_file(path, x):
@@ -209,3 +212,49 @@ def test_a_file_holds_every_random_defence(name, tmp_path):
         spread = ours.std(0).mean()
         assert files.std(0).mean() == pytest.approx(spread, rel=0.3), defence
         assert np.abs(files.mean(0) - ours.mean(0)).mean() < 0.4 * spread, defence
+
+
+def test_a_pt2_file_runs_on_another_device(tmp_path, monkeypatch):
+    monkeypatch.setattr("art_vit.estimators.serving.exporting.check_file", lambda *_: None)
+    first = vit(RANDOM[0], RANDOM[1], RANDOM[3], FIXED[2], PatchDrop(0.2), AAA())
+    export_model(Ensemble([first, wrap(tiny_cnn())], "random"), tmp_path / "model.pt2")
+    module = torch.export.load(tmp_path / "model.pt2").module().to("meta")
+    used = set()
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            operands = [each for each in args if isinstance(each, torch.Tensor) and each.dim()]
+            if "rand" in str(func) or (len(operands) > 1 and "type_as" not in str(func)):
+                used.update(each.device.type for each in (*operands, result) if isinstance(each, torch.Tensor))
+            return result
+
+    with Watch():
+        scores = module(torch.from_numpy(X).to("meta"))
+    assert scores.shape == (len(X), 5) and scores.is_meta and used == {"meta"}
+
+
+EXPORT = """
+import os, resource, signal, subprocess, sys, torch
+from art_vit import VisionClassifier
+from art_vit.estimators import export_model
+
+model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 50))
+if sys.argv[2] == "full":
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+else:
+    subprocess.run = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+export_model(VisionClassifier(model, input_shape=(3, 16, 16), nb_classes=50), sys.argv[1])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+@pytest.mark.parametrize(("fault", "status"), [("full", 1), ("killed", -9)])
+def test_a_failed_export_leaves_only_the_earlier_file(fault, status, tmp_path):
+    (tmp_path / "model.pt2").write_text("earlier")
+    process = subprocess.run(
+        [sys.executable, "-c", EXPORT, tmp_path / "model.pt2", fault], capture_output=True, text=True
+    )
+    assert process.returncode == status and (fault == "killed" or "Free some space" in process.stderr)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]

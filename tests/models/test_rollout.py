@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from families import SHAPE, build
 from tiny import images, wrap
 
-from art_vit.defences import PatchDrop, PatchPermutation, RandomMirror, RandomResizePad
+from art_vit.defences import ModelDefence, PatchDrop, PatchPermutation, RandomMirror, RandomResizePad
+from art_vit.models import UnsupportedModelError
 
 
 def eager_maps(model, x, attentions):
@@ -76,3 +77,26 @@ def test_is_carried_back_through_a_mirror():
 def test_is_carried_back_through_resizing():
     rollout = wrap(build("vit"), SHAPE, defences=[RandomResizePad(20)], seed=0).attention_rollout(images(4, SHAPE))
     assert rollout.shape == (4, 32, 32) and rollout.min() > 0 and rollout.max() <= 1 + 1e-5
+
+
+class Merging(ModelDefence):
+    """Averages the last patches in pairs, before one block."""
+
+    def __init__(self, layer, count):
+        self.layer, self.count = layer, count
+
+    def attach(self, backbone, generator):
+        def merged(x):
+            kept, pairs = x.split([x.shape[1] - 2 * self.count, 2 * self.count], dim=1)
+            return torch.cat([kept, pairs.unflatten(1, (-1, 2)).mean(2)], dim=1)
+
+        backbone.change_block(self.layer, merged, at_input=True)
+
+
+@pytest.mark.parametrize("family", ["vit", "attention-pool", "cait", "torchvision", "hf-vit"])
+@pytest.mark.parametrize(("layer", "count"), [(0, 4), (1, 4), (1, 1)])
+def test_merged_tokens_are_refused_with_the_cause(family, layer, count):
+    for others in [], [PatchPermutation(0.5)]:
+        defended = wrap(build(family), SHAPE, defences=[*others, Merging(layer, count)])
+        with pytest.raises(UnsupportedModelError, match="merges"):
+            defended.attention_rollout(images(2, SHAPE))

@@ -1,9 +1,9 @@
 """Whether an exported file answers as the classifier does."""
 
+import io
 import math
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,7 +74,10 @@ class ExportCheck:
         return "\n".join(lines)
 
 
-def check_file(path: Path, classifier: TensorClassifier, x: np.ndarray | None, y: np.ndarray | None) -> ExportCheck:
+def check_file(
+    content: bytes, suffix: str, classifier: TensorClassifier, x: np.ndarray | None, y: np.ndarray | None
+) -> ExportCheck:
+    """Run a file's `content` in new processes, and raise `ExportError` unless it answers as the classifier does."""
     images = any_images(classifier, _NB_IMAGES).numpy(force=True) if x is None else x
     few = images[np.linspace(0, len(images) - 1, _NB_IMAGES).round().astype(int)]
     repeated = [np.repeat(image[None], _NB_DRAWS, axis=0) for image in few]
@@ -85,7 +88,7 @@ def check_file(path: Path, classifier: TensorClassifier, x: np.ndarray | None, y
     # A batch of one is among them, since tracers treat that size apart.
     batches = [images[:1], *np.array_split(images[1:], math.ceil(len(images) / _BATCH_SIZE))]
     batches = [batch for batch in batches if len(batch)]
-    answers = _run(path, [*repeated, *(repeated if variety else []), *batches])
+    answers = _run(content, suffix, [*repeated, *(repeated if variety else []), *batches])
     first = np.stack(answers[:_NB_IMAGES])
     found = np.concatenate(answers[-len(batches) :])
     if first.shape != drawn.shape or found.shape != expected.shape or np.isnan(first).any() or np.isnan(found).any():
@@ -101,7 +104,7 @@ def check_file(path: Path, classifier: TensorClassifier, x: np.ndarray | None, y
         repeats = {
             "image": np.roll(first, 1, axis=1),
             "call": np.stack(answers[_NB_IMAGES : 2 * _NB_IMAGES]),
-            "process": np.stack(_run(path, repeated)),
+            "process": np.stack(_run(content, suffix, repeated)),
         }
         for unit, again in repeats.items():
             if _share_that_differs(first, again) < variety / 5:
@@ -120,19 +123,16 @@ def _has_processors(classifier: TensorClassifier) -> bool:
     return bool(classifier.preprocessing_defences or classifier.postprocessing_defences or members)
 
 
-def _run(path: Path, batches: list[np.ndarray]) -> list[np.ndarray]:
-    with tempfile.TemporaryDirectory() as folder:
-        questions = Path(folder, "questions.npz")
-        answers = Path(folder, "answers.npz")
-        np.savez(questions, *batches)
-        script = Path(__file__).with_name("run_file.py")
-        command = [sys.executable, "-P", script, path, questions, answers, torch.get_num_threads()]
-        process = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-        if process.returncode:
-            reason = (process.stderr.strip() or f"It ended with status {process.returncode}.").splitlines()[-1]
-            raise ExportError(f"The file does not run in a new process. {reason:.400}")
-        with np.load(answers) as stored:
-            return list(stored.values())
+def _run(content: bytes, suffix: str, batches: list[np.ndarray]) -> list[np.ndarray]:
+    """All goes through pipes, so that a killed export leaves no file behind."""
+    questions = io.BytesIO()
+    np.savez(questions, np.frombuffer(content, np.uint8), *batches)
+    command = [sys.executable, "-P", str(Path(__file__).with_name("run_file.py")), suffix, str(torch.get_num_threads())]
+    process = subprocess.run(command, input=questions.getbuffer(), capture_output=True)
+    if process.returncode:
+        printed = process.stderr.decode(errors="replace").strip() or f"It ended with status {process.returncode}."
+        raise ExportError(f"The file does not run in a new process. {printed.splitlines()[-1]:.400}")
+    return list(np.load(io.BytesIO(process.stdout)).values())
 
 
 def _scale(scores: np.ndarray) -> float:

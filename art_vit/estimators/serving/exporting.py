@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +14,9 @@ from art_vit.estimators.base import Classifier
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
 from art_vit.estimators.onnx.description import Description
 from art_vit.estimators.serving.checking import ExportCheck, ExportError, check_file
-from art_vit.estimators.serving.module import served_model
-from art_vit.estimators.serving.tracing import write_graph
-from art_vit.estimators.trial import any_images
+from art_vit.estimators.serving.tracing import exported_file
 from art_vit.estimators.views import as_tensor_classifier
+from art_vit.files import replacing
 from art_vit.models.stored import KEY
 from art_vit.randomness import seeded
 
@@ -27,6 +25,9 @@ def check_target(path: Path) -> None:
     """Refuse, before any work, a file that could not be written."""
     if path.suffix not in (".onnx", ".pt2") or path.is_dir():
         raise ExportError(f"{path} must be a file that ends in .onnx for ONNX, or in .pt2 for torch.export.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ExportError(f"{path} cannot be written, since {folder} is not a folder that you may write to.")
     # Looked for and not imported: onnxruntime reports its use unless it is told otherwise first.
     for package in ("onnx", "onnxscript", "onnxruntime") if path.suffix == ".onnx" else ():
         if importlib.util.find_spec(package) is None:
@@ -52,14 +53,12 @@ def export_model(
     if images is not None and images.shape[1:] != tuple(model.input_shape):
         raise UserError(f"The file takes only images of shape {model.input_shape}, not {images.shape[1:]}.")
     labels = None if images is None or y is None else class_indices(y, real_classes(model), len(images))
-    path.parent.mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path.parent) as folder, seeded(None):
-        draft = Path(folder, f"model{path.suffix}")
-        module = served_model(model).to("cpu", torch.float32)
-        write_graph(module, any_images(model, 2).cpu(), draft, {KEY: Description.of(model).model_dump_json()})
-        check = check_file(draft.absolute(), model, images, labels)
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+    # The file is made in memory: torch's own writer aborts the process on a full disk.
+    with seeded(None):
+        module = model.to_module().to("cpu", torch.float32)
+        content = exported_file(module, path.suffix, {KEY: Description.of(model).model_dump_json()})
+        check = check_file(content, path.suffix, model, images, labels)
+    with replacing(path) as file:
+        file.write(content)
     return check

@@ -4,8 +4,8 @@ import contextlib
 import io
 import logging
 import warnings
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,112 +14,158 @@ from torch.export import Dim, ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from art_vit.checks import import_extra
+from art_vit.defences import ModelDefence
+from art_vit.defences.base import postprocess, takes_tensors
+from art_vit.defences.foreign import OnProbabilities
+from art_vit.defences.ports import PortedPostprocessor, PortedSqueezing
+from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.onnx.graph import pop_attribute, random_nodes
+from art_vit.estimators.preprocessing import preprocess
 from art_vit.estimators.repeatability import watching_draws
 from art_vit.estimators.serving.checking import ExportError
-from art_vit.estimators.serving.module import ServedModel
-from art_vit.estimators.serving.stages import Network, Processing, Stage
+from art_vit.estimators.serving.devices import follow_the_input
+from art_vit.estimators.shipping import ServedModel, modules_in, parts_of, processors_of
+from art_vit.estimators.trial import any_images
+from art_vit.randomness import RandomStream
 
 _CPU = torch.device("cpu")
 _NB_TRIALS = 4
 _MOST_ONNX_BYTES = 2**31 - 2**24  # a protocol buffer's limit, less room for the graph
 _CURE = "Serve the module from `to_module()` in PyTorch instead"
-Convert = Callable[[nn.Module, Tensor], Any]
+_WRAPPERS = (OnProbabilities, PortedPostprocessor, PortedSqueezing)
 
 
 class _GraphsOwnDraws(TorchFunctionMode):
     """A graph cannot hold our private generators, so their draws become the runtime's. Others are left alone."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, streams: Sequence[RandomStream]) -> None:
         super().__init__()
-        stages = [stage for stage in module.modules() if isinstance(stage, Stage)]
-        self._private = [stream.generator(_CPU) for stage in stages for stream in stage.streams]
+        self._streams = streams
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if any(kwargs.get("generator") is generator for generator in self._private):
+        if "generator" in kwargs and any(kwargs["generator"] is each.generator(_CPU) for each in self._streams):
             del kwargs["generator"]
         return func(*args, **kwargs)
 
 
-class _Traceable(nn.Module):
-    def __init__(self, module: nn.Module) -> None:
+class _Stage(nn.Module):
+    """The whole pipeline or one step of it, with an input, in the form that `torch.export` needs.
+
+    :param name: What a refusal calls it.
+    :param parts: The models and processors that `run` goes through.
+    """
+
+    def __init__(self, name: str, run: Callable[[Tensor], Tensor], parts: Sequence[object], x: Tensor) -> None:
         super().__init__()
-        self.served = module
+        self.name = name
         self.training = False
-        self._draws = _GraphsOwnDraws(module)
+        self.run = run
+        self.example = x
+        parts = [layer for part in parts for layer in _layers_of(part)]
+        self.runs_in_numpy = any(not isinstance(part, nn.Module) and not takes_tensors(part) for part in parts)
+        self._draws = _GraphsOwnDraws([stream for part in parts for stream in _streams_of(part)])
+        # The first passes prove the defences' sites and learn what the scores are, which must not be traced.
+        with torch.no_grad():
+            self(x.clone())
+            self.output = self(x.clone())
+        self.networks = nn.ModuleList(network for part in parts for network in _networks_of(part))
 
     def forward(self, pixels: Tensor) -> Tensor:
         with self._draws:
-            return self.served(pixels)
+            return self.run(pixels)
 
 
-def write_graph(module: ServedModel, images: Tensor, path: Path, metadata: dict[str, str]) -> None:
-    """`module` must be on the CPU, and is used up."""
-    is_onnx = path.suffix == ".onnx"
+def exported_file(module: ServedModel, suffix: str, metadata: dict[str, str]) -> bytes:
+    """The content of an .onnx or .pt2 file. `module` must be on the CPU, and is used up."""
+    is_onnx = suffix == ".onnx"
     if is_onnx and sum(weight.nbytes for weight in module.state_dict().values()) > _MOST_ONNX_BYTES:
         raise ExportError("The weights are larger than the 2 GB that one ONNX file holds. Export a .pt2 file.")
-    convert: Convert = _onnx_model if is_onnx else _program
-    stages = _stages_alone(module, images)
-    for stage, x in stages:
-        _check_draws(stage, x)
+    classifiers = list(parts_of(module.classifier))
+    stages = [stage for each in classifiers if isinstance(each.model, DefendedModel) for stage in _stages_alone(each)]
+    for stage in stages:
+        _check_draws(stage)
+    parts = [part for each in classifiers for part in (each.model, *processors_of(each))]
+    whole = _Stage("This model", module.forward, parts, any_images(module.classifier, 2))
+    convert = partial(_onnx_file if is_onnx else _pt2_file, metadata=metadata)
     try:
-        graph = convert(module, images)
+        return convert(whole)
     except ExportError:
         raise
     except Exception as error:  # The tracer and the converter share no narrower base.
-        name = next((stage.name for stage, x in stages if _fails(convert, stage, x)), "This model")
-        raise ExportError(f"{name} cannot be written as {path.suffix}. {_CURE}. {_root_cause(error)}") from error
-    if is_onnx:
-        import_extra("onnx", "onnx").helper.set_model_props(graph, metadata)
-        path.write_bytes(graph.SerializeToString())
-    else:
-        # Through Python, so that a full disk is an OSError.
-        with path.open("wb") as file:
-            torch.export.save(graph, file, extra_files=metadata)
+        name = next((stage.name for stage in stages if _fails(convert, stage)), whole.name)
+        raise ExportError(f"{name} cannot be written as {suffix}. {_CURE}. {_root_cause(error)}") from error
 
 
-@torch.no_grad()
-def _stages_alone(module: ServedModel, images: Tensor) -> list[tuple[Stage, Tensor]]:
-    """Each model and each defence by itself, with an input that it got."""
-    inputs: dict[nn.Module, Tensor] = {}
-    with contextlib.ExitStack() as hooks:
-        for stage in module.modules():
-            if isinstance(stage, Processing | Network):
-                hooks.enter_context(stage.register_forward_pre_hook(lambda s, x: inputs.update({s: x[0].clone()})))
-        module(images.clone())
-    stages: list[tuple[Stage, Tensor]] = []
-    for stage, x in inputs.items():
-        if isinstance(stage, Network):
-            choices = [[], *([defence] for defence in stage.defences)]
-            stages += [(Network(stage.model, chosen, stage.nb_classes).eval(), x) for chosen in choices]
-        elif isinstance(stage, Processing):
-            stages.append((stage, x))
+def _stages_alone(classifier: TensorClassifier) -> list[_Stage]:
+    """The model and each defence by itself, with the input that it gets in the pipeline."""
+    stages = []
+    x = any_images(classifier, 2)
+    for step in classifier.preprocessing_operations:
+        stages.append(_Stage(_name_of(step), partial(_preprocessed, step), [step], x))
+        x = stages[-1].output
+    for defence in None, *classifier.model.defences:
+        stages.append(_model_stage(classifier.model, defence, x))
+    x = stages[-1].output
+    for step in classifier.postprocessing_defences or []:
+        stages.append(_Stage(_name_of(step), partial(postprocess, step), [step], x))
+        x = stages[-1].output
     return stages
 
 
+def _model_stage(model: DefendedModel, defence: ModelDefence | None, x: Tensor) -> _Stage:
+    alone = DefendedModel(model.plain, [] if defence is None else [defence], nb_classes=model.nb_classes, device=_CPU)
+    alone.pairs_single_score = model.pairs_single_score
+    name = f"The model {type(model.plain).__name__}" if defence is None else type(defence).__name__
+    return _Stage(name, alone.forward, [alone], x)
+
+
+def _preprocessed(step: Any, x: Tensor) -> Tensor:
+    return preprocess([step], x, None, fit=False)[0]
+
+
+def _layers_of(part: Any) -> list[Any]:
+    """A model or a processor, and what it wraps."""
+    return [part, *_layers_of(part.inner)] if isinstance(part, OnProbabilities) else [part]
+
+
+def _name_of(step: Any) -> str:
+    return _name_of(step.inner) if isinstance(step, _WRAPPERS) else type(step).__name__
+
+
+def _streams_of(part: object) -> list[RandomStream]:
+    if isinstance(part, DefendedModel):
+        return part.streams
+    return [value for value in vars(part).values() if isinstance(value, RandomStream)]
+
+
+def _networks_of(part: object) -> list[nn.Module]:
+    return [part.traced_module()] if isinstance(part, DefendedModel) else modules_in(part)
+
+
 @torch.no_grad()
-def _check_draws(stage: Stage, x: Tensor) -> None:
-    traceable = _Traceable(stage)
+def _check_draws(stage: _Stage) -> None:
+    x = stage.example
     copies = x[[0, 0]]
-    answers = [traceable(copies.clone()) for _ in range(_NB_TRIALS)]
+    answers = [stage(copies.clone()) for _ in range(_NB_TRIALS)]
 
     def with_the_same_draws() -> Tensor:
         with torch.random.fork_rng(devices=[]):
-            return traceable(copies.clone())
+            return stage(copies.clone())
 
-    with watching_draws(undo=False) as watch:
+    with watching_draws(stage) as watch:
         repeats = torch.equal(with_the_same_draws(), with_the_same_draws())
     if watch.drew or not repeats:
         raise ExportError(
             f"{stage.name} draws from NumPy, from Python or from a generator or a counter of its own, so one draw "
             f"would be frozen into the graph. {_CURE}, or draw with torch as an `InputDefence` does."
         )
-    if isinstance(stage, Processing) and stage.runs_in_numpy:
+    if stage.runs_in_numpy:
         raise ExportError(f"{stage.name} runs in NumPy, which a graph cannot hold. {_CURE}.")
     if all(_alike(*answer) for answer in answers) and not all(_alike(answers[0], answer) for answer in answers):
         # Two images may also get the same draw by chance, where there are few different ones.
-        more = [traceable(x[[0] * 8].clone()) for _ in range(_NB_TRIALS)]
+        more = [stage(x[[0] * 8].clone()) for _ in range(_NB_TRIALS)]
         if all(_alike(answer[0], row) for answer in more for row in answer):
             raise ExportError(f"{stage.name} makes one draw for a whole batch. Make one for each image.")
 
@@ -128,22 +174,25 @@ def _alike(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second, rtol=0, atol=1e-5 * float(first.abs().max()))
 
 
-def _program(module: nn.Module, images: Tensor) -> ExportedProgram:
-    for stage in list(module.modules()):
-        if isinstance(stage, Network) and stage.defences:
-            stage.expose_twin(_CPU)
-    traceable = _Traceable(module)
+def _program(stage: _Stage) -> ExportedProgram:
     with torch.no_grad(), _quietly():
-        traceable(images.clone())  # The first pass proves the defences' sites, with hooks that must not be traced.
-        program = torch.export.export(traceable, (images.clone(),), dynamic_shapes=({0: Dim.DYNAMIC},), strict=False)
+        program = torch.export.export(stage, (stage.example.clone(),), dynamic_shapes=({0: Dim.DYNAMIC},), strict=False)
     # They hold paths of this machine.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     return program
 
 
-def _onnx_model(module: nn.Module, images: Tensor) -> Any:
-    program = _program(module, images)
+def _pt2_file(stage: _Stage, metadata: dict[str, str]) -> bytes:
+    program = _program(stage)
+    follow_the_input(program)
+    file = io.BytesIO()
+    torch.export.save(program, file, extra_files=metadata)
+    return file.getvalue()
+
+
+def _onnx_file(stage: _Stage, metadata: dict[str, str]) -> bytes:
+    program = _program(stage)
     with _quietly():
         names = {"input_names": ["pixels"], "output_names": ["scores"]}
         converted = torch.onnx.export(program, dynamic_shapes=({0: "batch"},), verbose=False, **names)  # type: ignore[arg-type]
@@ -156,7 +205,8 @@ def _onnx_model(module: nn.Module, images: Tensor) -> Any:
         pop_attribute(node, "seed")
     if len(draws) < _nb_draws(program):
         raise ExportError(f"The conversion to ONNX froze or merged some draws. {_CURE}, or export a .pt2 file.")
-    return model
+    import_extra("onnx", "onnx").helper.set_model_props(model, metadata)
+    return model.SerializeToString()
 
 
 def _nb_draws(program: ExportedProgram) -> int:
@@ -165,9 +215,9 @@ def _nb_draws(program: ExportedProgram) -> int:
     return sum(name.startswith(("rand", "normal", "uniform", "bernoulli", "multinomial")) for name in names)
 
 
-def _fails(convert: Convert, stage: Stage, x: Tensor) -> bool:
+def _fails(convert: Callable[[_Stage], bytes], stage: _Stage) -> bool:
     try:
-        convert(stage, x)
+        convert(stage)
     except Exception:
         return True
     return False
