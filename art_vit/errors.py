@@ -1,5 +1,10 @@
 """The errors that a command prints as one line."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
 
 class UserError(ValueError):
     """Bad input, with a message that names the cause and the cure.
@@ -10,3 +15,11 @@ class UserError(ValueError):
 
 class MissingExtra(ModuleNotFoundError):
     """An optional dependency is not installed. The message names the extra that has it."""
+
+
+def first_problem(error: "ValidationError") -> str:
+    """One sentence on the first thing that pydantic refused."""
+    problem = error.errors()[0]
+    place = ".".join(map(str, problem["loc"]))
+    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"{place:.80}: {message}." if place else f"{message}."

@@ -1,13 +1,26 @@
 """The flags of `art-vit export`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from art_vit.cli.flags import DataFlags
+from art_vit.cli.model_flags import ModelFlags
+from art_vit.errors import UserError
+
+_DEFAULT_IMAGES = 256
+
 
 def export(
-    model: Annotated[str, Argument(help="A saved model or ensemble, a timm name or a Hugging Face repository.")],
+    model: Annotated[
+        str,
+        Argument(
+            help="The model: a timm name, a Hugging Face repository, a folder with a model or an ensemble, a function "
+            "that builds it (FILE.py:FUNCTION), or an .onnx file."
+        ),
+    ],
     out: Annotated[Path, Option(help="The file to write: .onnx, or .pt2 for torch.export.")],
     data: Annotated[
         str | None,
@@ -17,23 +30,19 @@ def export(
         ),
     ] = None,
     images: Annotated[
-        int | None, Option(min=1, help="The number of images to check the file on. By default 256.")
+        int | None, Option(min=1, help=f"The number of images to check the file on. By default {_DEFAULT_IMAGES}.")
     ] = None,
-    split: Annotated[str | None, Option(help="The split of the data to use. By default it is the test split.")] = None,
-    labels: Annotated[
-        str | None, Option(help="Where the labels of --data are: the name of a column or a table, folders, or none.")
-    ] = None,
-    defence: Annotated[
-        list[str] | None,
-        Option(help="A defence to export in place of the saved ones, such as SND:0.02, or none. Repeatable."),
-    ] = None,
-    defence_class: Annotated[
-        list[str] | None,
-        Option(help="The class of a saved defence that you wrote yourself, as FILE.py:CLASS. Repeatable."),
-    ] = None,
+    *,
+    chosen: DataFlags,
+    flags: ModelFlags,
 ) -> None:
     """Write a model with its normalisation and its defences as one file for a server, and check that file."""
+    if data is None and (images or chosen != DataFlags()):
+        raise UserError("--images, --split and --labels only apply to --data. Give --data too, or leave them out.")
+    description = flags.described(model)
+    if out.expanduser().resolve() == Path(description.source or "").resolve():
+        raise UserError(f"{out} is the model itself. Choose another --out.")
     from art_vit.commands.export import run_export
 
-    where = {"data": data, "split": split, "labels": labels}
-    run_export(model, out, images=images, defences=defence or [], defence_classes=defence_class or [], **where)
+    where = None if data is None else {"source": data, **asdict(chosen)}
+    run_export(description, flags.defence, out, where, images or _DEFAULT_IMAGES)

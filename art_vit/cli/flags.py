@@ -10,6 +10,8 @@ import typer
 from typer import Option
 
 DATA_HELP = "a folder, a .csv, .parquet or .npz file, or cifar10:FOLDER."
+OUT_HELP = "The folder for the results. Run the same command again to resume."
+QUERIES_HELP = "The most queries that one attack may spend on one image."
 
 Precision = Annotated[
     str,
@@ -22,7 +24,8 @@ Require = Annotated[
     list[str] | None,
     Option(
         help="An accuracy that the model must reach, such as 'clean>=70%' (with no attack) or 'labels>=50%' (under "
-        "that threat model). The exit status is 0 only if all were checked and met. Repeatable."
+        "that threat model). It may end in 'for every class', or in 'over 10 submissions'. "
+        "The exit status is 0 only if all were checked and met. Repeatable."
     ),
 ]
 Seed = Annotated[int, Option(min=0, help="The seed of every random choice.")]
@@ -31,6 +34,17 @@ Split = Annotated[str | None, Option(help="The split of the data to use. By defa
 Labels = Annotated[
     str | None, Option(help="Where the labels are: the name of a table, a column or an array, folders, or none.")
 ]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Print what the work would cost, and stop. With a requirement, the status is not 0.")
+]
+
+
+@dataclass
+class DataFlags:
+    """The fields are named as the arguments of `open_dataset`."""
+
+    split: Split = None
+    labels: Labels = None
 
 
 @dataclass
@@ -44,7 +58,7 @@ class RayFlags:
     )
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+def with_groups(command: Callable[..., int | None]) -> Callable[..., int | None]:
     """Turn each parameter whose type is a dataclass into one flag for each field. The command gets the dataclass."""
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {
@@ -57,9 +71,9 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     ]
 
     @functools.wraps(command)
-    def gather(**values: Any) -> None:
+    def gather(**values: Any) -> int | None:
         filled = {name: kind(**{f.name: values.pop(f.name) for f in fields(kind)}) for name, kind in groups.items()}
-        command(**values, **filled)
+        return command(**values, **filled)
 
     gather.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     gather.__annotations__ = {each.name: each.annotation for each in flat}

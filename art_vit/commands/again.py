@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from art_vit.studies.deployed import shown
+from art_vit.opening.description import shown
 
 
 def again(command: str, given: Mapping[str, Any]) -> Callable[..., list[str]]:
@@ -15,7 +15,10 @@ def again(command: str, given: Mapping[str, Any]) -> Callable[..., list[str]]:
             for each in value if isinstance(value, list | tuple) else [value]:
                 # Credentials and a query string are never written down.
                 text = str(each) if shown(str(each)) == str(each) else "env:MODEL_URL"
-                found += [flag] * flag.startswith("-") + [text] * (each is not True)
+                if flag.startswith("-"):
+                    found.append(flag)
+                if each is not True:
+                    found.append(text)
         return found
 
     return words

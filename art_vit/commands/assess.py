@@ -1,7 +1,9 @@
 """`art-vit assess`."""
 
+import math
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +11,25 @@ import numpy as np
 
 from art_vit.assessment import assess
 from art_vit.commands.again import again
-from art_vit.commands.model_options import ModelOptions
-from art_vit.commands.run import INTERRUPTED, NOT_MET, SOME_CELLS_FAILED
-from art_vit.data import Dataset
+from art_vit.commands.report import INCOMPLETE, INTERRUPTED, NOT_MET, dry_run_status
+from art_vit.data import Dataset, open_dataset
 from art_vit.data.streams import ImageStream
 from art_vit.errors import UserError
-from art_vit.estimators import Ensemble, RemoteClassifier, VisionClassifier
+from art_vit.estimators import RemoteClassifier, VisionClassifier
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.remote import RemoteError
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.attackers import without_defences
 from art_vit.evaluation.judging import commonest
 from art_vit.evaluation.requirements import parse_requirements
+from art_vit.opening.description import DEFAULT_MAX_CALLS, ModelDescription, is_onnx, is_url
+from art_vit.opening.models import Purpose, check_same_classes, open_model
+from art_vit.opening.opened import OpenedModel
 from art_vit.plurals import counted
 from art_vit.randomness import seeded
 from art_vit.reports.assessment_page import verdict_of, write_assessment
 from art_vit.reports.next_steps import Commands
-from art_vit.studies.deployed import is_onnx
-from art_vit.studies.spelling import parse_number
-from art_vit.threats.access import CLEAN
+from art_vit.threats.geometry import norm_order
 
 _MODEL_LABELLED = (
     "The images are model-labelled: they have no labels, so the answer that the model gives with no attack counts as "
@@ -36,60 +38,105 @@ _MODEL_LABELLED = (
 _LABELLING_DRAWS = 3
 
 
-def run_assess(
-    options: ModelOptions, data: dict[str, Any], surrogates: list[str], given: Mapping[str, Any], **settings: Any
-) -> int:
+@dataclass
+class Subject:
+    """The model to assess, with the attacker's surrogates, and how they all run."""
+
+    description: ModelDescription
+    name: str
+    defences: list[str] | None
+    surrogates: list[ModelDescription]
+    precision: str
+    device: str | None
+
+    def classifiers(self, data: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+        """Those of the model and of its surrogates. `data` has the arguments of `open_dataset`."""
+        options: dict[str, Any] = {"defences": self.defences, "device": self.device}
+        if is_url(self.description.source or ""):
+            # A surrogate's gradients are of use only if the endpoint's classes get their order.
+            others = self._open_surrogates(self.description.input_shape)
+            like = min(others, key=lambda each: not each.class_names, default=None)
+            model = open_model(self.description, data=data, like=like, **options)
+        else:
+            model = open_model(self.description, **options)
+            others = self._open_surrogates(model.input_shape)
+        if not model.has_gradients and not others and (self.precision != "auto" or self.device not in (None, "cpu")):
+            raise UserError("--precision and --device do not apply to an endpoint, or to a file that onnxruntime runs.")
+        check_same_classes({"the model": model} | {f"surrogate {i}": each for i, each in enumerate(others, 1)})
+        first, *rest = (each.classifier(precision=self.precision, device=self.device) for each in (model, *others))
+        return first, rest
+
+    def _open_surrogates(self, shape: tuple[int, int, int] | None) -> list[OpenedModel]:
+        """A factory's module does not tell its size, so it gets the model's."""
+        sized = (each.model_copy(update={"input_shape": shape}) if each.factory else each for each in self.surrogates)
+        return [open_model(each, purpose=Purpose.SURROGATE, device=self.device) for each in sized]
+
+
+def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any], settings: dict[str, Any]) -> int:
     """Return the exit status. `settings` are those of `assess`, and `given` is for `again`."""
-    settings |= {"eps": parse_number(settings["eps"]), "require": parse_requirements(settings["require"])}
-    out = settings["out"]
+    settings["require"] = parse_requirements(settings["require"] or [])
+    settings["threat_models"] = [name for text in settings["threat_models"] or [] for name in text.split(",")] or None
+    description = subject.description
+    if is_url(description.source or ""):
+        limit = settings["max_calls"] or description.args.get("max_calls") or DEFAULT_MAX_CALLS
+        description.args["max_calls"] = settings["max_calls"] = limit
+        print(f"The endpoint gets at most {limit} calls. --max-calls sets another limit.", file=sys.stderr)
     kept = f"Finished work is kept in {settings['out']}. The next run with this folder does the rest."
-    others = [options.local(name) for name in surrogates]
     try:
-        model, images = options.opened(data, settings["max_calls"], others)
-        _check_class_order(model, others)
-        x, y = (
-            (ImageStream(images, model), images.labels)
-            if images.labels is not None
-            else _labelled(model, images, settings)
+        model, surrogates = subject.classifiers(data)
+        images = open_dataset(**data, class_names=model.class_names, nb_classes=real_classes(model))
+        if settings["eps"] is None:
+            settings["eps"] = _default_radius(settings["norm"], model.input_shape)
+        x, y = _labelled(model, images, settings)
+        result = assess(
+            model, x, y, surrogates=surrogates, class_names=model.class_names or images.class_names, **settings
         )
-        result = assess(model, x, y, surrogates=others, class_names=model.class_names or images.class_names, **settings)
     except KeyboardInterrupt:
         print(f"\nStopped. {kept}", file=sys.stderr)
         return INTERRUPTED
     except RemoteError as error:
         raise OSError(f"{error} {kept}") from None
     if result.stopped == "dry_run":
-        return 0
-    result.warnings += [_MODEL_LABELLED] * (images.labels is None)
+        return dry_run_status(settings["require"])
+    if images.labels is None:
+        result.warnings.append(_MODEL_LABELLED)
     if isinstance(model, RemoteClassifier):
         result.calls = model.calls
-    is_trainable = isinstance(model, VisionClassifier) and not is_onnx(options.source)
-    commands = Commands(again("assess", given), options.source if is_trainable else None)
+    commands = Commands(again("assess", given), given["model"] if _is_trainable(model, description) else None)
     method = {"Data": f"{Path(data['source']).name}, as images of {' × '.join(map(str, model.input_shape))}"}
     if defences := getattr(model, "defences", None):
         method["Defences"] = ", ".join(map(repr, defences))
-    page = write_assessment(result, out, options.name, commands=commands, method=method)
+    page = write_assessment(result, settings["out"], subject.name, commands=commands, method=method)
     spent = counted(result.passes, "pass") if result.calls is None else counted(result.calls, "call")
-    print(result, f"\n{verdict_of(result, options.name, commands).headline} It took {spent}.", sep="\n")
+    print(result, f"\n{verdict_of(result, subject.name, commands).headline} It took {spent}.", sep="\n")
+    if result.stopped == "calls":
+        print(f"It stopped at the limit of {settings['max_calls']:,}. To go further, raise --max-calls.")
     print(f"The verdict is in {page}")
-    return NOT_MET if result.met is False else SOME_CELLS_FAILED * (not len(result.images))
+    if settings["require"] and not result.met:
+        return NOT_MET
+    has_figure = len(result.images) and not all(figure.void for figure in result.threat_models.values())
+    return 0 if has_figure else INCOMPLETE
 
 
-def _check_class_order(model: Any, surrogates: list[VisionClassifier | Ensemble]) -> None:
-    own = model.class_names or []
-    if any((names := each.class_names or []) != own and sorted(names) == sorted(own) for each in surrogates):
+def _default_radius(norm: str, shape: tuple[int, ...]) -> float:
+    # An L2 radius of 5 at 3×224×224, and the same change per pixel at other sizes.
+    return float(f"{5 * math.sqrt(math.prod(shape) / 150_528):.2g}") if norm_order(norm) == 2 else 8 / 255
+
+
+def _is_trainable(model: Any, description: ModelDescription) -> bool:
+    """Whether `art-vit finetune` gets the same model from its name alone."""
+    is_name_alone = description.model_dump(exclude_defaults=True).keys() == {"source"}
+    return is_name_alone and isinstance(model, VisionClassifier) and not is_onnx(description.source or "")
+
+
+def _labelled(model: Any, images: Dataset, settings: dict[str, Any]) -> tuple[Any, np.ndarray]:
+    """The images with their labels, or with the model's own answers if they have none."""
+    if images.labels is not None:
+        return ImageStream(images, model), images.labels
+    if settings["require"]:
         raise UserError(
-            "A surrogate has the model's classes in another order, so its attacks would aim at the wrong classes. Give "
-            "one whose classes are in the same order."
-        )
-
-
-def _labelled(model: Any, images: Dataset, settings: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """Unlabelled images, with the model's own answers as their labels."""
-    if any(each.figure == CLEAN for each in settings["require"]):
-        raise UserError(
-            "The images have no labels, so clean accuracy cannot be measured. Label them, or remove the requirement on "
-            "`clean`."
+            "The images have no labels, so no requirement can be checked: a model that is always wrong would agree "
+            "with itself. Label them, or leave out --require."
         )
     chosen = np.random.default_rng(settings["seed"]).permutation(len(images))[: settings["max_images"]]
     x = ImageStream(images, model)[chosen]

@@ -8,33 +8,21 @@ import numpy as np
 from art_vit.data import open_dataset, select_balanced
 from art_vit.data.streams import ImageStream
 from art_vit.errors import UserError
-from art_vit.estimators import Ensemble, VisionClassifier, export_model, load_classifier
+from art_vit.estimators import Ensemble, VisionClassifier, export_model
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.serving.exporting import check_target
-from art_vit.studies import plug_ins
-from art_vit.studies.names import make_defence, split_defences
-
-_DEFAULT_IMAGES = 256
+from art_vit.opening.description import ModelDescription
+from art_vit.opening.models import Purpose, open_model
 
 
 def run_export(
-    model: str,
-    out: Path,
-    *,
-    data: str | None,
-    images: int | None,
-    split: str | None,
-    labels: str | None,
-    defences: list[str],
-    defence_classes: list[str],
+    description: ModelDescription, defences: list[str] | None, out: Path, data: dict[str, Any] | None, nb_images: int
 ) -> None:
+    """`data` has the arguments of `open_dataset`."""
     check_target(out)
-    if data is None and (images, split, labels) != (None, None, None):
-        raise UserError("--images, --split and --labels only apply to --data. Give --data too, or leave them out.")
-    if defences and defence_classes:
-        raise UserError("--defence replaces the folder's defences, so --defence-class would do nothing.")
-    classifier = _opened(model, defences, [plug_ins.load(reference) for reference in defence_classes])
-    x, y = (None, None) if data is None else _images(classifier, data, images or _DEFAULT_IMAGES, split, labels)
+    opened = open_model(description, purpose=Purpose.EXPORT, defences=defences)
+    classifier = opened.classifier(precision="float32", device="cpu", as_saved=True)
+    x, y = (None, None) if data is None else _images(classifier, data, nb_images)
     check = export_model(classifier, out, x, y)
     shape = ", ".join(map(str, classifier.input_shape))
     bounds = classifier.clip_values
@@ -43,28 +31,12 @@ def run_export(
     print(check)
 
 
-def _opened(model: str, defences: list[str], classes: list[type]) -> VisionClassifier | Ensemble:
-    settings: dict[str, Any] = {"precision": "float32", "device": "cpu"}
-    if not defences:
-        return load_classifier(model, defence_classes=classes, **settings)
-    plain = load_classifier(model, defences=None, **settings)
-    parts = [part for text in defences for part in split_defences(text)]
-    if not parts:
-        return plain
-    if isinstance(plain, Ensemble):
-        raise UserError(f"{model} is an ensemble, whose members have their own defences. Leave out --defence.")
-    if not np.array_equal(plain.clip_values, (0, 1)):
-        raise UserError(f"--defence is for pixels in 0…1, and {model} takes others. Use `export_model` in Python.")
-    return plain.with_defences([make_defence(name, strength, min(plain.input_shape[1:])) for name, strength in parts])
-
-
 def _images(
-    classifier: VisionClassifier | Ensemble, source: str, count: int, split: str | None, labels: str | None
+    classifier: VisionClassifier | Ensemble, where: dict[str, Any], count: int
 ) -> tuple[np.ndarray, np.ndarray | None]:
     if classifier.clip_values is None or not np.isfinite(classifier.clip_values).all():
         raise UserError("The model was saved without `clip_values`, so --data cannot be scaled for it.")
-    classes: dict[str, Any] = {"class_names": classifier.class_names, "nb_classes": real_classes(classifier)}
-    data = open_dataset(source, split=split, labels=labels, **classes)
+    data = open_dataset(**where, class_names=classifier.class_names, nb_classes=real_classes(classifier))
     chosen = select_balanced(np.zeros(len(data), np.int64) if data.labels is None else data.labels, count, 0)
     low, high = classifier.clip_values
     x = low + (high - low) * ImageStream(data, classifier)[chosen]

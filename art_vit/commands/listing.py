@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 
 from art_vit.attacks import Declaration
 from art_vit.attacks.adapters.stock import stated_declaration
@@ -9,9 +10,9 @@ from art_vit.attacks.declaration import ATTACKS
 from art_vit.defences import ModelDefence
 from art_vit.defences.building import declared_range, strength_argument
 from art_vit.defences.foreign import STOCK_RANGES
-from art_vit.studies import plug_ins
+from art_vit.opening import plug_ins
+from art_vit.opening.defence_names import DEFENCES, defence_kind
 from art_vit.studies.attack_names import LIBRARIES, attack_reference, named_attack, plugged_in, stock_classes
-from art_vit.studies.names import DEFENCES, defence_kind
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.threats.changes import norm_text
 
@@ -41,7 +42,7 @@ def _attack_cells(name: str) -> Row:
     declaration: Declaration = (
         plugged_in(plug_ins.load(reference), name) if reference else named_attack(name)
     ).declaration
-    limits = ["radius"] * declaration.has_radius + ["query budget"] * declaration.has_budget
+    limits = compress(["radius", "query budget"], [declaration.has_radius, declaration.has_budget])
     return (
         " and ".join(declaration.needs),
         ", ".join(map(norm_text, declaration.norms)),
@@ -72,6 +73,7 @@ def _protocol_rows() -> Iterator[Row]:
     for protocol in PROTOCOLS.values():
         if protocol.key:
             yield protocol.key, ", ".join(protocol.section.model_fields)
+    yield "require", "none: it runs every attack of its threat model"
 
 
 def _row(name: str, cells: Callable[[], Row]) -> Row:

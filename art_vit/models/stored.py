@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, PositiveInt, ValidationError, model_validator
 
-from art_vit.errors import UserError
+from art_vit.errors import UserError, first_problem
 from art_vit.models.shapes import check_input_shape
 
 KEY = "art_vit"
@@ -38,10 +38,14 @@ class EstimatorSettings(_Record):
     defences: tuple[StoredDefence, ...]
 
     @property
-    def takes_plain_images(self) -> bool:
-        """Whether the images are (C, H, W) in 0…1, as our readers of data make them."""
+    def takes_unit_range(self) -> bool:
+        """Whether the pixels are in 0…1, as our readers of data make them."""
         low, high = self.clip_values or (None, None)
-        return self.channels_first and bool(np.all(np.equal(_numbers(low), 0) & np.equal(_numbers(high), 1)))
+        return bool(np.all(np.equal(_numbers(low), 0) & np.equal(_numbers(high), 1)))
+
+    @property
+    def takes_plain_images(self) -> bool:
+        return self.channels_first and self.takes_unit_range
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -113,13 +117,6 @@ def read_stored(config: dict[str, Any]) -> StoredClassifier | StoredEnsemble | N
         return (StoredEnsemble if stored.get("kind") == "ensemble" else StoredClassifier).model_validate(stored)
     except ValidationError as error:
         raise UserError(f"`{KEY}` in its config.json is damaged. {first_problem(error)}") from error
-
-
-def first_problem(error: ValidationError) -> str:
-    problem = error.errors()[0]
-    place = ".".join(map(str, problem["loc"]))
-    message = problem["msg"].removeprefix("Value error, ").rstrip(".")
-    return f"{place:.80}: {message}." if place else f"{message}."
 
 
 def _numbers(values: Any) -> np.ndarray:

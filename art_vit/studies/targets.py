@@ -5,15 +5,13 @@ from typing import Any
 
 from art_vit.data import Dataset, open_dataset
 from art_vit.defences import Defence
-from art_vit.defences.foreign import with_gradient
-from art_vit.errors import UserError
-from art_vit.estimators import Ensemble, VisionClassifier
+from art_vit.estimators import Ensemble
 from art_vit.estimators.ensemble import at_size
+from art_vit.opening import plug_ins
+from art_vit.opening.defence_names import defence_kind, make_defence
+from art_vit.opening.opened import OpenedModel
 from art_vit.runs.store import digest
-from art_vit.studies import plug_ins
-from art_vit.studies.names import defence_kind, make_defence
 from art_vit.studies.records import DefencePart, Target
-from art_vit.studies.study_model import StudyModel
 
 _KEPT_ESTIMATORS = 256
 
@@ -26,7 +24,7 @@ class Targets:
 
     def __init__(
         self,
-        fetch: Callable[[str], StudyModel],
+        fetch: Callable[[str], OpenedModel],
         precision: str,
         device: str | None,
         load_plug_in: Callable[[str], Any] = plug_ins.load,
@@ -44,16 +42,7 @@ class Targets:
     def plain(self, name: str) -> Any:
         """The model as it was saved, with the defences and the members that its folder holds."""
         if name not in self._plain:
-            model = self._fetch(name)
-            if model.deployed is not None:
-                self._plain[name] = model.deployed
-            elif model.members:
-                members = [self.plain(member) for member in model.members]
-                self._plain[name] = Ensemble(members, model.rule, input_shape=model.input_shape)
-            else:
-                settings: dict[str, Any] = {"precision": self._precision, "device": self._device}
-                bare = VisionClassifier.from_pretrained(model, defences=None, **settings)
-                self._plain[name] = _with_only(bare, lambda _: model.defences) if model.defences else bare
+            self._plain[name] = self._fetch(name).classifier(precision=self._precision, device=self._device)
         return self._plain[name]
 
     def plug_in(self, reference: str) -> Any:
@@ -93,17 +82,6 @@ class Targets:
         def made(side: int) -> list[Defence]:
             return [make_defence(self.defence_kind(p), p["strength"], side, **p["options"]) for p in defences]
 
-        if defences and self._fetch(model).deployed is not None:
-            raise UserError(
-                f"No defence can be added to {model}, because it is an endpoint or an ONNX file. In a study file, list "
-                "the other models in the defence's `models`."
-            )
-        return _with_only(self.plain(model), made) if defences else self.plain(model)
-
-
-def _with_only(estimator: Any, made: Callable[[int], list[Defence]]) -> Any:
-    """The same weights, with the defences that are `made` for its images' side in place of any that it has."""
-    shape = estimator.input_shape
-    if isinstance(estimator, Ensemble):
-        return Ensemble([_with_only(member, made) for member in estimator.members], estimator.rule, input_shape=shape)
-    return estimator.with_defences([with_gradient(each, shape, estimator.device) for each in made(min(shape[1:]))])
+        if not defences:
+            return self.plain(model)
+        return self._fetch(model).with_defences(made).classifier(precision=self._precision, device=self._device)

@@ -106,18 +106,24 @@ def test_a_bare_url_takes_its_size_and_classes_from_the_data_and_no_secret_is_wr
     assert not (tmp_path / "out/verdict.json").exists()
 
 
-def test_a_saved_folder_is_assessed_with_its_defences(tmp_path):
+def test_a_saved_folder_is_assessed_with_its_defences_until_others_replace_them(tmp_path):
     shape = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 2}
     config = {"architecture": "vit_tiny_patch16_224", "model_args": shape}
     loaded = Pretrained(tiny_vit(), (3, 16, 16), 5, (0.5,) * 3, (0.25,) * 3, config=config)
     VisionClassifier.from_pretrained(loaded, defences=SmallNoise(0.05)).save_pretrained(tmp_path / "model")
     np.savez(tmp_path / "unlabelled.npz", x=images(3))
     command = ["assess", tmp_path / "model", "--data", tmp_path / "unlabelled.npz", "--out", tmp_path / "out"]
-    result = invoke(*command, "--queries", 10, "--threat-model", "labels", "--defence", "PRDrop:0.1")
-    page = (tmp_path / "out/index.html").read_text(encoding="utf-8")
-    assert result.exit_code == 0 and verdict(tmp_path / "out")["observed"]["is_random"]
-    assert "SmallNoise" in page and "PatchDrop" in page and "model-labelled" in page
-    for option, message in {("--rate", 3): "does not apply", ("--require", "clean>=5%"): "no labels"}.items():
+    command += ["--queries", 10, "--threat-model", "Labels"]
+    for flags, expected in {
+        (): ["SmallNoise"],
+        ("--defence", "PRDrop:0.1"): ["PatchDrop"],
+        ("--defence", "none"): [],
+    }.items():
+        invoke(*command, *flags)
+        page = (tmp_path / "out/index.html").read_text(encoding="utf-8")
+        assert verdict(tmp_path / "out")["observed"]["is_random"] == bool(expected)
+        assert [name for name in ("SmallNoise", "PatchDrop") if name in page] == expected and "model-labelled" in page
+    for option, message in {("--rate", 3): "does not apply", ("--require", "labels>=5%"): "no labels"}.items():
         with pytest.raises(ValueError, match=message):
             invoke(*command, *option)
 

@@ -72,10 +72,13 @@ def test_a_folder_for_other_pixels(low, high, data, tmp_path):
     plain = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     mean, std = (torch.tensor(plain.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     np.testing.assert_allclose(plain((torch.from_numpy(X) - mean) / std).detach(), expected, atol=1e-3)
-    with pytest.raises(ValueError, match="not in 0…1"):
-        invoke("finetune", "--model", folder, "--data", data, "--out", tmp_path / "out")
-    with pytest.raises(ValueError, match="pixels in 0…1"):
-        invoke("export", folder, "--defence", "SND", "--out", tmp_path / "model.pt2")
+    invoke("export", folder, "--defence", "SND:0.01", "--out", tmp_path / "noisy.pt2")
+    invoke("export", tmp_path / "unit", "--defence", "SND:0.01", "--out", tmp_path / "unit.pt2")
+    noisy, unit = (torch.export.load(tmp_path / name).module() for name in ("noisy.pt2", "unit.pt2"))
+    spreads = [
+        (model(torch.from_numpy(x)).detach().numpy() - expected).std() for model, x in [(noisy, pixels), (unit, X)]
+    ]
+    assert spreads[0] == pytest.approx(spreads[1], rel=0.5)
 
 
 @pytest.mark.parametrize(

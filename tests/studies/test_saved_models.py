@@ -12,9 +12,10 @@ from art_vit.attacks import white_box
 from art_vit.data import open_dataset
 from art_vit.defences import SmallNoise
 from art_vit.estimators.ensemble import load_classifier
+from art_vit.opening import plug_ins
 from art_vit.reports import write_report
 from art_vit.runs.cluster import ray_session
-from art_vit.studies import load_study, plug_ins, run_study
+from art_vit.studies import load_study, run_study
 from art_vit.studies.validation import validated
 
 OWN = """
@@ -103,9 +104,12 @@ def test_a_folder_for_pixels_up_to_255_gets_the_same_images(quick, materials, tm
     VisionClassifier(tiny_vit(), **wide).save_pretrained(tmp_path / "wide")
     (result,) = run_study(quick | {"models": {"vit": tmp_path / "wide"}}, tmp_path / "run").select("attack")
     assert agrees(result, opened(materials / "vit"), materials)
-    VisionClassifier(tiny_vit(), **wide, defences=SmallNoise(5)).save_pretrained(tmp_path / "wide")
+    VisionClassifier(tiny_vit(), **wide, defences=plug_ins.load(f"{tmp_path}/own.py:Mirror")()).save_pretrained(
+        tmp_path / "wide"
+    )
+    model = {"source": tmp_path / "wide", "defence_classes": f"{tmp_path}/own.py:Mirror"}
     with pytest.raises(ValueError, match="clip_values"):
-        run_study(quick | {"models": {"vit": tmp_path / "wide"}}, tmp_path / "refused")
+        run_study(quick | {"models": {"vit": model}}, tmp_path / "refused")
 
 
 @pytest.mark.parametrize("form", ["logit", "sigmoid", "squeezed", "folder"])

@@ -1,0 +1,94 @@
+"""Class names as users type or store them."""
+
+import ast
+import csv
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from art_vit.errors import UserError
+
+_MAX_FILE_BYTES = 20_000_000
+_FILE_SUFFIXES = (".txt", ".json", ".csv", ".tsv", ".names", ".labels")
+_NUMBERED = re.compile(r"""["']?(\d{1,9})["']?(?:\s*[:,;=|]\s*|\.?\s+)(.+)""")
+_QUOTED = re.compile(r"""["'\u201c\u2018](.*)["'\u201d\u2019]""")
+_FORMS = 'Write the classes as cat,dog or ["cat", "dog"], or name a file with one on each line.'
+
+
+def read_class_names(text: str) -> list[str]:
+    """From `cat,dog`, a JSON list or table, or a file with one of those or a name on each line.
+
+    Each name may be in quotes, and may follow its index, as in `0 cat`.
+    """
+    content = (_read(text) if os.path.isfile(os.path.expanduser(text)) else _typed(text)).strip()
+    if content.startswith(("[", "{")):
+        names = _in_order(_parsed(content))
+    else:
+        lines = [line.strip().rstrip(",;") for line in content.splitlines()]
+        names = _without_numbers([line for line in lines if line] if len(lines) > 1 else _cells(content))
+    if not names or not all(names):
+        raise UserError(f"A class in {text!r:.60} has no name. {_FORMS}")
+    return names
+
+
+def _typed(text: str) -> str:
+    if text.lower().endswith(_FILE_SUFFIXES) and "," not in text:
+        raise UserError(f"There is no file {text} with the class names.")
+    return text
+
+
+def _read(file: str) -> str:
+    path = Path(file).expanduser()
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise UserError(f"{path} is larger than the {_MAX_FILE_BYTES:,} bytes that a list of classes may have.")
+    try:
+        content = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        content = "\0"
+    if "\0" in content:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return content
+
+
+def _parsed(content: str) -> Any:
+    for parse in json.loads, ast.literal_eval:
+        try:
+            return parse(content)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise UserError(f"The classes {content!r:.60} are not valid JSON. {_FORMS}")
+
+
+def _in_order(value: Any) -> list[str]:
+    """From a list, or a table between indices and names, such as transformers' `id2label`."""
+    if isinstance(value, dict):
+        table = value.get("id2label", value)
+        if isinstance(table, dict) and all(isinstance(index, int) for index in table.values()):
+            table = {index: name for name, index in table.items()}
+        by_index = {str(index): name for index, name in table.items()} if isinstance(table, dict) else {}
+        value = [by_index.get(str(index)) for index in range(len(table))]
+    if not isinstance(value, list) or not all(isinstance(name, str | int) for name in value):
+        raise UserError(f"The classes must be a list of names, or a table with one for each index from 0. {_FORMS}")
+    return [str(name).strip() for name in value]
+
+
+def _cells(line: str) -> list[str]:
+    quote = "'" if line.startswith("'") else '"'
+    delimiter = next((each for each in ",;\t" if each in line), ",")
+    try:
+        cells = next(csv.reader([line.rstrip(",;")], delimiter=delimiter, quotechar=quote, skipinitialspace=True))
+    except csv.Error as error:
+        raise UserError(f"The classes cannot be read: {error}. {_FORMS}") from error
+    return [cell.strip() for cell in cells]
+
+
+def _without_numbers(entries: list[str]) -> list[str]:
+    """Numbers are indices only if each of 0, 1, 2 and so on is there once. A header may stand above them."""
+    for rows in entries, entries[1:]:
+        numbered = {int(found[1]): found[2] for row in rows if (found := _NUMBERED.fullmatch(row))}
+        if len(rows) > 1 and numbered.keys() == set(range(len(rows))):
+            entries = [numbered[index] for index in range(len(rows))]
+            break
+    return [found[1] if (found := _QUOTED.fullmatch(entry)) else entry for entry in entries]
