@@ -6,11 +6,13 @@ import struct
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
+from art_vit.estimators.consistency import answers_are_confirmed
 from art_vit.estimators.meter import Predict
 from art_vit.evaluation.cascade import Arrays, array_digest
 from art_vit.runs.store import read_arrays, write_arrays
@@ -61,10 +63,11 @@ class Steps:
         self._folder.mkdir(parents=True, exist_ok=True)
         with (self._folder / f"{name}.answers").open("a+b") as file:
             file.seek(0)
-            yield lambda predict, x: _replayed(file, predict, x)
+            yield partial(_replayed, file, [])
 
 
-def _replayed(file: BinaryIO, predict: Predict, x: np.ndarray) -> np.ndarray:
+def _replayed(file: BinaryIO, unconfirmed: list[bytes], predict: Predict, x: np.ndarray) -> np.ndarray:
+    """The file's next answer if it is about `x`, or else a new one, which is written once it is confirmed."""
     asked = array_digest(x).encode()
     position = file.tell()
     try:
@@ -79,8 +82,11 @@ def _replayed(file: BinaryIO, predict: Predict, x: np.ndarray) -> np.ndarray:
     buffer = io.BytesIO()
     np.save(buffer, scores)
     packed = zlib.compress(buffer.getvalue(), 1)
-    file.write(_RECORD.pack(asked, len(packed)) + packed)
-    file.flush()
+    unconfirmed.append(_RECORD.pack(asked, len(packed)) + packed)
+    if answers_are_confirmed():
+        file.writelines(unconfirmed)
+        file.flush()
+        unconfirmed.clear()
     return scores
 
 

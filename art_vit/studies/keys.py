@@ -56,6 +56,14 @@ def mark_deployments(materials: Materials, folder: RunFolder, earlier: dict[str,
     return deployments
 
 
+def forget_deployments(folder: RunFolder) -> None:
+    """Keep the next start under a requirement from resuming on any endpoint."""
+    if manifest := folder.manifest():
+        for deployment in manifest.get("deployments", {}).values():
+            deployment["identity"] = None
+        folder.write_manifest(manifest)
+
+
 def _is_unfinished(name: str, materials: Materials, folder: RunFolder, earlier: dict[str, Any]) -> bool:
     """Whether the previous start ran the same study, and left shards on this model undone."""
     now = materials.study.model_dump(mode="json")

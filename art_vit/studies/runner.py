@@ -17,6 +17,7 @@ import torch
 from art_vit.data import DataError, DataWarning
 from art_vit.data.streams import ImageStream, geometry_of
 from art_vit.estimators import RemoteClassifier
+from art_vit.estimators.consistency import InconsistentModelError, watching
 from art_vit.plurals import counted
 from art_vit.progress import progress
 from art_vit.runs.cluster import RayOptions
@@ -26,7 +27,7 @@ from art_vit.runs.guards import refusing_exits
 from art_vit.runs.pool import Pool, WorkerDied, ray_pool
 from art_vit.studies.cells import plan_cells
 from art_vit.studies.changes import Changes
-from art_vit.studies.keys import keyed, mark_deployments
+from art_vit.studies.keys import forget_deployments, keyed, mark_deployments
 from art_vit.studies.planning import Planner
 from art_vit.studies.preparation import Preparation
 from art_vit.studies.protocols import PROTOCOLS
@@ -66,23 +67,32 @@ def run_study(
         materials = validated(study, device)
     with claimed(folder.path, "run"):
         try:
-            tasks = _pending_tasks(materials, folder, data_notes)
+            with watching():
+                tasks = _pending_tasks(materials, folder, data_notes)
+                _compute(tasks, materials, folder, options, verbose)
         except DataError as error:
             folder.note_unreadable_image(error)
             raise
-        with progress(total=len(tasks), title="Shards", unit="shard", verbose=verbose and bool(tasks)) as bar:
-            ledger = _Ledger(materials, folder, bar)
-            goes_to_ray = [options.is_on and not _stays_here(task, materials) for task in tasks]
-            local = [task for task, goes in zip(tasks, goes_to_ray, strict=True) if not goes]
-            if any(goes_to_ray):
-                with ray_pool(options) as pool:
-                    _send_models(pool, materials, device, computes_here=bool(local))
-                    for (task, _), outcome in pool.map(ledger.loaded(itertools.compress(tasks, goes_to_ray))):
-                        ledger.record(task, Outcome.failure(outcome) if isinstance(outcome, WorkerDied) else outcome)
-            worker = Worker(materials.targets, study.seed, study.batch_size, study.save)
-            for task, x in ledger.loaded(local):
-                ledger.record(task, worker.compute(task, x))
+        except InconsistentModelError:
+            forget_deployments(folder)
+            raise
         return load_run(folder.path)
+
+
+def _compute(tasks: list[Task], materials: Materials, folder: RunFolder, options: RayOptions, verbose: bool) -> None:
+    study = materials.study
+    goes_to_ray = [options.is_on and not _stays_here(task, materials) for task in tasks]
+    local = [task for task, goes in zip(tasks, goes_to_ray, strict=True) if not goes]
+    with progress(total=len(tasks), title="Shards", unit="shard", verbose=verbose and bool(tasks)) as bar:
+        ledger = _Ledger(materials, folder, bar)
+        if any(goes_to_ray):
+            with ray_pool(options) as pool:
+                _send_models(pool, materials, options.device, computes_here=bool(local))
+                for (task, _), outcome in pool.map(ledger.loaded(itertools.compress(tasks, goes_to_ray))):
+                    ledger.record(task, Outcome.failure(outcome) if isinstance(outcome, WorkerDied) else outcome)
+        worker = Worker(materials.targets, study.seed, study.batch_size, study.save)
+        for task, x in ledger.loaded(local):
+            ledger.record(task, worker.compute(task, x))
 
 
 def _send_models(pool: Pool, materials: Materials, device: str | None, computes_here: bool) -> None:
@@ -115,6 +125,7 @@ def _data_warnings() -> Iterator[list[str]]:
             warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
 
 
+@watching()
 def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str]) -> list[Task]:
     """Settle the images and the cells, write them down, and list the shards that are missing."""
     study = materials.study

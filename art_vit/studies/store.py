@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from art_vit.errors import UserError
+from art_vit.estimators.consistency import watching
 from art_vit.files import replacing
 from art_vit.runs.folder import UNREADABLE
 from art_vit.runs.store import digest, read_arrays, write_arrays, write_json, write_text
@@ -66,7 +67,9 @@ class RunFolder:
             pass
         except ValueError:
             log.warning(f"Warning: {path} is damaged, so it is computed again.")
-        write_json(path, compute())
+        with watching():
+            result = compute()
+        write_json(path, result)
         return json.loads(path.read_bytes())
 
     def recalled(self, name: str, inputs: Any) -> Any:

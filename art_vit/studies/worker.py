@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from art_vit.estimators import RemoteClassifier
+from art_vit.estimators.consistency import InconsistentModelError, watching
 from art_vit.evaluation import Constraint, EvaluationWarning
 from art_vit.evaluation.cautions import of_radius
 from art_vit.randomness import derive_seed, seeded
@@ -37,7 +38,7 @@ class Worker:
 
         def attempt(batch_size: int) -> Outcome:
             shard = Shard(task, x, seed, batch_size, self._targets, self._seed, self._save, self._kept)
-            with seeded(seed, "shard"), refusing_exits():
+            with seeded(seed, "shard"), refusing_exits(), watching():
                 return PROTOCOLS[cell.kind].compute(cell.work, shard)
 
         try:
@@ -47,6 +48,8 @@ class Worker:
             estimator = self._targets.estimator(cell.work["target"])
             if "is_random" not in outcome.facts:
                 outcome.facts["is_random"] = _is_random(estimator, outcome, cell.work["draws"])
+        except InconsistentModelError:
+            raise  # The other cells would go on with another model.
         except Exception as error:
             return Outcome.failure(error)
         self._smaller_batches[cell.key] = batch_size

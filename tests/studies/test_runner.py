@@ -15,6 +15,7 @@ from art_vit import VisionClassifier, evaluate
 from art_vit.attacks import Square, white_box
 from art_vit.data import open_dataset
 from art_vit.errors import UserError
+from art_vit.estimators.consistency import InconsistentModelError
 from art_vit.files import locked
 from art_vit.studies import load_run, run_study
 from art_vit.studies.worker import Worker
@@ -244,3 +245,17 @@ def test_under_a_requirement_an_endpoints_cells_resume_only_while_unfinished(stu
         assert nb_computed(f"{server.url}?version=1", interrupted=True) == whole > 1
         assert nb_computed(f"{server.url}?version=1", interrupted=True) == 1
         assert nb_computed(f"{server.url}?version=2") == whole
+
+
+def test_an_endpoint_that_changes_midway_stops_the_study(study, tmp_path, monkeypatch, computed):
+    monkeypatch.setenv("no_proxy", "*")
+    x = np.random.default_rng(0).integers(0, 128, (8, 1, 4, 4), np.uint8)
+    x[::2] += 128
+    np.savez(tmp_path / "images.npz", x=x, y=[1, 0] * 4)
+    study |= {"data": tmp_path / "images.npz", "defences": [], "attacks": "RayS", "require": "clean>=10%", "draws": 1}
+    with serving(lambda request: int((request.pixels.mean() > 127.5) != (len(computed) > 1))) as server:
+        study["models"] = {"live": {"source": server.url}}
+        with pytest.raises(InconsistentModelError):
+            run_study(study, tmp_path / "run", verbose=False)
+        assert len(computed) == 2 and len(list(tmp_path.glob("run/cells/*/*.parquet"))) == 1
+        assert run_study(study, tmp_path / "run", verbose=False).select("clean")[0].value.value == 0
