@@ -57,14 +57,7 @@ def ray_session(address: str | None, nb_cpus: int | None = None, device: str | N
         yield ray
         return
     is_local = address is None or address.startswith(("127.", "localhost"))
-    constants, node = (import_extra(f"ray._private.{name}", "ray") for name in ("ray_constants", "node"))
-    with (
-        mock.patch.dict(os.environ, {**_QUIET, **(_LOOPBACK if is_local else {}), **_only_gpu(device)}),
-        # Ray reads that switch when it is first imported, and has no other way to stay on loopback.
-        mock.patch.object(constants, "ENABLE_RAY_CLUSTER", not is_local),
-        # Even with the dashboard and usage statistics off, this server asks three clouds' metadata services who we are.
-        mock.patch.object(node.Node, "start_api_server"),
-    ):
+    with discreet_ray(on_loopback=is_local), mock.patch.dict(os.environ, _only_gpu(device)):
         try:
             if address is None:
                 # Finding a TPU would start another metadata look-up.
@@ -75,6 +68,21 @@ def ray_session(address: str | None, nb_cpus: int | None = None, device: str | N
             yield ray
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def discreet_ray(*, on_loopback: bool) -> Iterator[None]:
+    """A Ray node that starts inside the block contacts nothing but its cluster. Ray has no settings for this."""
+    constants = import_extra("ray._private.ray_constants", "ray")
+    node = import_extra("ray._private.node", "ray")
+    with (
+        mock.patch.dict(os.environ, _QUIET | _LOOPBACK if on_loopback else _QUIET),
+        # Ray has read that switch already, when it was imported.
+        mock.patch.object(constants, "ENABLE_RAY_CLUSTER", not on_loopback),
+        # Even with the dashboard and usage statistics off, this server asks three clouds' metadata services who we are.
+        mock.patch.object(node.Node, "start_api_server"),
+    ):
+        yield
 
 
 def _only_gpu(device: str | None) -> dict[str, str]:

@@ -16,12 +16,12 @@ from tiny import wrap
 from art_vit import RemoteClassifier, assess
 from art_vit.defences import SmallNoise
 from art_vit.opening import plug_ins
-from art_vit.runs.cluster import RayOptions, ray_session
+from art_vit.runs.cluster import RayOptions, discreet_ray, ray_session
 from art_vit.runs.pool import Pool, WorkerDied, ray_pool
 from art_vit.studies import run_study
 
 psutil = pytest.importorskip("psutil")
-pytest.importorskip("ray")
+cluster_utils = pytest.importorskip("ray.cluster_utils")
 pytestmark = pytest.mark.slow
 
 SHAPE = (1, 4, 4)
@@ -60,34 +60,23 @@ class Mine(torch.nn.Module):
 
 
 @pytest.fixture(scope="module")
-def second_node():
-    """Yields the process that started the second node. The first node is the private one of this process."""
+def cluster():
+    """Two nodes of one CPU each, which this process has joined."""
     # The path of Ray's sockets must be short.
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
         patch.setenv("no_proxy", "*")
-        with ray_session(None, 1) as ray:
-            address = ray.get_runtime_context().gcs_address
-            assert address.startswith("127.0.0.1:")
-            start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--address={address}"]
-            start += ["--node-ip-address=127.0.0.1", "--num-cpus=1", "--num-gpus=0", '--resources={"TPU": 0}']
-            node = psutil.Popen([*start, "--object-store-memory=100000000"], stdout=subprocess.DEVNULL)
+        with discreet_ray(on_loopback=True):
+            nodes = cluster_utils.Cluster()
             try:
-                while ray.cluster_resources()["CPU"] < 2:
-                    assert node.poll() is None
-                    time.sleep(0.2)
-                yield node
+                for _ in range(2):
+                    nodes.add_node(include_dashboard=False, resources={"TPU": 0})
+                assert nodes.address.startswith("127.0.0.1:")
+                with ray_session(nodes.address):
+                    yield nodes
             finally:
-                end(node)
-
-
-def end(node):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for process in [node, *node.children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-    node.wait()
+                nodes.shutdown()
 
 
 def label_of(pixels):
@@ -106,7 +95,7 @@ def check_one_worker_died_and_each_got_the_model_once(notes):
     assert len({path.name.split("-")[1] for path in arrivals}) == 2
 
 
-def test_an_assessment_that_loses_a_worker_matches_one_process(second_node, tmp_path):
+def test_an_assessment_that_loses_a_worker_matches_one_process(cluster, tmp_path):
     (tmp_path / "mine.py").write_text(MODEL)
     model = wrap(plug_ins.load(f"{tmp_path}/mine.py:Mine")(str(tmp_path)), SHAPE, 2, defences=SmallNoise(0.02))
     x, y = labelled_images(260)
@@ -118,7 +107,7 @@ def test_an_assessment_that_loses_a_worker_matches_one_process(second_node, tmp_
     assert all(there[name].held.tolist() == figure.held.tolist() for name, figure in here.threat_models.items())
 
 
-def test_a_study_that_loses_a_worker_matches_one_process(second_node, tmp_path, monkeypatch):
+def test_a_study_that_loses_a_worker_matches_one_process(cluster, tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(MODEL)
     x, y = labelled_images(16)
     np.savez(tmp_path / "images.npz", x=x, y=y)
@@ -138,7 +127,7 @@ def records(run):
     return {str(r.cell): {name: values.tolist() for name, values in r.columns.items()} for r in run.results}
 
 
-def test_workers_keep_to_an_endpoints_limit(second_node):
+def test_workers_keep_to_an_endpoints_limit(cluster):
     x, y = labelled_images(260)
     settings = {**SETTINGS, "max_queries": 2, "draws": 1, "ray_address": "auto", "workers": 1}
     with serving(flaky(lambda request: label_of(request.pixels), 200)) as server:
@@ -148,14 +137,13 @@ def test_workers_keep_to_an_endpoints_limit(second_node):
     assert result.stopped == "calls" and result.clean_accuracy == 1
 
 
-def test_another_process_joins_by_the_address(second_node):
-    address = sys.modules["ray"].get_runtime_context().gcs_address
+def test_another_process_joins_by_the_address(cluster):
     script = "import sys; from art_vit.runs.cluster import ray_session\n"
     script += "with ray_session(sys.argv[1]) as ray: print(len(ray.nodes()))"
-    assert subprocess.check_output([sys.executable, "-c", script, address], text=True).split()[-1] == "2"
+    assert subprocess.check_output([sys.executable, "-c", script, cluster.address], text=True).split()[-1] == "2"
 
 
-def test_the_cluster_stays_on_loopback_and_has_no_dashboard(second_node):
+def test_the_cluster_stays_on_loopback_and_has_no_dashboard(cluster):
     addresses, commands = set(), []
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -167,7 +155,7 @@ def test_the_cluster_stays_on_loopback_and_has_no_dashboard(second_node):
     assert not any(part.endswith("dashboard.py") for part in commands)
 
 
-def test_a_job_that_kills_its_worker_fails_alone_and_is_not_repeated_under_a_limit(second_node):
+def test_a_job_that_kills_its_worker_fails_alone_and_is_not_repeated_under_a_limit(cluster):
     with ray_pool(RayOptions(address="auto", workers=1), repeats=False) as pool:
         pool.start(lambda number: number * 2 if number else os._exit(1))
         results = dict(pool.map([(0,), (1,)]))
@@ -175,7 +163,7 @@ def test_a_job_that_kills_its_worker_fails_alone_and_is_not_repeated_under_a_lim
 
 
 # This comes last, since it ends the second node.
-def test_the_job_of_a_lost_machine_goes_to_another(second_node, tmp_path):
+def test_the_job_of_a_lost_machine_goes_to_another(cluster, tmp_path):
     def work(number):
         (tmp_path / str(os.getpid())).touch()
         while not (tmp_path / "go").exists():
@@ -186,7 +174,7 @@ def test_the_job_of_a_lost_machine_goes_to_another(second_node, tmp_path):
         yield from [(1,), (2,)]
         while len(list(tmp_path.iterdir())) < 2:
             time.sleep(0.05)
-        end(second_node)
+        cluster.remove_node(*cluster.worker_nodes, allow_graceful=False)
         (tmp_path / "go").touch()
 
     with ray_pool(RayOptions(address="auto")) as pool:
