@@ -11,10 +11,10 @@ from torch import nn
 from art_vit import Ensemble, audit
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.defences import AAA, PatchPermutation, SmallNoise
-from art_vit.evaluation import Audit, Evaluation, attackers_of, paired_p_value
+from art_vit.evaluation import Evaluation, attackers_of, paired_p_value
 from art_vit.evaluation.attackers import without_defences
-from art_vit.evaluation.audits import ThreatModelResult
-from art_vit.threats import THREAT_MODELS
+from art_vit.evaluation.worst_case import ThreatFigure
+from art_vit.threats import THREAT_MODELS, Ball
 
 SMALL = {"max_iter": 5, "nb_gradients": 3, "seed": 0, "verbose": False}
 
@@ -29,21 +29,21 @@ def test_aware_attackers_leave_less_than_plain_square():
     for threat in result.threat_models.values():
         assert threat.worst_case.robust_accuracy <= threat.attacks[threat.strongest].robust_accuracy + 0.04
         assert threat.worst_case.robust_accuracy < plain.robust_accuracy
-    assert "vary between passes" in str(result) and "public_weights" in str(result)
+    assert "sent 10 times" in str(result) and "public_weights" in str(result)
 
 
 def test_choosing_and_scoring_use_separate_draws():
-    # Where no attack can matter, the least of six on the same draws would fall far below the clean accuracy.
+    # Where no attack can matter, the least of several on the same draws would fall far below the clean accuracy.
     rng = np.random.default_rng(0)
     coin = BlackBoxClassifier(lambda x: np.eye(2)[(rng.random(len(x)) < 0.3) * 1], (1, 4, 4), 2, clip_values=(0, 1))
     threat = audit(
         coin, images(150, (1, 4, 4)), np.zeros(150, int), eps=0.1, max_queries=8, threat_models=["queries"], **SMALL
     )["queries"]
     assert threat.worst_case.robust_accuracy == pytest.approx(0.7, abs=0.04)
-    assert np.min(list(threat.selection.values()), axis=0).mean() / 10 < 0.6
+    assert np.min(list(threat.selection.values()), axis=0).mean() / 10 < 0.64
 
 
-def test_sanity_checks():
+def test_what_queries_break_counts_for_the_attacker_whose_gradients_are_hidden():
     class Quantiser(PreprocessorPyTorch):
         def forward(self, x, y=None):
             return (x * 64).round() / 64, y
@@ -53,11 +53,9 @@ def test_sanity_checks():
     result = audit(
         model, images(20, (1, 4, 4), low=0.49, high=0.51), np.zeros(20, int), eps=0.12, max_queries=200, **SMALL
     )
-    text = " ".join(result.warnings)
-    for phrase in ("returns probabilities", "exactly zero on 16 of 16", "too few classes", "The gradients mislead"):
-        assert phrase in text
-    assert result["white_box"].worst_case.void and not result["queries"].worst_case.void
-    assert "vary" not in text and result["public_weights"].worst_case.robust_accuracy == 0
+    assert all("exactly zero on 16 of 16" in each.void[0] for each in result["white_box"].attacks.values())
+    assert [each.worst_case.robust_accuracy for each in result.threat_models.values()] == [0] * 4
+    assert list(result.threat_models) == ["labels", "queries", "public_weights", "white_box"]
 
 
 def test_the_audit_undoes_aaa():
@@ -128,8 +126,8 @@ def test_labels_break_a_random_black_box_that_rays_does_not():
     threat = result["labels"]
     assert threat.worst_case.robust_accuracy < 0.05 and threat.attacks["RayS"].robust_accuracy > 0.2
     assert re.search(r"LabelRegression .* probes leave the radius", str(result)) and "test against RayS" in str(result)
-    with pytest.raises(TypeError, match=r'threat_models=\["labels", "queries"\]'):
-        audit(labels_only, x, y, eps=0.1)
+    with pytest.raises(ValueError, match="can only be queried"):
+        audit(labels_only, x, y, eps=0.1, threat_models=["white-box"])
 
 
 def test_each_attacker_keeps_to_its_threat_model():
@@ -144,20 +142,15 @@ def test_each_attacker_keeps_to_its_threat_model():
     assert {"BSR", "MEF", "PGD", "BalancedSAGA"} == set(attackers_of("public_weights", defended, eps=0.1))
 
 
-def test_a_figure_is_void_where_an_attacker_who_knows_less_does_better():
-    def threat(**held):
-        records = {"label": np.arange(20) % 2, "clean_correct": np.ones(20), "distance": np.ones(20)}
-        records["valid"] = np.ones(20, bool)
-        counts = {name: (np.arange(20) < count) * 1 for name, count in held.items()}
-        results = {name: Evaluation({**records, "held": each}, 1.0, np.inf, 1) for name, each in counts.items()}
-        return ThreatModelResult(counts, results)
+@pytest.mark.parametrize(("by_queries", "is_void"), [(13, False), (5, True), (0, False)])
+def test_a_figure_is_void_where_queries_clearly_beat_gradients_and_leave_some(by_queries, is_void):
+    def holding(count):
+        records = {"label": np.arange(20) % 2, "clean_correct": np.ones(20), "held": (np.arange(20) < count) * 1}
+        return Evaluation(records, Ball(0.1), 1)
 
-    threats = {"labels": threat(a=5), "queries": threat(a=7, b=3), "white_box": threat(a=15)}
-    threats["queries"].attacks["b"].void = ["It failed a check."]
-    result = Audit.of(threats, 100, 2)
-    assert [bool(each.worst_case.void) for each in result.threat_models.values()] == [False, False, True]
-    assert re.search(r"'queries' fails on 15.0%.*'white_box' knows more, and yet fails on 75.0%", result.warnings[0])
-    assert result["queries"].strongest == "a"
+    worst = ThreatFigure.of_attack("white_box", "PGD", holding(15), []).beside([("Square", holding(by_queries))])
+    assert worst.robust_accuracy == by_queries / 20 and worst.winners == {"PGD": 5, "Square": 15 - by_queries}
+    assert bool(worst.tested_for_masking(holding(15).records["held"]).void) == is_void
 
 
 def test_a_surrogate_of_another_size():
@@ -171,7 +164,7 @@ def test_a_surrogate_of_another_size():
     ("settings", "message"),
     [
         ({"threat_models": ["surrogate"]}, "needs other models"),
-        ({"surrogates": [wrap(Linear(W), (1, 4, 4), 2)]}, "Add it to `threat_models`"),
+        ({"surrogates": [wrap(Linear(W), (1, 4, 4), 2)], "threat_models": ["labels"]}, "Add it to `threat_models`"),
         ({"threat_models": ["label"]}, "Did you mean 'labels'"),
         ({"threat_models": "labels"}, "must be a list"),
         ({"norm": 1}, "no L1 version"),

@@ -18,6 +18,7 @@ def test_the_command_adds_to_the_files_requirements_and_exits_with_4(materials, 
         f"""
         require = ["clean>=50%"]
         eps = "16/255"
+        max_queries = 10
         attacks = ["FGSM", "PGD"]
         models = ["{materials / "vit"}"]
         data = "{materials / "images.npz"}"
@@ -25,25 +26,49 @@ def test_the_command_adds_to_the_files_requirements_and_exits_with_4(materials, 
     )
     command = ["run", str(tmp_path / "study.toml"), "--out", str(tmp_path / "run")]
     assert CliRunner().invoke(app, command, catch_exceptions=False).exit_code == 0
-    more = ["--require", "white_box>=60%", "--require", "labels>=1%"]
+    more = ["--require", "white_box>=60%", "--require", "labels>=99%"]
     result = CliRunner().invoke(app, command + more, catch_exceptions=False)
     assert result.exit_code == 4 and "white_box>=60%: failed" in result.output
     (found,) = json.loads((tmp_path / "run/report/verdict.json").read_bytes())["results"]
-    assert [each["status"] for each in found["requirements"]] == ["met", "failed", "not_measured"]
+    assert [each["status"] for each in found["requirements"]] == ["met", "failed", "failed"]
     held = [each.value.held for each in load_run(tmp_path / "run").select("attack")]
-    assert found["base"] == "all" and found["figures"]["white_box"]["value"] == np.minimum(*held).mean()
+    assert found["base"] == "all" and found["figures"]["white_box"]["value"] == np.min(held, axis=0).mean()
     page = (tmp_path / "run/report/index.html").read_text(encoding="utf-8")
     assert page.index("Not met") < page.index("how many still get") < page.index("Findings")
 
 
-def test_attacks_that_ignore_a_models_noise_meet_no_requirement(study, tmp_path):
+def test_a_requirement_brings_its_own_attacks(study, tmp_path):
     study |= {"require": ["queries>=1%"], "attacks": ["Square"], "eps": "1/255"}
     subject = ("vit with SND 0.02 at L∞ 1/255", "queries>=1%")
-    assert statuses(run_study(study, tmp_path, verbose=False)) == {subject: "void"}
-    study["attacks"].append("ScoreRegression")
     assert statuses(run_study(study, tmp_path, verbose=False)) == {subject: "met"}
     next(load_run(tmp_path).select("attack", defence="SND")[0].example_path.parent.glob("*.parquet")).unlink()
     assert list(statuses(load_run(tmp_path)).values()) == ["not_measured"]
+    unaware = study_verdict(run_study(study | {"require": []}, tmp_path, verbose=False), []).panels[-1]
+    assert unaware.subject == "vit with SND 0.02" and "no allowance" in unaware.figures[1].void[0]
+
+
+@pytest.mark.parametrize(
+    "weak",
+    [
+        {"attacks": {"name": "RayS", "max_queries": 1}},
+        {"attacks": [], "audits": {"model": "vit", "threat_models": "labels", "max_queries": 1}},
+    ],
+)
+def test_a_weak_attack_does_not_pass_the_gate(study, tmp_path, weak):
+    study |= {"require": "labels>=50%", "eps": "100/255", "defences": [], "max_queries": 60, **weak}
+    study["data"]["images"] = 24
+    assert list(statuses(run_study(study, tmp_path, verbose=False)).values()) == ["failed"]
+
+
+def test_a_requirement_needs_labels_and_distinct_images(study, materials, tmp_path):
+    data = np.load(materials / "images.npz")
+    np.savez(tmp_path / "copies.npz", x=np.tile(data["x"][:6], (20, 1, 1, 1)), y=np.tile(data["y"][:6], 20))
+    study |= {"require": "clean>=80%", "attacks": "FGSM", "defences": [], "data": {"source": tmp_path / "copies.npz"}}
+    run = run_study(study, tmp_path / "run", verbose=False)
+    assert {result.nb_images for result in run.results} == {6} and set(statuses(run).values()) == {"too_few_images"}
+    study["data"]["labels"] = "none"
+    with pytest.raises(ValueError, match="needs labelled images"):
+        run_study(study, tmp_path / "unlabelled", verbose=False)
 
 
 def test_a_requirement_is_a_share_of_all_images(study):
