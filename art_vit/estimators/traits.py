@@ -126,9 +126,3 @@ def mean_margins(estimator: Classifier, x: np.ndarray, labels: np.ndarray, draws
             drawn = [margins(as_logits(scores(images)), classes, False, answers.reject_class) for _ in range(draws)]
             found.append(torch.stack(drawn).mean(0).cpu())
     return torch.cat(found).numpy()
-
-
-def witness(estimator: Classifier, x: np.ndarray, labels: np.ndarray, batch_size: int) -> np.ndarray:
-    """A few margins on fixed draws, by which to know the model again."""
-    with seeded(0, "witness"):
-        return mean_margins(estimator, x[:NB_OBSERVED], labels[:NB_OBSERVED], 1, batch_size)

@@ -9,7 +9,7 @@ import numpy as np
 
 from art_vit.estimators.consistency import watching
 from art_vit.estimators.precision import full_precision
-from art_vit.estimators.traits import mean_margins, witness
+from art_vit.estimators.traits import mean_margins
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.attack_checks import check_attack
 from art_vit.evaluation.attackers import Attacker
@@ -98,9 +98,7 @@ class Cascade:
         estimator = self._setup.estimator
 
         def look() -> Arrays:
-            found = {"answers": self._scoring_draws(x), "margin": self._margins(x, labels)}
-            found["witness"] = witness(estimator, x, labels, self._batch_size) if self._has_scores else np.zeros(0)
-            return found
+            return {"answers": self._scoring_draws(x), "margin": self._margins(x, labels)}
 
         self._clean = self._step("clean", look)
         answers = self._clean["answers"]
@@ -222,7 +220,7 @@ class Cascade:
         """Each distinct example meets fresh draws once, so that threat models which share it agree."""
         setup = self._setup
         usual = commonest(self._clean["answers"])
-        result = {"clean_answers": self._clean["answers"], "witness": self._clean["witness"]}
+        result = {"clean_answers": self._clean["answers"]}
         result |= {"is_random": np.array(self._is_random), "answer": usual}
         result["has_other_answer"] = (np.array(setup.traits.probe_classes)[:, None] != usual).any(0)
         scored: list[tuple[np.ndarray, np.ndarray]] = []

@@ -129,7 +129,7 @@ def accuracy_by_queries(attack: QueryAttack, result: Evaluation) -> QueryCurve:
             "attack's own norm."
         )
     records = result.records
-    void = bool(result.void)
+    void = result.failed_a_check
     unbroken = ~within_radius(attack.distances, result.eps, _pixel_scale(result))
     missed = 1 - records["target_hit"] / result.draws if "target_hit" in records else result.held
     return QueryCurve(attack.checkpoints.copy(), [share(column, void) for column in unbroken.T], share(missed, void))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from art_vit.evaluation.faults import UNAWARE
 from art_vit.evaluation.intervals import Share, share, survives_repeats
 from art_vit.plurals import counted
 from art_vit.threats import Change
@@ -48,6 +49,11 @@ class Evaluation:
     @property
     def norm(self) -> float:
         return getattr(self.change, "norm", math.nan)
+
+    @property
+    def failed_a_check(self) -> bool:
+        """Whether the figure is untrue even of its own attack. One that only ignores a model's noise can be drawn."""
+        return any(reason != UNAWARE for reason in self.void)
 
     @property
     def missed(self) -> np.ndarray:

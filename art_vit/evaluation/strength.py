@@ -142,7 +142,7 @@ def compare_defences(
     strength_ranges: Mapping[DefenceKind, RangeLike] | None = None,
     **evaluation: Any,
 ) -> list[Setting]:
-    """Each defence at its `strongest_setting`, the most robust first. Void results come last.
+    """Each defence at its `strongest_setting`, the most robust first. Results that failed a check come last.
 
     :param make_attack: From a defended classifier to the attack to rank by. `evaluation` then goes to `evaluate`. With
         None, the ranking is by the worst case against an attacker who sends queries, and `evaluation` goes to `audit`,
@@ -160,7 +160,7 @@ def compare_defences(
             classifier, kind, *(clean or (x, y)), max_drop=max_drop, seed=seed, strength_range=ranges[kind]
         )
         result = _attacked(setting.classifier, make_attack, x, y, seed=seed, **evaluation)
-        ranked.append(((bool(result.void), -result.robust_accuracy), replace(setting, result=result)))
+        ranked.append(((result.failed_a_check, -result.robust_accuracy), replace(setting, result=result)))
     return [setting for _, setting in sorted(ranked, key=lambda pair: pair[0])]
 
 

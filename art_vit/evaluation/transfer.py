@@ -182,6 +182,7 @@ def transfer_matrix(
     x = checked_images(sized[0], x)
     goal = Goal.of(sized[0], len(x), y)
     constraint = Constraint.of(sized[0], in_pixels(RADII[eps], sized[0]) if isinstance(eps, str) else eps)
+    constraint.check_units(x)
     cautions.warn(cautions.of_radius(constraint))
 
     def judge_of(model: BaseEstimator) -> Judge:

@@ -27,6 +27,9 @@ from art_vit.threats.constraint import Constraint
 from art_vit.threats.geometry import norm_order
 from art_vit.threats.goal import Goal
 
+# A robust accuracy below this cannot be far too high.
+_TOO_LOW_TO_MISLEAD = 0.04
+
 
 @watching()
 def evaluate(
@@ -173,7 +176,9 @@ def review(result: Evaluation, nb_classes: int, is_bounded: bool, void: Sequence
 
 def noise_reasons(attack: EvasionAttack, result: Evaluation) -> list[str]:
     """Why the figure is void, if the attack trusts single answers of a model whose answers vary."""
-    if not result.missed.any() or declaration_of(attack).allows_for_noise(attack):
+    if result.missed.sum() <= _TOO_LOW_TO_MISLEAD * result.draws * len(result.missed) or declaration_of(
+        attack
+    ).allows_for_noise(attack):
         return []
     counts = [result.records[name] for name in ("clean_correct", "held")]
     answers = Answers(attack.estimator)

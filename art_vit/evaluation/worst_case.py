@@ -16,7 +16,7 @@ from art_vit.threats.access import CLEAN
 
 Columns = dict[str, np.ndarray]
 _OF_ALL_THREATS = ("label", "clean_correct", "answer", "has_other_answer")
-_OF_A_SHARD = ("clean_answers", "witness", "is_random", "example ")
+_OF_A_SHARD = ("clean_answers", "is_random", "example ")
 _IDLE = "The attacks changed no image, so their failure says nothing of the model. Mend them."
 
 

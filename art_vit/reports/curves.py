@@ -27,7 +27,7 @@ def plot_accuracy_by_radius(
     for style, (name, line) in enumerate(results.items()):
         for result in line:
             check_choice("measure", measure, result.shares)
-        sound = sorted((result for result in line if not result.void), key=lambda result: result.eps)
+        sound = sorted((result for result in line if not result.failed_a_check), key=lambda result: result.eps)
         label = name if len(sound) == len(line) else f"{name} ({len(line) - len(sound)} void)"
         shares = [result.shares[measure] for result in sound]
         curves.append(Curve(label, style, [result.eps for result in sound], [s.value for s in shares], shares))

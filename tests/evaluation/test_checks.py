@@ -164,7 +164,11 @@ def test_no_alarm_under_query_attacks_or_averaged_gradients():
     x, y = all_right([trained("vit")], 24)
     defended = trained("vit").with_defences([PatchPermutation(0.2), SmallNoise(0.1)])
     for classifier in (defended, healthy()["adversarially trained"]):
-        assert not evaluate(classifier, Square(classifier, eps=0.03, max_queries=10, verbose=False), x, y).void
+        settings = {"eps": 0.03, "max_queries": 10, "verbose": False}
+        assert not evaluate(classifier, Square(classifier, reread=True, margin=5, **settings), x, y).void
+        plain = evaluate(classifier, Square(classifier, **settings), x, y)
+        assert not plain.failed_a_check
+        assert ("no allowance" in str(plain) and plain.shares["robust_accuracy"].is_void) == (classifier is defended)
     assert not attacked(defended, eps=0.03, count=24, max_iter=3, on=GradientAveraging(defended, 4)).void
 
 
@@ -286,4 +290,4 @@ def test_void_figures_take_no_part_in_comparisons():
 
     kinds, ranges = [labels_only, SmallNoise], {labels_only: (0.1, 0.2)}
     ranking = compare_defences(models["linear"], kinds, square, x, y, max_drop=0.0, strength_ranges=ranges)
-    assert [bool(setting.result.void) for setting in ranking] == [False, True]
+    assert [setting.result.failed_a_check for setting in ranking] == [False, True]

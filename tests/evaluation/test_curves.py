@@ -10,6 +10,7 @@ from art_vit import defences, evaluate
 from art_vit.attacks import FMN, HopSkipJump, Square, white_box
 from art_vit.evaluation import EvaluationWarning, accuracy_by_queries, accuracy_by_radius
 from art_vit.reports import plot_accuracy_by_queries, plot_accuracy_by_radius
+from art_vit.threats import Ball
 
 pytestmark = pytest.mark.filterwarnings("ignore::art_vit.evaluation.EvaluationWarning")
 
@@ -80,7 +81,7 @@ def test_an_attack_with_a_radius_and_mixed_norms_are_refused():
         accuracy_by_radius(model, pgd, X, Y, radii=RADII)
     result = evaluate(model, pgd, X, Y)
     with pytest.raises(ValueError, match="different norms"):
-        plot_accuracy_by_radius({"a": [result], "b": [replace(result, norm=2)]})
+        plot_accuracy_by_radius({"a": [result], "b": [replace(result, change=Ball(result.eps, 2))]})
 
 
 def test_the_query_curve_follows_each_images_first_success():

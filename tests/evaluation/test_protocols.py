@@ -44,6 +44,19 @@ def test_defences_are_compared_at_equal_clean_accuracy():
     assert sorted(settings, key=lambda setting: -setting.result.robust_accuracy) == settings
 
 
+def test_with_no_attack_named_defences_are_ranked_by_the_worst_case():
+    model, images = trained("mlp"), all_right([trained("mlp")], 32)
+    common = {"max_drop": 0.05, "clean": digits()[2:], "eps": 0.15}
+
+    def plain_square(estimator):
+        return Square(estimator, eps=0.15, max_queries=300, verbose=False)
+
+    (named,) = compare_defences(model, [SmallNoise], plain_square, *images, **common)
+    (worst,) = compare_defences(model, [SmallNoise], None, *images, max_queries=300, verbose=False, **common)
+    assert named.result.void and not worst.result.void
+    assert worst.result.robust_accuracy < named.result.robust_accuracy - 0.15
+
+
 def test_trade_off_curve():
     model = trained("mlp")
     none, weak, strong = trade_off(

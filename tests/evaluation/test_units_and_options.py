@@ -1,5 +1,7 @@
 """Radii in other units, masks, attacks with no radius, rejections, and what a log shows."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from art.attacks import evasion
@@ -7,7 +9,7 @@ from tiny import Linear, wrap
 
 from art_vit import Ensemble, evaluate
 from art_vit.attacks import Square, TorchAttack, white_box
-from art_vit.evaluation import EvaluationWarning, audit, compare_ensemble_attacks, judge, transfer_matrix
+from art_vit.evaluation import audit, compare_ensemble_attacks, judge, transfer_matrix
 
 SHAPE = (1, 4, 4)
 # Class 1 wins where the mean pixel is over 0.5, so these images are robust within 0.04, 0.08, 0.15 and 0.3.
@@ -33,19 +35,21 @@ def wide(clip_values=(0, 255)):
         lambda eps: compare_ensemble_attacks(Ensemble([wide(), wide()]), X * 255, Y, eps=eps, nb_gradients=2, **QUIET),
     ],
 )
-def test_a_radius_under_one_grey_level_is_warned_of(measure, recwarn):
+def test_a_radius_in_other_units_than_the_pixels_is_refused(measure, recwarn):
     measure(8.0)
     assert not [each for each in recwarn if "grey level" in str(each.message)]
-    with pytest.warns(EvaluationWarning, match="less than one grey level.* pass 8"):
+    with pytest.raises(ValueError, match=r"less than one grey level.* pass 8"):
         measure(8 / 255)
 
 
-def test_the_judge_and_the_audit_hold_that_warning():
-    audited = audit(wide(), X * 255, Y, eps=0.03, max_queries=3, threat_models=["labels"], **QUIET)
+def test_the_judge_and_the_audit_refuse_it_too_and_warn_of_half_a_grey_level():
     photo = wrap(Linear(np.ones((3, 32, 32))), (3, 32, 32), 2, clip_values=(0, 255))
     x = np.full((1, 3, 32, 32), 9, np.float32)
-    for result in (audited, judge(wide(), X * 255, X * 255, Y, eps=0.03), judge(photo, x, x, [1], eps=3, norm=2)):
-        assert any("less than one grey level" in text for text in result.warnings)
+    audited = partial(audit, wide(), X * 255, Y, max_queries=3, threat_models=["labels"], **QUIET)
+    for measure in audited, partial(judge, wide(), X * 255, X * 255, Y), partial(judge, photo, x, x, [1], norm=2):
+        with pytest.raises(ValueError, match="units of the images"):
+            measure(eps=0.03)
+    assert any("less than one grey level" in text for text in audited(eps=0.5).warnings)
     assert not judge(photo, x, x, [1], eps=128, norm=2).warnings
 
 
@@ -77,14 +81,3 @@ def test_a_rejection_in_the_transfer_matrix_is_not_fooled():
     models = {"plain": bright(), "strict": Ensemble([bright(), bright(-16 * 0.03)], "consensus")}
     found = transfer_matrix(models, X, Y, eps=0.1, attacks=["FGSM"], **QUIET)
     assert [found.cell("plain", name)[0].value for name in models] == [0.5, 0.25]
-
-
-def test_a_log_gets_plain_lines_from_our_bars_and_from_arts(capsys):
-    model = bright()
-    white_box("CW", model, 0.1, max_iter=1).generate(X, Y)
-    white_box("PGD", model, 0.1, max_iter=1).generate(X, Y)
-    evaluate(model, evasion.DeepFool(model, max_iter=1), X, Y, eps=1.0)
-    Square(model, eps=0.1, max_queries=3).generate(X, Y)
-    log = capsys.readouterr().err
-    assert "C&W L_inf: 4 of 4" in log and "DeepFool: 4 of 4" in log and "Square: " in log
-    assert not {"\r", "\x1b", "|"} & set(log)

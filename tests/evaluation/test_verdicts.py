@@ -133,8 +133,8 @@ def test_a_users_random_module_gets_every_draw():
 
 
 @pytest.mark.parametrize("hits", [0, 7, 32])
-def test_the_interval_is_wilsons(hits):
-    found, expected = share(np.arange(32) < hits), stats.binomtest(hits, 32).proportion_ci(method="wilson")
+def test_the_interval_is_clopper_and_pearsons(hits):
+    found, expected = share(np.arange(32) < hits), stats.binomtest(hits, 32).proportion_ci(0.96, method="exact")
     assert (found.low, found.high) == pytest.approx((expected.low, expected.high), abs=1e-9)
 
 
