@@ -40,6 +40,10 @@ def saying(*answers, names=NAMES, **options):
         ({"predictions": [{"tagName": "dog", "probability": 0.7}, {"name": "cat", "score": 0.2}]}, [0.2, 0.7, 0, 0]),
         ({"label": "dog", "scores": [0.2, 0.7, 0.1]}, [0.2, 0.7, 0.1, 0]),
         ({"label": "cat", "scores": [0.2, 0.7, 0.1]}, [1, 0, 0, 0]),
+        ({"result": "dog", "confidence": 0.7}, [0, 0.7, 0, 0]),
+        ({"result": "ok", "classes": ["dog", "cat"], "predictions": [0.7, 0.2]}, [0.2, 0.7, 0, 0]),
+        ({"class_id": 207, "probabilities": {"dog": 0.7, "bar code": 0.2}}, [0, 0.7, 0, 0.2]),
+        ({"dog": 0.7, "bar code": 0.2}, [0, 0.7, 0, 0.2]),
         ({"dog": 0.7, "rejected": 0.3}, [0, 0.7, 0, 0]),
         ({"prediction": np.int64(1), "probs": np.float32([0.25, 0.5, 0.25])}, [0.25, 0.5, 0.25, 0]),
     ],
@@ -55,7 +59,10 @@ def test_a_class_may_have_the_name_of_a_field_or_a_notice():
     assert remote.predict(images(3, SHAPE)).argmax(1).tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize("answer", [{"prediction": 0.9}, {"confidence": 0.9}, {"latency_ms": 3}, {"status": "ok"}])
+@pytest.mark.parametrize(
+    "answer",
+    [{"prediction": 0.9}, {"confidence": 0.9}, {"latency_ms": 3}, {"result": None}, {"result": 0.9}, {"status": "ok"}],
+)
 def test_an_answer_without_a_class_is_refused(answer):
     with pytest.raises(BadAnswerError, match="no classification"):
         saying(answer).predict(X)
@@ -68,6 +75,7 @@ def test_an_answer_without_a_class_is_refused(answer):
         "Too many requests, try again later",
         {"error": "Model is loading", "estimated_time": 20.0},
         {"error": 500},
+        {"status": "pending", "prediction": None},
         {"code": 429, "retry_after": 5},
         {"status": "busy", "predictions": []},
         {"success": False, "label": "dog"},

@@ -52,6 +52,7 @@ def test_garbage_is_refused_and_not_retried(serve):
         (b'[{"label": "cat", "sco', "neither JSON"),
         (b"\xff\xd8\xff", "neither JSON"),
         (b"[" * 100_000, "neither JSON"),
+        (b'{"data":' * 600 + b"1" + b"}" * 600, "nested too deeply"),
         (b'{"cat": NaN, "dog": 0.1}', "NaN"),
         (b'{"cat": 1e99}', "infinity"),
         (b'{"cat": 1' + b"0" * 400 + b"}", "infinity"),

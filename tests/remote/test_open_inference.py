@@ -199,8 +199,10 @@ def mlserver(tmp_path):
     inputs = [{"name": "image", "datatype": "UINT8", "shape": [-1, 4, 6, 3]}]
     described = {"name": "linear", "implementation": "runtime.Linear", "inputs": inputs, "outputs": [SCORES]}
     (tmp_path / "settings.json").write_text(json.dumps(settings))
-    (tmp_path / "model-settings.json").write_text(json.dumps(described))
-    (tmp_path / "runtime.py").write_text(RUNTIME)
+    for each in described, {"name": "bare", "implementation": "runtime.Linear"}:
+        (tmp_path / each["name"]).mkdir()
+        (tmp_path / each["name"] / "model-settings.json").write_text(json.dumps(each))
+        (tmp_path / each["name"] / "runtime.py").write_text(RUNTIME)
     np.save(tmp_path / "weights.npy", WEIGHTS)
     url, log = f"http://127.0.0.1:{ports['http_port']}", tmp_path / "log"
     environment = {"PATH": os.environ["PATH"], "OTEL_SDK_DISABLED": "true", "OMP_NUM_THREADS": "1"}
@@ -211,7 +213,7 @@ def mlserver(tmp_path):
         subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=output, stderr=output) as process,
     ):
         try:
-            while not is_ready(f"{url}/v2/models/linear/ready"):
+            while not all(is_ready(f"{url}/v2/models/{name}/ready") for name in ("linear", "bare")):
                 assert process.poll() is None, log.read_text()
                 time.sleep(0.5)
             yield url, f"http://127.0.0.1:{ports['metrics_port']}/metrics", psutil.Process(process.pid)
@@ -238,6 +240,8 @@ def test_against_mlserver(mlserver):
         line for line in httpx.get(metrics).text.splitlines() if line.startswith("model_infer_request_success_t")
     )
     assert float(counter.split()[-1]) == remote.calls - 1  # one call read the metadata
+    undeclared = RemoteClassifier(f"{url}/v2/models/bare", (3, 4, 6), NAMES, layout="NHWC", preprocessing=(0, 1 / 255))
+    assert undeclared.predict(X)[:, :4] == pytest.approx(expected, abs=1e-4)
     with pytest.raises(RemoteError, match="status 404"):
         RemoteClassifier(f"{url}/v2/models/missing")
     connections = [c for child in process.children(recursive=True) for c in child.net_connections()]

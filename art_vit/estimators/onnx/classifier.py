@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
 _NB_PROBES = 5
-_BATCH_TOLERANCE = 1e-5  # of the largest logit: more than this is no rounding
+BATCH_TOLERANCE = 1e-5  # of the largest logit: more than this is no rounding
 _LOWEST_LOG_PROBABILITY = -9
 _PROBABILITY_SLACK = 0.01  # 8-bit levels may reach a little past 0…1
 
@@ -152,7 +152,7 @@ class OnnxClassifier(QueryOnlyClassifier):
             together = self._run_in_steps(probes, self._input.batch or len(probes))
         except Exception:  # An export may declare a free batch size, and still hold its example's size inside.
             return True
-        return not logit_gap(together, self._run_in_steps(probes, 1)) <= _BATCH_TOLERANCE
+        return not logit_gap(together, self._run_in_steps(probes, 1)) <= BATCH_TOLERANCE
 
     @property
     def identity(self) -> str:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from art_vit.checks import import_extra
 from art_vit.estimators.black_box import printable
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.gradients import differentiating
-from art_vit.estimators.onnx.classifier import OnnxClassifier, logit_gap, probes_of, score_rows
+from art_vit.estimators.onnx.classifier import BATCH_TOLERANCE, OnnxClassifier, logit_gap, probes_of, score_rows
 from art_vit.estimators.onnx.description import ATTRIBUTES
 from art_vit.estimators.onnx.older_operators import with_older_operators
 from art_vit.estimators.signature import ImageInput, MeanAndStd
@@ -131,4 +132,10 @@ def _faithful_module(runtime: OnnxClassifier) -> ConvertedGraph:
         raise _NotFaithfulError(f"The logits of its torch copy differ from onnxruntime's by {gap:.2%} of the largest.")
     if not gradient.isfinite().all():
         raise _NotFaithfulError("Its torch copy has gradients that are not finite.")
+    if had_float16 and runtime.needs_single_images:
+        # The batch may only have swayed the rounding in float16, which the copy does not have.
+        batched = ConvertedGraph(graph, image_input, runtime._is_sigmoid, single_images=False).eval()
+        with suppress(RuntimeError), torch.no_grad():
+            if logit_gap(batched(normalised), scores.detach()) <= BATCH_TOLERANCE:
+                return batched
     return module

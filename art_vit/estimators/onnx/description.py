@@ -148,7 +148,9 @@ def _from_transformers(folder: Path, preprocessing: MeanAndStd | None) -> Stated
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         if preprocessing is not None:
             return Stated(preprocessing, layout="NCHW")
-        raise ModelLoadError(f"The settings in {folder} cannot be used: {error!r}.{_SAY_HOW}") from error
+        raise ModelLoadError(
+            f"config.json or preprocessor_config.json in {folder} cannot be used ({error}).{_SAY_HOW}"
+        ) from error
     stated.is_bgr = settings.order == (2, 1, 0)
     to_rgb = np.argsort(settings.order)
     stated.preprocessing = (np.array(settings.mean)[to_rgb], np.array(settings.std)[to_rgb])

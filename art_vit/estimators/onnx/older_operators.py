@@ -33,7 +33,7 @@ def with_older_operators(model: "ModelProto", output: str, feed: Values) -> tupl
     values = _all_values(model, feed)
     # onnx2torch looks for a layer's weights among the stored ones, so whatever is constant is stored.
     constants = {tensor.name for tensor in model.graph.initializer}
-    nodes = []
+    nodes: list[NodeProto] = []
     for node in model.graph.node:
         if constants.issuperset(filter(None, node.input)) and not any(each.HasField("g") for each in node.attribute):
             constants.update(filter(None, node.output))

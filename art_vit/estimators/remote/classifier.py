@@ -17,7 +17,7 @@ from art_vit.estimators.remote.address import Address
 from art_vit.estimators.remote.answers import read_answer
 from art_vit.estimators.remote.caller import Caller, Pacing
 from art_vit.estimators.remote.connection import Connection
-from art_vit.estimators.remote.errors import UnknownLabelWarning
+from art_vit.estimators.remote.errors import BadAnswerError, UnknownLabelWarning
 from art_vit.estimators.remote.labels import Columns
 from art_vit.estimators.remote.open_inference import MODEL_PATH, OpenInference
 from art_vit.estimators.remote.protocols import Endpoint, Function, ImagePost
@@ -218,8 +218,11 @@ class RemoteClassifier(QueryOnlyClassifier):
 
     def _read(self, answer: object) -> np.ndarray:
         clean = printable if self._connection is None else self._connection.address.clean
-        with self._lock:
-            return self._columns.row(read_answer(answer, self._columns.knows), clean)
+        try:
+            with self._lock:
+                return self._columns.row(read_answer(answer, self._columns.knows), clean)
+        except RecursionError:
+            raise BadAnswerError("The answer is nested too deeply to be a classification.") from None
 
     def _claim(self, image: np.ndarray) -> np.ndarray | None:
         """An answer that was paid for before a failure. Each is used once, since the model may be random."""

@@ -111,7 +111,7 @@ class Columns:
         if labels is not None and _UNKNOWN in columns:
             is_top = columns[top] == _UNKNOWN
             self._note_unknown(labels[top if is_top else int(columns.argmin())], is_top, clean)
-            columns[columns == _UNKNOWN] = self.other
+            columns[columns == _UNKNOWN] = self._count
         listed = columns != _REJECTED
         row = np.full(self.width, 0 if scores.min() >= 0 else scores.min() - _FAR_BELOW, np.float32)
         np.maximum.at(row, columns[listed], scores[listed].astype(np.float32))
