@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from art_vit.errors import UserError
 from art_vit.models.architecture import library_of
 from art_vit.models.folders import CONFIG, replacing_model, write_json, write_weights
 from art_vit.models.stored import FORMAT, KEY, EstimatorSettings, StoredClassifier
@@ -43,11 +44,15 @@ class Pretrained:
         """Put a new, untrained head on the module."""
         if self.config is not None:
             self.module.reset_classifier(nb_classes)
-        else:
-            for layer in self.module.named_modules():
-                if isinstance(layer[1], nn.Linear) and "classifier" in layer[0]:
-                    self.module.set_submodule(layer[0], nn.Linear(layer[1].in_features, nb_classes))
+        elif library_of(self.module) == "transformers":
+            for path, layer in self.module.named_modules():
+                if isinstance(layer, nn.Linear) and "classifier" in path:
+                    self.module.set_submodule(path, nn.Linear(layer.in_features, nb_classes))
             self.module.num_labels = self.module.config.num_labels = nb_classes
+        else:
+            raise UserError(
+                f"The head of a {self} cannot be replaced. Have its factory build it for {nb_classes} classes."
+            )
         self.nb_classes = nb_classes
         self.class_names = class_names
 
@@ -78,7 +83,7 @@ class Pretrained:
             self.module.save_pretrained(folder)
         order = tuple(range(self.input_shape[0]))
         geometry = (self.crop_pct, self.interpolation, self.crop_mode)
-        settings = ImageSettings(self.input_shape[1:], *self.for_unit_range(), order, *geometry)
+        settings = ImageSettings(self.input_shape[1:], *self._for_unit_range(), order, *geometry)
         write_json(folder / "preprocessor_config.json", processor_config(settings))
         config = json.loads((folder / CONFIG).read_bytes())
         config.pop(KEY, None)
@@ -90,7 +95,7 @@ class Pretrained:
         return config
 
     def _timm_description(self) -> dict[str, Any]:
-        mean, std = self.for_unit_range()
+        mean, std = self._for_unit_range()
         source = getattr(self.module, "pretrained_cfg", {})
         data = {
             "input_size": self.input_shape,
@@ -109,7 +114,7 @@ class Pretrained:
         """A single score stands for the second of two classes."""
         return self.class_names[-1:] if self.class_names and self.nb_classes == 1 else self.class_names
 
-    def for_unit_range(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    def _for_unit_range(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The normalisation as the libraries state it: for each channel, of pixels in 0…1."""
         if self.estimator is None:
             return self.mean, self.std

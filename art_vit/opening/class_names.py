@@ -13,6 +13,7 @@ from art_vit.errors import UserError
 _MAX_FILE_BYTES = 20_000_000
 _FILE_SUFFIXES = (".txt", ".json", ".csv", ".tsv", ".names", ".labels")
 _NUMBERED = re.compile(r"""["']?(\d{1,9})["']?(?:\s*[:,;=|]\s*|\.?\s+)(.+)""")
+_HEADER = re.compile(r"[^\d,;\t]*[,;\t][^\d,;\t]+")
 _QUOTED = re.compile(r"""["'\u201c\u2018](.*)["'\u201d\u2019]""")
 _FORMS = 'Write the classes as cat,dog or ["cat", "dog"], or name a file with one on each line.'
 
@@ -27,7 +28,8 @@ def read_class_names(text: str) -> list[str]:
         names = _in_order(_parsed(content))
     else:
         lines = [line.strip().rstrip(",;") for line in content.splitlines()]
-        names = _without_numbers([line for line in lines if line] if len(lines) > 1 else _cells(content))
+        lines = [line for line in lines if line and not line.startswith("# ")]
+        names = _without_numbers(_cells(lines[0]) if len(lines) == 1 else lines)
     if not names or not all(names):
         raise UserError(f"A class in {text!r:.60} has no name. {_FORMS}")
     return names
@@ -78,7 +80,7 @@ def _cells(line: str) -> list[str]:
     quote = "'" if line.startswith("'") else '"'
     delimiter = next((each for each in ",;\t" if each in line), ",")
     try:
-        cells = next(csv.reader([line.rstrip(",;")], delimiter=delimiter, quotechar=quote, skipinitialspace=True))
+        cells = next(csv.reader([line], delimiter=delimiter, quotechar=quote, skipinitialspace=True))
     except csv.Error as error:
         raise UserError(f"The classes cannot be read: {error}. {_FORMS}") from error
     return [cell.strip() for cell in cells]
@@ -86,9 +88,9 @@ def _cells(line: str) -> list[str]:
 
 def _without_numbers(entries: list[str]) -> list[str]:
     """Numbers are indices only if each of 0, 1, 2 and so on is there once. A header may stand above them."""
-    for rows in entries, entries[1:]:
-        numbered = {int(found[1]): found[2] for row in rows if (found := _NUMBERED.fullmatch(row))}
-        if len(rows) > 1 and numbered.keys() == set(range(len(rows))):
-            entries = [numbered[index] for index in range(len(rows))]
-            break
+    has_header = bool(entries) and _HEADER.fullmatch(entries[0])
+    rows = entries[1:] if has_header else entries
+    numbered = {int(found[1]): found[2] for row in rows if (found := _NUMBERED.fullmatch(row))}
+    if len(rows) > 1 and numbered.keys() == set(range(len(rows))):
+        entries = [numbered[index] for index in range(len(rows))]
     return [found[1] if (found := _QUOTED.fullmatch(entry)) else entry for entry in entries]

@@ -26,8 +26,8 @@ from art_vit.opening.description import ModelDescription
 def load_module(description: ModelDescription, pretrained: bool) -> Pretrained:
     if description.input_shape:
         check_input_shape(description.input_shape)
-    if description.weights and not pretrained:
-        raise UserError("A model that starts from random weights takes no `weights` (--weights).")
+    if (description.weights or description.factory) and not pretrained:
+        raise UserError("--from-scratch is for a named architecture. A factory or --weights sets the weights itself.")
     weights = Path(description.weights) if description.weights else None
     saved = weights if description.factory and weights and weights.is_dir() else None
     model = _from_factory(description, saved) if description.factory else _from_source(description, pretrained)
@@ -137,8 +137,8 @@ def _as_described(model: Pretrained, description: ModelDescription) -> Pretraine
     names = description.class_names
     if names and model.nb_classes and len(names) not in (model.nb_classes, max(2, model.nb_classes)):
         raise UserError(f"The model has {model.nb_classes} classes, but `class_names` (--classes) has {len(names)}.")
-    for key, values in {"mean": description.mean, "std": description.std}.items():
-        if values is not None:
+    if description.mean or description.std or shape[0] != model.input_shape[0]:
+        for key, values in {"mean": description.mean or model.mean, "std": description.std or model.std}.items():
             if len(values) not in (1, shape[0]):
                 raise UserError(f"`{key}` needs one number, or one for each of the {shape[0]} channels.")
             changes[key] = tuple(values) * (shape[0] // len(values))

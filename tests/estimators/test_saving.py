@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import stat
 from pathlib import Path
 
@@ -287,3 +288,42 @@ def test_other_files_stay_and_the_umask_holds(saved, tmp_path):
     (tmp_path / "config.json").write_text('{"port": 80}')
     with pytest.raises(FileExistsError, match="does not belong to a model"):
         wrap(tiny_vit()).save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("nb_members", [None, 2])
+def test_the_old_model_or_the_new_one_loads_wherever_a_save_is_killed(nb_members, tmp_path, monkeypatch):
+    def made(seed):
+        members = [
+            wrap(tiny_vit(seed + index, depth=1), preprocessing=(seed / 9, 1)) for index in range(nb_members or 1)
+        ]
+        return Ensemble(members, "majority") if nb_members else members[0]
+
+    old, new, folder, states = made(0), made(5), tmp_path / "model", []
+    old.save_pretrained(folder)
+    move = os.replace
+
+    def keeping_the_state(*paths):
+        states.append(shutil.copytree(folder, tmp_path / f"killed-{len(states)}"))
+        move(*paths)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", keeping_the_state)
+        new.save_pretrained(folder)
+    assert len(states) > 3
+    for state in states:
+        np.testing.assert_allclose(load_classifier(state, precision="float32").predict(X), old.predict(X), atol=1e-5)
+    new.save_pretrained(states[-1])
+    for state in folder, states[-1]:
+        np.testing.assert_allclose(load_classifier(state, precision="float32").predict(X), new.predict(X), atol=1e-5)
+    assert not list(folder.glob(".*"))
+
+
+def test_a_crop_mode_is_read_from_timm_and_survives_saving(tmp_path):
+    wrap(tiny_vit(depth=1)).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["art_vit"]
+    config["pretrained_cfg"] |= {"crop_mode": "border", "mean": [0.2, 0.4, 0.6]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    load(tmp_path).save_pretrained(tmp_path / "again")
+    again = load(tmp_path / "again")
+    assert (again.crop_mode, again.crop_fill) == ("border", (0.2, 0.4, 0.6))
