@@ -71,7 +71,9 @@ def command(tmp_path, monkeypatch, capsys):
         Image.fromarray(np.uint8(image).transpose(1, 2, 0)).save(f"images/{COLOURS[label]}/{index}.png")
     torch.save(module().state_dict(), "weights.pt")
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(module(), (torch.zeros(1, 3, 4, 4),), "model.onnx", dynamo=False)
+        torch.onnx.export(
+            module(), (torch.zeros(1, 3, 4, 4),), "model.onnx", dynamo=False, input_names=["x"], dynamic_axes={"x": [0]}
+        )
     for_255().save_pretrained("wide")
 
     def run(line):
@@ -115,7 +117,8 @@ def test_assess_and_run_take_every_kind(kind, command):
 
 @pytest.mark.parametrize("kind", ["weights", "onnx"])
 def test_export_takes_other_kinds(kind, command):
-    assert command(f"export {KINDS[kind]} --out exported.onnx")[0] == 0
+    status, printed = command(f"export {KINDS[kind]} --out exported.onnx")
+    assert status == 0, printed
     exported = open_onnx("exported.onnx")
     np.testing.assert_allclose(exported.predict(PIXELS), 10 * PIXELS.mean((2, 3)), atol=1e-4)
     assert exported.class_names == COLOURS
@@ -206,9 +209,10 @@ def test_the_l2_norm_has_a_default_radius_of_its_own(command):
 
 @pytest.mark.parametrize("start", ["assess", "run --model"])
 def test_no_verdict_outlives_a_failed_start_or_an_unchecked_requirement(start, command):
-    line = f"{start} {KINDS['onnx']} --data images --queries 5 --require clean>=20%"
+    line = f"{start} {KINDS['onnx']} --data images --queries 5 --require labels>=20%"
     verdict = Path("runs/assessment" if start == "assess" else "runs/quick/report", "verdict.json")
-    assert command(line)[0] == 0
+    status, printed = command(line)
+    assert status == 0, printed
     earlier = verdict.read_bytes()
     for fault, status in {"--imgs 3": 2, "--images many": 2, "--size x": 1, "--labels z": 1, "--dry-run": 4}.items():
         verdict.write_bytes(earlier)
