@@ -1,6 +1,5 @@
 """`art-vit assess`."""
 
-import math
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,6 +28,7 @@ from art_vit.plurals import counted
 from art_vit.randomness import seeded
 from art_vit.reports.assessment_page import verdict_of, write_assessment
 from art_vit.reports.next_steps import Commands
+from art_vit.threats.changes import usual_radius
 from art_vit.threats.geometry import norm_order
 
 _MODEL_LABELLED = (
@@ -86,7 +86,7 @@ def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any],
         model, surrogates = subject.classifiers(data)
         images = open_dataset(**data, class_names=model.class_names, nb_classes=real_classes(model))
         if settings["eps"] is None:
-            settings["eps"] = _default_radius(settings["norm"], model.input_shape)
+            settings["eps"] = usual_radius(norm_order(settings["norm"]), model.input_shape)
         x, y = _labelled(model, images, settings)
         result = assess(
             model, x, y, surrogates=surrogates, class_names=model.class_names or images.class_names, **settings
@@ -116,11 +116,6 @@ def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any],
         return NOT_MET
     has_figure = len(result.images) and not all(figure.void for figure in result.threat_models.values())
     return 0 if has_figure else INCOMPLETE
-
-
-def _default_radius(norm: str, shape: tuple[int, ...]) -> float:
-    # An L2 radius of 5 at 3×224×224, and the same change per pixel at other sizes.
-    return float(f"{5 * math.sqrt(math.prod(shape) / 150_528):.2g}") if norm_order(norm) == 2 else 8 / 255
 
 
 def _is_trainable(model: Any, description: ModelDescription) -> bool:

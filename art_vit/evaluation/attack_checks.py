@@ -7,7 +7,7 @@ import torch
 from art.attacks import EvasionAttack
 
 from art_vit.attacks.adapters.stock import declaration_of
-from art_vit.estimators.inputs import to_tensor
+from art_vit.estimators.inputs import REJECTED, to_tensor
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import AsLogits, margins
 from art_vit.estimators.views import Answers
@@ -42,6 +42,8 @@ def check_attack(
                 faults[rows] = gradient_faults(attack, survivors)
             elif "scores" in declaration.needs:
                 faults[rows[_scores_are_flat(attack, survivors)]] = "flat scores"
+            if getattr(attack.estimator, "reject_class", None) is not None and not declaration.passes_rejections:
+                faults[rows[_are_rejected(judge.only(rows), x_adv[rows]) & (faults[rows] == SOUND)]] = "rejected"
         if declaration.takes_gradients:
             has_no_fault = (faults == SOUND) | (faults == UNCHECKED)
             excess = stand_in_excess(attack, judge, x_adv, held * has_no_fault, batch_size)
@@ -54,6 +56,14 @@ def check_attack(
     faults[(held > 0) & ~np.isfinite(x_adv).all(tuple(range(1, x_adv.ndim)))] = "no example"
     weights[faults == SOUND] = 0
     return columns
+
+
+def _are_rejected(judge: Judge, x_adv: np.ndarray) -> np.ndarray:
+    """A target leads past a rejection, and a comparison of an ensemble's rules reports rejections as they are."""
+    answers = judge.verdict(x_adv).answers
+    if judge.goal.targets is not None or answers.ndim > 2:
+        return np.zeros(len(x_adv), bool)
+    return (answers == REJECTED).any(0)
 
 
 @torch.no_grad()

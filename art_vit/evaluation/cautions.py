@@ -5,10 +5,7 @@ import warnings
 from collections.abc import Iterable
 
 import numpy as np
-from art.attacks import EvasionAttack
-from art.estimators.estimator import BaseEstimator
 
-from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.evaluation.figures import Figure
 from art_vit.evaluation.intervals import Share, is_near_chance
 from art_vit.evaluation.results import Evaluation
@@ -73,18 +70,6 @@ def of_sample(nb_images: int, nb_copies: int) -> list[str]:
             f"an attacker with {ENOUGH_TO_LEARN} or more may do better."
         )
     return found
-
-
-def of_attack(estimator: BaseEstimator, attack: EvasionAttack) -> list[str]:
-    """What speaks against using this attack on this estimator."""
-    seeks_agreement = declaration_of(attack).passes_rejections and attack.estimator is estimator
-    if getattr(estimator, "reject_class", None) is None or seeks_agreement or getattr(attack, "targeted", False):
-        return []
-    return [
-        "This attack stops once the members of the ensemble disagree. The ensemble then rejects the image, and a "
-        "rejection counts as a failed attack, so robust accuracy is too high. Run BalancedSAGA on the ensemble, which "
-        "pushes all members to one wrong class."
-    ]
 
 
 def of_radius(constraint: Constraint) -> list[str]:

@@ -80,7 +80,7 @@ def accuracy_by_radius(
         if radius > 0:
             checked = np.where(np.isfinite(found), chosen, found)
             result.records |= check_attack(attack, judge, checked, result.held, batch_size)
-        review(result, real_classes(estimator), False).warnings += cautions.of_attack(estimator, attack)
+        review(result, real_classes(estimator), False)
         results.append(replace(result, x_adv=None))
     cautions.warn(text for result in results for text in result.warnings)
     return results

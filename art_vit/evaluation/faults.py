@@ -91,6 +91,11 @@ _KINDS = {
         "LabelRegression, which need only labels.",
         certain=True,
     ),
+    "rejected": _Kind(
+        "The attack stops once the members of the ensemble disagree, which it did on {found}. The ensemble then "
+        "rejects the image, and that counts as a failed attack. Run BalancedSAGA on the ensemble, which pushes all "
+        "members to one wrong class."
+    ),
     "no example": _Kind(
         "The attack returned NaN or infinity on {found}. Check the model's gradients and the attack's settings, or "
         "run Square.",

@@ -82,7 +82,7 @@ def evaluate(
     result.records |= check_attack(attack, bench, x_adv, result.held, batch_size)
     result.records |= query_records(attack, estimator, result.records["valid"])
     review(result, real_classes(estimator), declaration_of(attack).has_radius, noise_reasons(attack, result))
-    result.warnings += cautions.of_attack(estimator, attack) + cautions.of_radius(constraint)
+    result.warnings += cautions.of_radius(constraint)
     cautions.warn(result.warnings)
     return result
 

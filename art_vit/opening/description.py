@@ -68,7 +68,7 @@ def _reference(text: str, info: ValidationInfo) -> str:
     return plug_ins.beside(base_folder(info), text)
 
 
-_Reference = Annotated[str, AfterValidator(_reference)]
+Reference = Annotated[str, AfterValidator(_reference)]
 _Side = Annotated[int, Field(ge=1, strict=True)]
 _Value = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -88,7 +88,7 @@ class ModelDescription(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     source: Annotated[str, AfterValidator(_source)] | None = None
-    factory: _Reference | None = None
+    factory: Reference | None = None
     weights: Annotated[str, AfterValidator(absolute_path)] | None = None
     args: dict[str, Any] = {}
     input_shape: tuple[_Side, _Side, _Side] | None = None
@@ -97,7 +97,7 @@ class ModelDescription(BaseModel):
     crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None
     class_names: list[str] | None = None
     saved_defences: Annotated[bool, Field(strict=True)] = True
-    defence_classes: Annotated[list[_Reference], BeforeValidator(listed)] = []
+    defence_classes: Annotated[list[Reference], BeforeValidator(listed)] = []
 
     @model_validator(mode="before")
     @classmethod

@@ -13,7 +13,7 @@ from art_vit.studies.names import defence_kind, defence_reference, make_defence,
 from art_vit.studies.records import NO_DEFENCE, Cell, DefencePart, DefendedMember, Target, Work
 from art_vit.studies.sections import DefenceSection, Settings
 from art_vit.studies.study_model import StudyModel, saved_defences
-from art_vit.threats.changes import Change, norm_text
+from art_vit.threats.changes import Change, usual_radius
 
 NB_USUAL_STRENGTHS = 5
 # From an estimator, images, labels and a batch size to a result that JSON holds.
@@ -107,11 +107,8 @@ class Planner:
     def _default_radius(self, target: Target, norm: float) -> float:
         if norm == math.inf:
             return self.study.eps
-        if norm != 2:
-            raise UserError(f"The {norm_text(norm)} norm has no default radius. Give the attack `eps`.")
         shape = target.get("input_shape") or self.models[target["members"][0]["model"]].input_shape
-        # An L2 radius of 5 at 3×224×224, and the same change per pixel at other sizes.
-        return self.study.eps_l2 or float(f"{5 * math.sqrt(math.prod(shape) / 150_528):.2g}")
+        return (norm == 2 and self.study.eps_l2) or usual_radius(norm, shape)
 
     def other_models(self, target: Target) -> list[str]:
         """The surrogates of an attacker for whom the study names none."""

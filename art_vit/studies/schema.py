@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import BeforeValidator, create_model, model_validator
 
 from art_vit.errors import UserError
+from art_vit.opening.description import listed
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.sections import STUDY_KEYS, Settings, listed
+from art_vit.studies.sections import STUDY_KEYS, Settings
 
 _ASKED_FOR = [protocol for protocol in PROTOCOLS.values() if protocol.key]
 

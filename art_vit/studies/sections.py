@@ -12,10 +12,9 @@ from art_vit.data.spelling import writable
 from art_vit.errors import UserError
 from art_vit.evaluation.requirements import Requirement
 from art_vit.models.shapes import check_input_shape
-from art_vit.studies import plug_ins
-from art_vit.studies.deployed import is_onnx, is_url, shown
-from art_vit.studies.names import defences_beside, split_defences
-from art_vit.studies.spelling import parse_number
+from art_vit.opening.defence_names import defences_beside, split_defences
+from art_vit.opening.description import ModelDescription, Reference, absolute_path, base_folder, listed, shown
+from art_vit.opening.spelling import parse_number
 from art_vit.threats.access import CLEAN
 
 MAX_COUNT = 10**9
@@ -24,51 +23,15 @@ MAX_DRAWS = 10**6
 STUDY_KEYS: set[str] = set()
 
 
-def listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def _radius(value: Any) -> float:
     return RADII[value] if isinstance(value, str) and value in RADII else parse_number(value)
-
-
-def study_folder(info: ValidationInfo) -> str | Path:
-    return (info.context or {}).get("folder", "")
-
-
-def _beside_study(path: str, info: ValidationInfo) -> str:
-    return str(Path(study_folder(info), Path(path).expanduser()).absolute()) if path else path
 
 
 def _data_source(source: str, info: ValidationInfo) -> str:
     scheme, colon, root = source.partition(":")
     if colon and scheme.lower() in ("cifar10", "cifar100"):
-        return f"{scheme}:{_beside_study(root, info)}"
-    return _beside_study(source, info)
-
-
-def _model_source(source: str, info: ValidationInfo) -> str:
-    if is_url(source):
-        if shown(source) != source:
-            raise UserError(
-                "A URL in a study may have no credentials and no query string, because the run folder stores the "
-                'study. Put the URL in an environment variable, and give the source as "env:NAME".'
-            )
-        return source
-    local = _beside_study(source, info)
-    return local if source.startswith((".", "~")) or is_onnx(source) or Path(local).exists() else source
-
-
-def _factory(text: str, info: ValidationInfo) -> str:
-    if not plug_ins.is_reference(text):
-        raise UserError(f"Write a factory as FILE.py:FUNCTION or MODULE:FUNCTION, not {text!r}.")
-    return plug_ins.beside(study_folder(info), text)
-
-
-def _defence_class(text: str, info: ValidationInfo) -> str:
-    if not plug_ins.is_reference(text):
-        raise UserError(f"Write a class as FILE.py:CLASS or MODULE:CLASS, not {text!r}.")
-    return plug_ins.beside(study_folder(info), text)
+        return f"{scheme}:{absolute_path(root, info)}"
+    return absolute_path(source, info)
 
 
 def _possible_shape(shape: tuple[int, int, int]) -> tuple[int, int, int]:
@@ -102,9 +65,8 @@ Radius = Annotated[float, BeforeValidator(_radius), Field(gt=0, allow_inf_nan=Fa
 Number = Annotated[int | float, BeforeValidator(parse_number)]
 Fraction = Annotated[float, BeforeValidator(parse_number), Field(ge=0, lt=1)]
 Names = Annotated[list[str], BeforeValidator(listed), Field(min_length=1)]
-PerChannel = Annotated[list[float], BeforeValidator(listed), Field(min_length=1)]
 DataSource = Annotated[str, AfterValidator(_data_source)]
-DefenceText = Annotated[str, AfterValidator(lambda text, info: defences_beside(study_folder(info), text))]
+DefenceText = Annotated[str, AfterValidator(lambda text, info: defences_beside(base_folder(info), text))]
 RequirementText = Annotated[str, AfterValidator(lambda text: str(Requirement.parse(text)))]
 Shape = Annotated[tuple[Count, Count, Count], AfterValidator(_possible_shape)]
 
@@ -145,24 +107,16 @@ class Data(Section):
     clean_images: Count | Literal["all"] = 500
 
 
-class Weights(Section):
+class Weights(Section, ModelDescription):
     _short = "source"
-    source: Annotated[str, AfterValidator(_model_source)] | None = None
-    factory: Annotated[str, AfterValidator(_factory)] | None = None
-    weights: Annotated[str, AfterValidator(_beside_study)] | None = None
-    args: dict[str, Any] = {}
-    input_shape: Shape | None = None
-    mean: PerChannel | None = None
-    std: PerChannel | None = None
-    crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None
-    class_names: list[str] | None = None
-    saved_defences: Annotated[bool, Field(strict=True)] = True
-    defence_classes: Annotated[list[Annotated[str, AfterValidator(_defence_class)]], BeforeValidator(listed)] = []
 
     @model_validator(mode="after")
-    def _has_one_origin(self) -> Self:
-        if (self.source is None) == (self.factory is None):
-            raise UserError("A model needs either a `source` or a `factory`.")
+    def _has_no_secret(self) -> Self:
+        if self.source and shown(self.source) != self.source:
+            raise UserError(
+                "A URL in a study may have no credentials and no query string, because the run folder stores the "
+                'study. Put the URL in an environment variable, and give the source as "env:NAME".'
+            )
         return self
 
 
@@ -197,7 +151,7 @@ class DefenceSection(Section):
 
     @model_validator(mode="after")
     def _is_consistent(self, info: ValidationInfo) -> Self:
-        self.name = defences_beside(study_folder(info), self.name)
+        self.name = defences_beside(base_folder(info), self.name)
         parts = split_defences(self.name)
         open_parts = [name for name, strength in parts if strength is None]
         if "strength" in self.options:
@@ -228,7 +182,7 @@ class ChangeSection(Section):
 
     model_config = ConfigDict(extra="allow")
     _short = "name"
-    name: Annotated[str, AfterValidator(_defence_class)]
+    name: Reference
 
 
 class Settings(Section):

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +83,13 @@ class Ball(Change):
     def per_pixel(self, nb_values: int) -> float:
         """The change of every value of an image that uses up the radius."""
         return self.eps / nb_values ** (1 / self.norm)
+
+
+def usual_radius(norm: float, input_shape: Sequence[int]) -> float:
+    """8/255 in L∞. In L2 it is 5 at 3×224×224, and the same change per pixel at other sizes."""
+    if norm == 1:
+        raise UserError("The L1 norm has no default radius. Give `eps`.")
+    return float(f"{5 * math.sqrt(math.prod(input_shape) / (3 * 224 * 224)):.2g}") if norm == 2 else 8 / GREY_LEVELS
 
 
 def change_of(change: Change | None, eps: float | None, norm: Any = None) -> Change:

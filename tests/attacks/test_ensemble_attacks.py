@@ -118,7 +118,6 @@ def test_three_members_with_defences(kind):
     assert attack.gradients[0] == attack.gradients[1] == 2 * attack.gradients[2]
 
 
-@pytest.mark.filterwarnings("ignore:This attack stops once the members")
 def test_balanced_saga_gets_past_consensus():
     members = [trained(name) for name in ("vit", "cnn", "mlp")]
     strict, (x, y) = Ensemble(members, "consensus"), all_right(members, 40)

@@ -291,3 +291,12 @@ def test_void_figures_take_no_part_in_comparisons():
     kinds, ranges = [labels_only, SmallNoise], {labels_only: (0.1, 0.2)}
     ranking = compare_defences(models["linear"], kinds, square, x, y, max_drop=0.0, strength_ranges=ranges)
     assert [setting.result.failed_a_check for setting in ranking] == [False, True]
+
+
+def test_an_attack_that_stops_at_a_rejection_is_void():
+    members = [trained("mlp"), trained("vit")]
+    strict, (x, y) = Ensemble(members, "consensus"), all_right(members, 30)
+    stops = evaluate(strict, white_box("PGD", strict, 0.1, verbose=False), x, y)
+    goes_on = evaluate(strict, BalancedSAGA(strict, 0.1, verbose=False), x, y)
+    assert "disagree" in " ".join(stops.void) and not goes_on.void
+    assert goes_on.robust_accuracy < stops.robust_accuracy

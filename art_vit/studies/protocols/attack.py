@@ -19,7 +19,6 @@ from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.scores import are_probabilities
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import Evaluation, evaluate
-from art_vit.evaluation.cautions import of_attack
 from art_vit.evaluation.gradient_checks import has_stand_in
 from art_vit.evaluation.verdicts import review
 from art_vit.randomness import derive_seed, seeded
@@ -303,7 +302,7 @@ def _facts(attack: EvasionAttack, estimator: TensorClassifier, work: AttackWork)
         "needs": list(declaration.needs),
         "is_aware": declaration.allows_for_noise(attack),
         "uses_bpda": "gradients" in declaration.needs and has_stand_in(estimator),
-        "warnings": of_attack(estimator, attack),
+        "warnings": [],
     }
     if declaration.sees_members and "surrogates" not in work:
         # It takes every member's gradient, so the random choice among them hides nothing from it.

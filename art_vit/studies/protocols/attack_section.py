@@ -5,9 +5,10 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from art_vit.errors import UserError
+from art_vit.opening.description import base_folder, listed
 from art_vit.studies import plug_ins
 from art_vit.studies.attack_names import attack_name
-from art_vit.studies.sections import Count, DataSource, Names, Radius, Section, Weights, listed, study_folder
+from art_vit.studies.sections import Count, DataSource, Names, Radius, Section, Weights
 
 SECOND_COPY = "second_copy"
 # What the name "audit" stands for: the worst case under each threat model, as `assess` finds it.
@@ -15,7 +16,7 @@ AWARE = "audit"
 
 
 def _name(text: str, info: ValidationInfo) -> str:
-    return AWARE if text.lower() == AWARE else plug_ins.beside(study_folder(info), attack_name(text))
+    return AWARE if text.lower() == AWARE else plug_ins.beside(base_folder(info), attack_name(text))
 
 
 class SubstituteSection(Section):

@@ -18,6 +18,7 @@ from art_vit.evaluation.audits import audit_records
 from art_vit.evaluation.plans import Request, Setup
 from art_vit.evaluation.requirements import Requirement, parse_requirements
 from art_vit.evaluation.worst_case import Columns, ThreatFigure, per_image
+from art_vit.opening.description import listed
 from art_vit.studies import plug_ins
 from art_vit.studies.examples import best_example
 from art_vit.studies.planning import DefendedTarget, Planner, count_settings, labelled
@@ -27,7 +28,7 @@ from art_vit.studies.protocols.attack_section import AWARE
 from art_vit.studies.protocols.attack_work import is_targeted, threat_of
 from art_vit.studies.protocols.base import PROTOCOLS, Price, Pricing, Protocol, Shard
 from art_vit.studies.records import NO_DEFENCE, Cell, Outcome, Stored, Work, plain_target
-from art_vit.studies.sections import Count, DefenceSection, Fraction, Member, Names, Radius, Settings, listed, one_of
+from art_vit.studies.sections import Count, DefenceSection, Fraction, Member, Names, Radius, Settings, one_of
 from art_vit.studies.targets import Targets
 from art_vit.threats import THREAT_MODELS, Goal
 from art_vit.threats.access import CLEAN, figure_name

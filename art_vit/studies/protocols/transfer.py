@@ -12,13 +12,14 @@ from art_vit.checks import check_choice
 from art_vit.estimators.ensemble import check_compatible
 from art_vit.evaluation import Transfer, transfer_matrix
 from art_vit.evaluation.transfer import DEFAULT_ATTACKS, transfer_attack, transfer_attacks
+from art_vit.opening.description import listed
 from art_vit.studies.attack_names import attack_name
 from art_vit.studies.model_sources import copy_name
 from art_vit.studies.planning import Planner
 from art_vit.studies.protocols import base
 from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
 from art_vit.studies.records import Cell, Outcome, Stored, Target, Work
-from art_vit.studies.sections import Names, Radius, Section, Settings, Shape, listed
+from art_vit.studies.sections import Names, Radius, Section, Settings, Shape
 from art_vit.studies.targets import Targets
 from art_vit.threats import Ball
 
