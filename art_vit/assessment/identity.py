@@ -69,7 +69,3 @@ def is_same_model(setup: Setup, x: np.ndarray, steps: Steps, of_model: Steps) ->
         if not repeats_its_answers(answers, draws[0], (draws == draws[0]).mean(0), is_random):
             return False
     return True
-
-
-def answers_as_before(setup: Setup, x: np.ndarray, labels: np.ndarray, steps: Steps) -> bool:
-    return is_same_model(setup, x, steps, Steps())

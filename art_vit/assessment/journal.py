@@ -96,6 +96,11 @@ class Journal:
     def __init__(self, out: Path | None, key: str) -> None:
         self._folder = None if out is None else out / "progress" / key
 
+    @property
+    def of_model(self) -> Steps:
+        """Where the record of the model's behaviour is kept."""
+        return Steps(None if self._folder is None else self._folder / "model")
+
     def has_work_at(self, start: int) -> bool:
         """Whether an earlier start began a shard at this place of the order."""
         return self._folder is not None and any(self._folder.glob(f"{start}-*"))

@@ -22,6 +22,7 @@ from art_vit.errors import UserError
 from art_vit.estimators.consistency import watching
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
 from art_vit.estimators.interface import Classifier
+from art_vit.estimators.traits import NB_OBSERVED
 from art_vit.evaluation.attackers import Effort
 from art_vit.evaluation.plans import Request, Setup
 from art_vit.evaluation.requirements import Requirement, parse_requirements
@@ -29,7 +30,7 @@ from art_vit.evaluation.sampling import Images, sample_of, shard_size
 from art_vit.randomness import derive_seed
 from art_vit.runs.cluster import RayOptions
 from art_vit.runs.folder import claimed, clear_verdict
-from art_vit.runs.guards import refusing_exits
+from art_vit.runs.guards import refusing_exits, within_memory
 from art_vit.runs.limits import LIMIT_ERRORS, Limits, Spending
 from art_vit.threats.changes import Change, change_of
 
@@ -101,7 +102,7 @@ def assess(
     with nullcontext() if folder is None else claimed(folder, "assessment"), spending.running():
         try:
             with watching():
-                setup = Setup.of(request, x, labels, order)
+                setup, _ = within_memory(lambda count: Setup.of(request, x, labels, order[:count]), NB_OBSERVED)
             costs = Costs.of(setup)
         except LIMIT_ERRORS as error:
             raise UserError("The limit of calls is too low even to look at the model. Raise it.") from error

@@ -11,6 +11,7 @@ import numpy as np
 
 from art_vit.assessment.journal import RESULT, Steps
 from art_vit.errors import UserError
+from art_vit.estimators.consistency import InconsistentModelError, confirm_models, watching
 from art_vit.estimators.meter import Meter
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.cascade import Arrays, Cascade
@@ -64,7 +65,8 @@ class _Worker:
         def attempt(batch_size: int) -> Arrays:
             plan = self._setup.plan
             setup = replace(self._setup, plan=replace(plan, effort=replace(plan.effort, batch_size=batch_size)))
-            return Cascade(setup, shard.x, Goal(shard.labels), remember).run()
+            with watching():
+                return Cascade(setup, shard.x, Goal(shard.labels), remember).run()
 
         if (records := steps.get(RESULT)) is None:
             records, self._batch_size = within_memory(attempt, self._batch_size)
@@ -121,6 +123,12 @@ class Workers:
                 pending[shard.start].steps.put(name, arrays)
             if report.error is not None:
                 errors[shard.start] = report.error
+        # Such an error ends the assessment, even where an earlier shard would settle it.
+        for error in errors.values():
+            if isinstance(error, InconsistentModelError):
+                raise error
+        if len(errors) < len(copies):
+            confirm_models()
         return errors
 
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from art_vit.data import Dataset, open_dataset
 from art_vit.errors import UserError
+from art_vit.evaluation.sampling import most_images
 from art_vit.models import UnsupportedModelError
+from art_vit.opening.opened import OpenedModel
 from art_vit.studies.cells import check_size, plan_cells
 from art_vit.studies.model_sources import fingerprint_of, load_models
 from art_vit.studies.planning import Planner
@@ -13,7 +15,6 @@ from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell
 from art_vit.studies.schema import Study
 from art_vit.studies.sections import Weights
-from art_vit.studies.study_model import StudyModel
 from art_vit.studies.targets import Targets
 
 
@@ -25,7 +26,7 @@ class Materials:
     """
 
     study: Study
-    models: dict[str, StudyModel]
+    models: dict[str, OpenedModel]
     sections: dict[str, Weights]
     fingerprints: dict[str, str]
     targets: Targets
@@ -43,6 +44,7 @@ class Materials:
 
 
 def validated(study: Study, device: str | None) -> Materials:
+    """The study's models, data and cells. Its shards and batches are cut down to what fits into memory."""
     check_size(study)
     models, sections = load_models(study, [each for p in PROTOCOLS.values() for each in p.own_models(study)])
     fingerprints = {name: fingerprint_of(model, sections[name]) for name, model in models.items()}
@@ -61,4 +63,8 @@ def validated(study: Study, device: str | None) -> Materials:
             misfit = isinstance(error, UnsupportedModelError) and len(study.models) > 1
             cure = " In a study file, `models` limits a defence to the models that it lists." if misfit else ""
             raise UserError(f"{cell}: {error}{cure}") from error
-    return Materials(study, models, sections, fingerprints, targets, data, draft, planner.searches)
+    most = min(most_images(targets.estimator(cell.work["target"]).input_shape) for cell in draft)
+    sizes = {"shard_size": min(study.shard_size, most), "batch_size": min(study.batch_size, most)}
+    return Materials(
+        study.model_copy(update=sizes), models, sections, fingerprints, targets, data, draft, planner.searches
+    )

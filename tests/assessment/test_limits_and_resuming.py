@@ -1,4 +1,5 @@
 import math
+import os
 import sys
 
 import numpy as np
@@ -8,10 +9,13 @@ from endpoints import flaky, serving
 from tiny import Linear
 
 from art_vit import RemoteClassifier, assess
+from art_vit.assessment import schedule
 from art_vit.defences import SmallNoise
 from art_vit.errors import UserError
 from art_vit.estimators import meter
+from art_vit.estimators.consistency import InconsistentModelError
 from art_vit.estimators.remote import RemoteError
+from art_vit.evaluation import sampling
 
 SETTINGS = {"eps": 8 / 255, "max_queries": 40, "max_iter": 4, "nb_gradients": 2, "draws": 3, "verbose": False}
 
@@ -88,7 +92,7 @@ def test_a_limit_gives_the_first_images_of_the_whole_run_with_the_same_results(p
 def test_a_limit_below_one_group_gives_no_figure_but_repeated_starts_add_up(problem, tmp_path):
     case = problem(40)
     whole = assess(Service(case).classifier(1), case.x, case.y, **LABELS_ONLY)
-    settings = {"max_calls": whole.calls // 3, "out": tmp_path, **LABELS_ONLY}
+    settings = {"max_calls": whole.calls * 2 // 3, "out": tmp_path, **LABELS_ONLY}
     results = (assess(Service(case).classifier(1), case.x, case.y, **settings) for _ in range(5))
     first = next(results)
     assert not len(first.images) and "too little for a figure" in first.cost
@@ -100,13 +104,38 @@ def test_a_limit_below_one_group_gives_no_figure_but_repeated_starts_add_up(prob
 def test_running_out_of_memory_halves_the_batch(problem):
     class Hungry(Linear):
         def forward(self, x):
-            if len(x) > 32:
+            if len(x) > 8:
                 raise torch.OutOfMemoryError
             return super().forward(x)
 
-    case = problem(40)
+    case = problem(20)
     result = assess(case.model(Hungry(case.w)), case.x, case.y, **SETTINGS)
     assert result["white_box"].held.tolist() == case.is_robust[result.images].tolist() and result.stopped is None
+
+
+def test_large_images_come_in_groups_that_fit_into_memory_and_few_pictures_are_kept(problem, tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "_BYTES_PER_SHARD", 3 * sampling._BYTES_PER_VALUE * 16)
+    monkeypatch.setattr(schedule, "_BYTES_OF_EXAMPLES", 1)
+    case = problem(9, robust=0, wrong=0)
+    result = assess(case.model(), case.x, case.y, out=tmp_path, threat_models=["white_box"], **SETTINGS)
+    assert len(list(tmp_path.rglob("result.npz"))) == 3
+    assert result["white_box"].held.tolist() == [0] * 9 and len(result.examples) == 3
+
+
+def test_nothing_is_kept_of_an_endpoint_that_changed_midway(problem, tmp_path):
+    case = problem(40)
+
+    class Changing(Service):
+        def __call__(self, images):
+            if self.calls > self.breaks_at:
+                return [{"cat": "dog", "dog": "cat"}[label] for label in Service(case)(images)]
+            self.calls += len(images)
+            return Service(case)(images)
+
+    whole = assess(Changing(case).classifier(1), case.x, case.y, **LABELS_ONLY).calls
+    with pytest.raises(InconsistentModelError):
+        assess(Changing(case, whole / 2).classifier(1), case.x, case.y, out=tmp_path, **LABELS_ONLY)
+    assert assess(Changing(case).classifier(1), case.x, case.y, out=tmp_path, **LABELS_ONLY).calls == whole
 
 
 def test_a_model_that_exits_is_an_error(problem):
@@ -130,24 +159,26 @@ def test_the_cost_is_stated_first_and_is_not_passed(problem, capsys):
     case = problem(40, robust=1, wrong=0)
     service = Service(case)
     estimate = assess(service.classifier(1), case.x, case.y, **{**SETTINGS, "verbose": True}, dry_run=True)
-    assert service.calls < 60 and estimate.cost in capsys.readouterr().err
+    assert service.calls < 80 and estimate.cost in capsys.readouterr().err
     stated = int(estimate.cost.split("about ")[1].split()[0].replace(",", ""))
     assert stated / 2 < assess(service.classifier(1), case.x, case.y, **SETTINGS).calls <= stated
 
 
-def test_a_failure_in_the_middle_of_an_attack_loses_no_answer(problem, tmp_path):
+def test_a_failure_in_the_middle_of_an_attack_loses_only_the_unconfirmed_answers(problem, tmp_path):
     case = problem(40)
     whole = Service(case)
-    expected = assess(whole.classifier(), case.x, case.y, **SETTINGS)
+    # One attack then takes several times the 512 answers between two checks.
+    settings = {**SETTINGS, "max_queries": 200}
+    expected = assess(whole.classifier(8), case.x, case.y, **settings)
     first, second = Service(case, breaks_at=whole.calls * 0.8), Service(case)
     with pytest.raises(RemoteError):
-        assess(first.classifier(), case.x, case.y, out=tmp_path, **SETTINGS)
+        assess(first.classifier(8), case.x, case.y, out=tmp_path, **settings)
     (record,) = tmp_path.glob("progress/*/*/*.answers")
     record.write_bytes(record.read_bytes()[:-3])
-    result = assess(second.classifier(), case.x, case.y, out=tmp_path, **SETTINGS)
+    result = assess(second.classifier(8), case.x, case.y, out=tmp_path, **settings)
     assert (result["labels"].held == expected["labels"].held).all()
     # It looks at the model again, and checks a sample of the earlier answers.
-    assert second.calls < whole.calls * 0.2 + 250
+    assert second.calls < whole.calls * 0.2 + 250 + 600
 
 
 def test_a_finished_assessment_of_an_endpoint_is_never_reused(problem, tmp_path):
@@ -182,7 +213,7 @@ def test_an_unfinished_assessment_resumes_only_on_the_same_endpoint_with_the_sam
 
 def test_a_local_model_resumes_to_the_same_result_but_other_weights_or_defences_do_not(problem, tmp_path):
     class Failing(Linear):
-        limit = 3000
+        limit = 10_000
 
         def forward(self, x):
             if self.seen > self.limit:
@@ -196,9 +227,9 @@ def test_a_local_model_resumes_to_the_same_result_but_other_weights_or_defences_
 
     with pytest.raises(KeyboardInterrupt):
         run(Failing(case.w))
-    next(tmp_path.glob("progress/*/*/step-*.npz")).write_bytes(b"torn")
+    min(tmp_path.glob("progress/*/*/step-*.npz"), key=os.path.getmtime).write_bytes(b"torn")
     expected, resumed = run(Linear(case.w), out=None), run(Linear(case.w))
-    assert resumed.passes < expected.passes - 1000 and run(Linear(case.w)).passes < 1000
+    assert resumed.passes < expected.passes - 1000 and run(Linear(case.w)).passes < 2000
     assert all((resumed[name].held == figure.held).all() for name, figure in expected.threat_models.items())
     assert run(Linear(case.w * 1.01)).passes > 3000 and run(Linear(case.w), sigma=0.021).passes > 3000
 

@@ -16,6 +16,7 @@ from art_vit.attacks import Square, white_box
 from art_vit.data import open_dataset
 from art_vit.errors import UserError
 from art_vit.estimators.consistency import InconsistentModelError
+from art_vit.evaluation import sampling
 from art_vit.files import locked
 from art_vit.studies import load_run, run_study
 from art_vit.studies.worker import Worker
@@ -166,6 +167,13 @@ def test_running_out_of_memory_halves_the_batch(study, tmp_path, monkeypatch):
     assert tried == [32, 16, 8, 8]
     assert result.is_complete
     assert [facts["batch_size"] for facts in result.facts] == [8, 8]
+
+
+def test_large_images_come_in_shards_that_fit_into_memory(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(sampling, "_BYTES_PER_SHARD", 3 * sampling._BYTES_PER_VALUE * 3 * 16 * 16)
+    run_study({**study, "defences": [], "attacks": "FGSM", "shard_size": 64}, tmp_path)
+    assert sorted(len(pq.read_table(path)) for path in tmp_path.glob("cells/*/*.parquet")) == [2, 2, 3, 3, 3, 3]
+    assert load_run(tmp_path).is_complete
 
 
 def test_a_png_is_judged_as_saved(study, materials, tmp_path):
