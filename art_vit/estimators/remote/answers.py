@@ -37,7 +37,8 @@ _ERROR_STATUSES = range(400, 600)
 _REJECTION = re.compile(r"(input |image )?(reject(ed|ion)?|abstain(ed)?|abstention)([ _:.!].*)?|-1", re.IGNORECASE)
 OUTAGE = re.compile(
     r"(?<!no )\b(busy|unavailable|overloaded|try again|retry|rate.?limit\w*|too many|quota|throttled|timed? ?out|error|"
-    r"failed|maintenance|not ready|is loading|warming up)\b|^(loading|processing|pending|queued|starting)\W*$",
+    r"failed|maintenance|not ready|is loading|warming up|at capacity|please|exceeded|offline|limit reached)\b|"
+    r"^(loading|processing|pending|queued|starting)\W*$",
     re.IGNORECASE,
 )
 

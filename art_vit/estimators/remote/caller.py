@@ -64,7 +64,7 @@ class Caller:
         if self.max_calls is not None and self.calls + calls > self.max_calls:
             raise CallLimitError(
                 f"{self.calls} of the {self.max_calls} calls that `max_calls` allows are spent, and this needs "
-                f"{calls} more. Raise `max_calls`, or use fewer images or queries."
+                f"{calls} more. Raise --max-calls or `max_calls`, or use fewer images or queries."
             )
 
     def part(self, calls: int, among: int) -> Self:
