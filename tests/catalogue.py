@@ -55,6 +55,7 @@ ATTACKS = {
     "LabelRegression": _small(attacks.LabelRegression, **_QUERIES),
     "MEF": _small(attacks.MEF, max_iter=2, nb_copies=2, seed=0),
     "NES": _small(attacks.NES, nb_samples=10, **_QUERIES),
+    "Race": _small(attacks.Race, max_iter=4),
     "RayS": _small(attacks.RayS, **_QUERIES),
     "SAGA": _small(attacks.SAGA, max_iter=2),
     "ScoreRegression": _small(attacks.ScoreRegression, **_QUERIES),

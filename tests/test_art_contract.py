@@ -23,7 +23,7 @@ from art_vit.randomness import seeded
 pytestmark = pytest.mark.filterwarnings("ignore:.*found no adversarial point")
 
 ONE_HOT = np.eye(NB_CLASSES, dtype=np.float32)
-NEEDS_GRADIENTS = {"ARC", "AutoAttack", "AutoSAGA", "BalancedSAGA", "BSR", "FMN", "MEF", "SAGA", "TorchAttack"}
+NEEDS_GRADIENTS = {"ARC", "AutoAttack", "AutoSAGA", "BalancedSAGA", "BSR", "FMN", "MEF", "Race", "SAGA", "TorchAttack"}
 UNTARGETED = {"AutoAttack", "GeoDA", "StockGeoDA"}
 # AutoAttack hands these to torchattacks, so they are set through `options`.
 HELD_IN_OPTIONS = {"AutoAttack": {"eps", "norm", "version"}}

@@ -10,6 +10,7 @@ from art_vit.attacks.gradient.arc import ARC
 from art_vit.attacks.gradient.auto_saga import AutoSAGA
 from art_vit.attacks.gradient.balanced_saga import BalancedSAGA
 from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack
+from art_vit.attacks.gradient.race import Race
 from art_vit.attacks.gradient.saga import SAGA
 from art_vit.attacks.query.boundary import Boundary
 from art_vit.attacks.query.geoda import GeoDA
@@ -46,6 +47,7 @@ __all__ = [
     "HopSkipJump",
     "LabelRegression",
     "QueryAttack",
+    "Race",
     "RayS",
     "ScoreAttack",
     "ScoreRegression",

@@ -9,6 +9,7 @@ import numpy as np
 from art.attacks import EvasionAttack
 from art.estimators.estimator import BaseEstimator
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from art_vit.errors import UserError
 from art_vit.estimators.inputs import REJECTED, class_indices, real_classes
@@ -17,6 +18,7 @@ from art_vit.randomness import derive_seed
 from art_vit.threats.geometry import norm_order
 
 Setting = TypeVar("Setting")
+Labels = TypeVar("Labels", np.ndarray, Tensor)
 
 
 class OfRange(float):
@@ -68,7 +70,7 @@ def check_norm(attack_name: str, norm: object, norms: tuple[float, ...]) -> floa
 
 
 def refuse_other_keywords(attack: EvasionAttack, keywords: Mapping[str, object]) -> None:
-    """For the keywords that no constructor took. An attack with one norm may still be told that norm."""
+    """Refuse the keywords that no constructor took. An attack with one norm may still be told that norm."""
     name = type(attack).__name__
     for keyword, value in keywords.items():
         if keyword != "norm":
@@ -95,11 +97,14 @@ def given_labels(attack: EvasionAttack, y: Any, nb_images: int) -> np.ndarray | 
 
 def given_or_predicted_labels(attack: EvasionAttack, x: np.ndarray, y: Any) -> np.ndarray:
     labels = given_labels(attack, y, len(x))
-    if labels is None:
-        labels = Answers(attack.estimator).labels(x, attack.batch_size)
-        if (labels == REJECTED).any():
-            raise UserError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
-    return labels
+    return known_labels(Answers(attack.estimator).labels(x, attack.batch_size)) if labels is None else labels
+
+
+def known_labels(answers: Labels) -> Labels:
+    """The model's answers to the clean images, which stand in for labels unless one is a rejection."""
+    if (answers == REJECTED).any():
+        raise UserError("The model rejects some of the clean images, so their labels are unknown. Pass `y`.")
+    return answers
 
 
 def attack_seed(attack: EvasionAttack) -> int:

@@ -87,7 +87,6 @@ def test_a_healthy_model_raises_no_alarm():
             assert steep.predict(attack.generate(X[1:2], np.ones(1, int)))[0, 1] > 200
 
 
-@pytest.mark.filterwarnings("ignore:There are too few classes")
 @pytest.mark.parametrize(
     "make",
     [

@@ -13,7 +13,7 @@ from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.defences import SmallNoise
 from art_vit.estimators import Ensemble, GradientAveraging
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*found no adversarial point", "ignore:There are too few classes")
+pytestmark = pytest.mark.filterwarnings("ignore:.*found no adversarial point")
 
 W = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
 X, Y = images(3, SHAPE, low=0.495, high=0.505), np.zeros(3, int)
@@ -21,7 +21,20 @@ PRESETS = {
     name: lambda model, name=name, **changes: white_box(name, model, "imagenet", verbose=False, **changes)
     for name in ("FGSM", "MIM", "PGD", "APGD", "CW")
 }
-OURS = ["ARC", "AutoSAGA", "BalancedSAGA", "SAGA", "Boundary", "GeoDA", "HopSkipJump", "NES", "RayS", "SimBA", "Square"]
+OURS = [
+    "ARC",
+    "AutoSAGA",
+    "BalancedSAGA",
+    "Race",
+    "SAGA",
+    "Boundary",
+    "GeoDA",
+    "HopSkipJump",
+    "NES",
+    "RayS",
+    "SimBA",
+    "Square",
+]
 MAKERS = {**{name: ATTACKS[name] for name in (*OURS, "TorchAttack")}, **PRESETS}
 
 
@@ -183,6 +196,6 @@ def test_no_matrix_of_classes_by_classes_is_made(name, options, monkeypatch):
     assert (model(torch.tensor(x_adv)).argmax(1) == 1).all() and model[0].w.grad is None
 
 
-def test_attention_that_no_member_has_is_warned_of():
-    with pytest.warns(UserWarning, match="no member has attention"):
+def test_attention_that_no_member_has_is_refused():
+    with pytest.raises(ValueError, match="no member has attention"):
         attacks.SAGA(cnn(), attention="rollout")

@@ -8,7 +8,18 @@ from tiny import Linear, all_right, images, trained, wrap
 from torch import nn
 
 from art_vit import evaluate
-from art_vit.attacks import NES, Boundary, GeoDA, HopSkipJump, LabelRegression, RayS, SimBA, Square, StockGeoDA
+from art_vit.attacks import (
+    NES,
+    Boundary,
+    GeoDA,
+    HopSkipJump,
+    LabelRegression,
+    RayS,
+    ScoreRegression,
+    SimBA,
+    Square,
+    StockGeoDA,
+)
 from art_vit.defences import AAA, SmallNoise
 
 SHAPE = (1, 8, 8)
@@ -120,6 +131,23 @@ def test_where_noise_gives_no_start_another_image_does(kind):
     assert not attack.found_no_start.any()
     gains = ((x_adv - x) * W).sum((1, 2, 3))[:-1]
     assert (gains > (0.5 * 0.001 * np.abs(W).sum() if kind is LabelRegression else 0.9 * offset)).all()
+
+
+@pytest.mark.parametrize("kind", [Square, SimBA, NES, RayS, HopSkipJump, LabelRegression, ScoreRegression])
+@pytest.mark.filterwarnings("ignore:.*found no adversarial point")
+def test_a_row_of_zeros_is_no_success(kind):
+    """The model declines wherever it would be wrong. By its argmax, such a row would name class 0."""
+
+    def answer(x):
+        right = linear().predict(x)[:, 1] < 0
+        return np.outer(right, [0.2, 0.8])
+
+    attack = kind(BlackBoxClassifier(answer, SHAPE, 2, clip_values=(0, 1)), max_queries=100, **QUIET)
+    x = np.concatenate([X, 0.5 + 0.5 * np.sign(W[None])])
+    attack.generate(x, np.ones(4, int))
+    assert not attack.succeeded.any()
+    with pytest.raises(ValueError, match="rejects some of the clean images"):
+        attack.generate(x)
 
 
 def test_pushing_on_reaches_the_margin():

@@ -101,8 +101,15 @@ def test_bad_settings():
     for arguments, message in ({"attack": "PDG"}, "Did you mean"), ({"attack": "PGD", "max_iter": 3}, "max_iter"):
         with pytest.raises(ValueError, match=message):
             TorchAttack(trained("mlp"), **arguments)
-    with pytest.warns(UserWarning, match="too few classes"):
-        AutoAttack(wrap(Linear(W), SHAPE, 2))
+    with pytest.raises(ValueError, match="255"):
+        white_box("PGD", wrap(Linear(W), SHAPE, 2), 0.1).generate(np.full((1, *SHAPE), 200, np.float32))
+
+
+def test_auto_attack_keeps_its_targeted_part_with_few_classes():
+    x = torch.full((1, *SHAPE), 0.5)
+    model = Linear(W, 0.099 * np.abs(W).sum())
+    targeted = auto_attack(model, 0.1, "Linf", "standard", n_classes=2, seed=0).attacks[1]
+    assert model(targeted(x, torch.zeros(1, dtype=torch.int64))).argmax() == 1
 
 
 def test_torchattacks_default_step_reaches_a_large_radius():

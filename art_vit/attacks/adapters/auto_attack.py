@@ -1,7 +1,6 @@
-"""AutoAttack (Croce and Hein 2020), put together from torchattacks' parts."""
+"""AutoAttack (Croce and Hein 2020), put together from torchattacks' parts: https://arxiv.org/abs/2003.01690"""
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,12 @@ from art_vit.attacks.adapters.torchattacks_bridge import TorchAttack
 from art_vit.attacks.base import DEFAULT_EPS, check_norm, in_pixels
 from art_vit.attacks.declaration import Declaration, register_attack
 from art_vit.checks import check_choice, check_number
-from art_vit.estimators.inputs import real_classes
 
 
 def auto_attack(model: nn.Module, eps: float, norm: str, version: str, n_classes: int, seed: int) -> Any:
     import torchattacks
 
-    from art_vit.attacks.adapters.mended_torchattacks import rand_version
+    from art_vit.attacks.adapters.mended_torchattacks import APGDT, rand_version
 
     common = {"eps": eps, "norm": norm, "seed": seed}
     if version == "rand":
@@ -27,7 +25,7 @@ def auto_attack(model: nn.Module, eps: float, norm: str, version: str, n_classes
     else:
         parts = [
             torchattacks.APGD(model, steps=100, loss="ce", **common),
-            *([torchattacks.APGDT(model, steps=100, n_classes=n_classes, **common)] if n_classes >= 4 else []),
+            APGDT(model, steps=100, n_classes=n_classes, **common),
             torchattacks.FAB(model, steps=100, multi_targeted=True, n_classes=n_classes, **common),
             torchattacks.Square(model, n_queries=5000, p_init=0.8, resc_schedule=False, **common),
         ]
@@ -73,7 +71,3 @@ class AutoAttack(TorchAttack):
         norm = "L2" if check_norm("AutoAttack", norm, self.declaration.norms) == 2 else "Linf"
         self.options = {**self.options, "eps": in_pixels(eps, self.estimator), "norm": norm}
         super()._check_params()
-        if real_classes(self.estimator) < (3 if version == "rand" else 4):
-            warnings.warn(
-                "There are too few classes for the DLR loss, so AutoAttack leaves that part out.", stacklevel=4
-            )

@@ -1,6 +1,5 @@
 """ART's white-box attacks as `white_box` returns them: upstream's loops, with checks around them."""
 
-import contextlib
 import copy
 import logging
 from collections.abc import Callable
@@ -19,12 +18,12 @@ from art_vit.attacks.declaration import Cost
 from art_vit.checks import check_number
 from art_vit.errors import UserError
 from art_vit.estimators import VisionClassifier
+from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.gradients import NonFiniteGradientError, differentiating
+from art_vit.estimators.inputs import checked_images
 from art_vit.estimators.precision import full_precision
 from art_vit.progress import shows_bars
 from art_vit.threats.geometry import norm_order
-
-plain_progress = contextlib.nullcontext
 
 
 class _Watched:
@@ -115,6 +114,7 @@ class CheckedAttack(EvasionAttack):
 
     @differentiating()
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
+        x = checked_images(self.estimator, x)
         declaration = declaration_of(self)
         watch = GradientWatch()
         refuse_unknown(self, kwargs, ("mask",) if declaration.takes_mask else ())
@@ -168,7 +168,11 @@ class MomentumIterativeMethod(_Projected, evasion.MomentumIterativeMethod):
 
 
 class AutoProjectedGradientDescent(CheckedAttack, evasion.AutoProjectedGradientDescent):
-    pass
+    def __init__(self, estimator: Any, **settings: Any) -> None:
+        super().__init__(estimator, **settings)
+        if isinstance(estimator, TensorClassifier) and self.estimator is not estimator:
+            # ART has built a classifier of its own, whose wrapper would clear the `.grad` of the user's weights.
+            self.estimator._model = estimator._model
 
 
 class CarliniLInfMethod(CheckedAttack, evasion.CarliniLInfMethod):

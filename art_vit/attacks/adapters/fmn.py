@@ -1,4 +1,4 @@
-"""The Fast Minimum-Norm attack (Pintor et al. 2021), from Foolbox."""
+"""The Fast Minimum-Norm attack (Pintor et al. 2021), from Foolbox: https://arxiv.org/abs/2102.12827"""
 
 import math
 from collections.abc import Callable

@@ -12,6 +12,7 @@ from torchattacks.attack import Attack
 from art_vit.estimators.scores import margins
 from art_vit.threats.geometry import per_image
 
+_CLASSES_FOR_DLR = 4
 _LEAST_JUDGING_DRAWS = 16
 # With fewer, luck often lets a weaker attack's example replace a stronger one's.
 _DRAWS_BETWEEN_ATTACKS = 400
@@ -91,6 +92,15 @@ class _AveragedRun(torchattacks.APGD):
         self.most_wrong = torch.where(per_image(misses >= self._most_misses, self.latest), self.latest, self.most_wrong)
         self._most_misses = torch.maximum(misses, self._most_misses)
         return mean_loss + (loss - loss.detach())
+
+
+class APGDT(torchattacks.APGDT):
+    """Its DLR loss divides by a spread of four logits. With fewer classes, this takes the plain difference."""
+
+    def dlr_loss_targeted(self, logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
+        if logits.shape[1] >= _CLASSES_FOR_DLR:
+            return super().dlr_loss_targeted(logits, labels, targets)
+        return (logits.gather(1, targets[:, None]) - logits.gather(1, labels[:, None]))[:, 0]
 
 
 class BestOnAverage(Attack):

@@ -12,7 +12,7 @@ from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.composed import ComposedModule, outputs
 from art_vit.estimators.gradients import input_gradient
 from art_vit.estimators.inputs import clip_bounds
-from art_vit.estimators.scores import AsLogits, goal_reached
+from art_vit.estimators.scores import AsLogits, goal_reached, top_classes
 
 
 class UnitRangeModule(ComposedModule):
@@ -82,7 +82,7 @@ class WatchedBatch:
         if len(points) != len(labels):
             # The attack has set some images aside, without saying which.
             labels = labels[torch.cdist(points.flatten(1), self._clean.flatten(1)).argmin(1)]
-        self._watch.note(int((flat & ~goal_reached(logits.argmax(1), labels, self._targeted, None)).sum()))
+        self._watch.note(int((flat & ~goal_reached(top_classes(logits), labels, self._targeted, None)).sum()))
 
 
 class _CheckedPass(torch.autograd.Function):

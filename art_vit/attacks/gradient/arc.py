@@ -1,4 +1,4 @@
-"""ARC, the attack on randomised ensembles (Dbouk and Shanbhag 2022)."""
+"""ARC, the attack on randomised ensembles (Dbouk and Shanbhag 2022): https://arxiv.org/abs/2206.06737"""
 
 import math
 from collections.abc import Callable
@@ -14,9 +14,12 @@ from art_vit.attacks.declaration import Cost, register_attack
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.checks import check_count
 from art_vit.errors import UserError
-from art_vit.estimators.base import input_gradient
-from art_vit.estimators.scores import goal_reached
+from art_vit.estimators.gradients import input_gradient
+from art_vit.estimators.scores import goal_reached, top_classes
 from art_vit.threats.geometry import lengths, per_image, unit
+
+# A step aims past a boundary by this share of the radius.
+_OVERSHOOT = 0.05
 
 
 @register_attack("ARC")
@@ -45,7 +48,7 @@ class ARC(EnsembleAttack):
 
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         def expected_success(points: Tensor) -> Tensor:
-            answers = [member.draws(points).argmax(2) for member in members]
+            answers = [top_classes(member.draws(points)) for member in members]
             return torch.stack([goal_reached(a, labels, self.targeted, None).float().mean(0) for a in answers]).mean(0)
 
         eps = float(self.eps)
@@ -57,7 +60,7 @@ class ARC(EnsembleAttack):
                 normal, distance = self._nearest_boundary(member, x, labels)
                 left = (distance + (unit(normal, 1) * step).flatten(1).sum(1)).abs()
                 reachable = (distance < eps) & (position > 0)
-                push = torch.where(reachable, eps / (eps - distance) * left + 0.05 * eps, eps)
+                push = torch.where(reachable, eps / (eps - distance) * left + _OVERSHOOT * eps, eps)
                 trial = eps * unit(step - per_image(push, x) * normal.sign(), math.inf)
                 trial_success = expected_success(self._projected(x + trial, clean))
                 step = torch.where(per_image(trial_success >= success, x), trial, step)

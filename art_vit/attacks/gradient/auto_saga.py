@@ -1,4 +1,7 @@
-"""Auto-SAGA (arXiv 2209.03358), with the averaging and momentum of AE-SAGA (arXiv 2211.14669)."""
+"""Auto-SAGA, with the averaging and momentum of AE-SAGA.
+
+https://arxiv.org/abs/2209.03358 and https://arxiv.org/abs/2211.14669
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,6 +1,5 @@
 """The base of the white-box attacks on all members of an ensemble."""
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +27,8 @@ from art_vit.checks import check_choice, check_count, check_number
 from art_vit.errors import UserError
 from art_vit.estimators.ensemble import Ensemble, resized
 from art_vit.estimators.gradients import input_gradient
-from art_vit.estimators.inputs import checked_images, clip_bounds, to_tensor
+from art_vit.estimators.inputs import checked_images, clip_bounds, real_classes, to_tensor
+from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import AsLogits, check_scores, margins
 from art_vit.estimators.surrogates import wrapped
 from art_vit.estimators.views import as_tensor_classifier
@@ -52,7 +52,10 @@ class AttackedModel:
         self._estimator: Any = as_tensor_classifier(estimator)
         self._attention = attention if attention and self._estimator.has_attention else None
         self._as_logits = AsLogits()
-        self.nb_draws = 1 if self._estimator.is_deterministic else nb_draws
+        self._answers_as_logits = AsLogits()
+        self.is_random = not self._estimator.is_deterministic
+        self.nb_classes = real_classes(self._estimator)
+        self.nb_draws = nb_draws if self.is_random else 1
         self.gradients_taken = 0
         self.free: Tensor | None = None
 
@@ -60,17 +63,32 @@ class AttackedModel:
         return self._as_logits(check_scores(self._estimator.logits(self._resized(x)))).to(x.device)
 
     @torch.no_grad()
-    def draws(self, x: Tensor) -> Tensor:
+    def draws(self, x: Tensor, nb_draws: int | None = None) -> Tensor:
         """The logits of each draw: (draws, B, K)."""
-        return torch.stack([self.logits(x) for _ in range(self.nb_draws)])
+        return torch.stack([self.logits(x) for _ in range(nb_draws or self.nb_draws)])
+
+    @property
+    def answers_by_logits(self) -> bool:
+        """Whether one pass of `logits` tells the answer, with no draw, rounding or postprocessor to change it."""
+        estimator = self._estimator
+        return not self.is_random and estimator.dtype == torch.float32 and not estimator.postprocessing_defences
+
+    def answers(self, x: Tensor, nb_draws: int) -> Tensor:
+        """What `predict` gives in float32, as logits (draws, B, K). A model that is not random is asked once."""
+        with full_precision():
+            drawn = [self._estimator.scores(self._resized(x)) for _ in range(nb_draws if self.is_random else 1)]
+        return torch.stack([self._answers_as_logits(scores) for scores in drawn]).to(x.device)
 
     @torch.enable_grad()
-    def gradient(self, x: Tensor, objective: Objective, masked: bool = True) -> tuple[Tensor, Tensor]:
+    def gradient(
+        self, x: Tensor, objective: Objective, masked: bool = True, nb_draws: int | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The logits and the gradient of `objective`, times the attention mask, as means over the draws."""
         x = x.detach().requires_grad_()
+        nb_draws = nb_draws or self.nb_draws
         all_logits = []
         total = torch.zeros_like(x)
-        for _ in range(self.nb_draws):
+        for _ in range(nb_draws):
             if self._attention and masked:
                 logits, mask = self._estimator.logits_and_rollout(self._resized(x))
                 logits = self._as_logits(check_scores(logits)).to(x.device)
@@ -81,8 +99,8 @@ class AttackedModel:
                 logits = self.logits(x)
                 total += input_gradient(objective(logits).sum(), x)
             all_logits.append(logits.detach())
-        self.gradients_taken += self.nb_draws * len(x)
-        return torch.stack(all_logits).mean(0), self.on_free_pixels(total / self.nb_draws)
+        self.gradients_taken += nb_draws * len(x)
+        return torch.stack(all_logits).mean(0), self.on_free_pixels(total / nb_draws)
 
     def on_free_pixels(self, gradient: Tensor) -> Tensor:
         return gradient if self.free is None else gradient * self.free
@@ -113,7 +131,7 @@ class EnsembleAttack(EvasionAttack):
     )
     attack_params = ["eps", "max_iter", "targeted", "nb_draws", "batch_size", "verbose"]
     _estimator_requirements = (PyTorchClassifier,)
-    norm = np.inf
+    norm: float | str = np.inf
     attention: str | None = None
 
     def __init__(
@@ -148,11 +166,11 @@ class EnsembleAttack(EvasionAttack):
         members = [AttackedModel(estimator, self.attention, self.nb_draws) for estimator in self.member_estimators()]
         device = self.estimator.device
         x_adv = np.empty_like(x)
-        self._bounds = clip_bounds(self.estimator, device)
-        starts = range(0, len(x), self.batch_size)
-        bar = progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose)
+        self.bounds = clip_bounds(self.estimator, device)
+        starts = range(0, len(x), self._group_size())
+        bar = progress(title=type(self).__name__, total=len(starts) * self._ticks(), verbose=self.verbose)
         with bar, gradient_errors(self, x):
-            for batch in (slice(start, start + self.batch_size) for start in starts):
+            for batch in (slice(start, start + starts.step) for start in starts):
                 clean = to_tensor(x[batch], device)
                 batch_labels = torch.from_numpy(labels[batch]).to(device)
                 for member in members:
@@ -164,6 +182,14 @@ class EnsembleAttack(EvasionAttack):
     @abstractmethod
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         """Return the examples of one batch. Call `tick` after each step."""
+
+    def _group_size(self) -> int:
+        """The images that `_perturb` gets at once."""
+        return self.batch_size
+
+    def _ticks(self) -> int:
+        """How often `_perturb` calls `tick`."""
+        return self.max_iter
 
     def member_estimators(self) -> list[Any]:
         as_tensor_classifier(self.estimator)
@@ -179,7 +205,7 @@ class EnsembleAttack(EvasionAttack):
         return self.estimator.model.estimators
 
     def _projected(self, points: Tensor, clean: Tensor) -> Tensor:
-        return project(points, clean, float(self.eps)).clamp_(*self._bounds)
+        return project(points, clean, float(self.eps)).clamp_(*self.bounds)
 
     def _cross_entropy(self, labels: Tensor) -> Objective:
         return lambda logits: F.cross_entropy(logits, labels, reduction="none") * (-1 if self.targeted else 1)
@@ -199,4 +225,4 @@ class EnsembleAttack(EvasionAttack):
         members = self.member_estimators()
         asked_for_attention = self.attention and not isinstance(self.attention, WhereItApplies)
         if asked_for_attention and not any(as_tensor_classifier(member).has_attention for member in members):
-            warnings.warn(f"`attention` is {self.attention!r}, but no member has attention to use.", stacklevel=2)
+            raise UserError(f"`attention` is {self.attention!r}, but no member has attention to use. Leave it out.")

@@ -70,7 +70,7 @@ class RivalDescent(EnsembleAttack):
                 break
             size = self.eps * (1 + math.cos(math.pi * step / self.max_iter)) / 2
             moved = project(x[rows] + size * steepest(gradient, self.norm), clean[rows], self.eps, self.norm)
-            x[rows] = moved.clamp(*self._bounds)
+            x[rows] = moved.clamp(*self.bounds)
         return x
 
 

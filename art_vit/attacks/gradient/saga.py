@@ -1,4 +1,4 @@
-"""The Self-Attention Gradient Attack (Mahmood et al. 2021, equations 4 to 6)."""
+"""The Self-Attention Gradient Attack (Mahmood et al. 2021, equations 4 to 6): https://arxiv.org/abs/2104.02610"""
 
 from collections.abc import Callable, Sequence
 from typing import Any

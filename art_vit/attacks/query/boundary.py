@@ -1,4 +1,4 @@
-"""The Boundary attack (Brendel, Rauber and Bethge 2018)."""
+"""The Boundary attack (Brendel, Rauber and Bethge 2018): https://arxiv.org/abs/1712.04248"""
 
 import math
 from dataclasses import replace

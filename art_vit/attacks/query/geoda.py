@@ -1,4 +1,4 @@
-"""GeoDA, the geometric decision-based attack (Rahmati et al. 2020)."""
+"""GeoDA, the geometric decision-based attack (Rahmati et al. 2020): https://arxiv.org/abs/2003.06468"""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Gradient First, Coimage Second (Lord, Mueller and Bertinetto 2022)."""
+"""Gradient First, Coimage Second (Lord, Mueller and Bertinetto 2022): https://arxiv.org/abs/2203.08725"""
 
 import math
 from collections.abc import Sequence
@@ -26,6 +26,7 @@ from art_vit.estimators.inputs import real_classes, to_tensor
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.oracle import Oracle
 from art_vit.estimators.precision import full_precision
+from art_vit.estimators.scores import same_answers
 from art_vit.estimators.views import as_tensor_classifier
 from art_vit.threats.geometry import per_image, project, steepest
 
@@ -170,7 +171,7 @@ class GFCS(ScoreAttack):
         for _ in range(min(math.ceil(_REPEATS_TO_SEE_NOISE / len(everyone)), int(search.left().min()) // 2)):
             with full_precision():
                 search.probe(everyone, search.clean, within_budget=True)
-            if not torch.allclose(search.latest_logits, search.clean_logits, atol=1e-4):
+            if not same_answers(search.latest_logits, search.clean_logits).all():
                 return True
         return False
 

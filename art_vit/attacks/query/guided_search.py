@@ -30,7 +30,6 @@ class GuidedSearch(ScoreSearch):
     ) -> None:
         self.nb_classes: int = surrogates[0].nb_classes
         super().__init__(oracle, problem, margin, undo, odds=False)
-        self.labels = self._labels
         self.order = problem.order
         self.margin = margin
         self.batch_size = batch_size

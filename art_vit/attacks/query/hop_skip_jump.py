@@ -1,4 +1,4 @@
-"""HopSkipJump (Chen, Jordan and Wainwright 2020)."""
+"""HopSkipJump (Chen, Jordan and Wainwright 2020): https://arxiv.org/abs/1904.02144"""
 
 import math
 from dataclasses import replace

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.query.regression import LARGEST_SIZE, Regression, RegressionAttack
+from art_vit.attacks.query.regression import LARGEST_SIZE, Regression, RegressionAttack, answers_around
 from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
 from art_vit.estimators.oracle import Oracle
 from art_vit.threats.geometry import per_image
@@ -126,7 +126,8 @@ class _OnLabels(Regression):
         return self.search.is_adversarial(ids, points, within_budget=True)
 
     def _responses(self, ids: Tensor, changes: Tensor, progress: float) -> Tensor:
-        hits = self._answers(self._fools, ids, self._centres(ids), changes, self._width[ids]).float()
+        centres = self._centres(ids)
+        hits = answers_around(self.search, self._fools, ids, centres, changes, self._batch_size, self._width[ids]).float()
         share = hits.mean(1)
         self.has_hit[ids] |= share > 0
         self._steer(ids, _FIRST_SHARE + (_LAST_SHARE - _FIRST_SHARE) * progress - share)

@@ -1,4 +1,4 @@
-"""Gradient estimation by natural evolution strategies (Ilyas et al. 2018)."""
+"""Gradient estimation by natural evolution strategies (Ilyas et al. 2018): https://arxiv.org/abs/1804.08598"""
 
 import math
 from contextlib import nullcontext

@@ -1,4 +1,4 @@
-"""RayS, the ray searching attack (Chen and Gu 2020)."""
+"""RayS, the ray searching attack (Chen and Gu 2020): https://arxiv.org/abs/2006.12792"""
 
 import math
 from dataclasses import replace

@@ -30,8 +30,25 @@ _PROBES_TO_COMPARE_SIZES = 8
 _USUAL_DIFFERENCE = 0.1
 _MOST_PROBES = 128
 _LARGEST_PATCH = 64
+_LEAST_GROUP = 128
 
 Ask = Callable[[Tensor, Tensor], Tensor]
+
+
+def answers_around(
+    search: Search, ask: Ask, ids: Tensor, centres: Tensor, changes: Tensor, batch_size: int, widths: Tensor | None = None
+) -> Tensor:
+    """Return the answers (images, changes, …) at each centre plus each change, times the image's width."""
+    answers = []
+    for part in torch.arange(len(ids) * len(changes), device=search.device).split(batch_size):
+        rows = part // len(changes)
+        payers = ids[rows]
+        points = changes.index_select(0, part % len(changes))
+        if widths is not None:
+            points.mul_(per_image(widths[rows], points))
+        points = search.on_free_pixels(payers, points).add_(centres.index_select(0, rows))
+        answers.append(ask(payers, search.clip(points)))
+    return torch.cat(answers).unflatten(0, (len(ids), len(changes)))
 
 
 class RegressionAttack(QueryAttack):
@@ -61,6 +78,10 @@ class RegressionAttack(QueryAttack):
         self.norm = norm
         self.patch_size = patch_size
         super().__init__(estimator, **kwargs)
+
+    def _group_size(self) -> int:
+        # A small batch, chosen to save memory in the model, must not leave fewer images to learn from.
+        return max(super()._group_size(), _LEAST_GROUP)
 
     def _check_params(self) -> None:
         super()._check_params()
@@ -152,20 +173,6 @@ class Regression(ABC):
         self.size = min(
             max(self.size * math.exp(2 * trust * (larger - smaller)), _LEAST_SIZE * span), LARGEST_SIZE * span
         )
-
-    def _answers(self, ask: Ask, ids: Tensor, centres: Tensor, changes: Tensor, widths: Tensor | None = None) -> Tensor:
-        """The answers (images, changes) at each centre plus each change, times the image's width."""
-        search = self.search
-        answers = []
-        for part in torch.arange(len(ids) * len(changes), device=search.device).split(self._batch_size):
-            rows = part // len(changes)
-            payers = ids[rows]
-            points = changes.index_select(0, part % len(changes))
-            if widths is not None:
-                points.mul_(per_image(widths[rows], points))
-            points = search.on_free_pixels(payers, points).add_(centres.index_select(0, rows))
-            answers.append(ask(payers, search.clip(points)))
-        return torch.cat(answers).view(len(ids), len(changes))
 
     def _update_directions(self, ids: Tensor) -> None:
         coefficients = unit(self._sensitivity.gradients[ids] + self._first_guess)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from art_vit.attacks.base import known_labels
+from art_vit.attacks.losses import log_odds
 from art_vit.attacks.query.selection import put, reads_are_free
-from art_vit.errors import UserError
+from art_vit.estimators.inputs import REJECTED
 from art_vit.estimators.oracle import Oracle
-from art_vit.estimators.scores import goal_reached, margins
+from art_vit.estimators.scores import goal_reached, margins, rejections, top_classes
 from art_vit.threats.geometry import lengths, per_image, within_radius
 
 # Shares of its distance by which a point on the boundary is moved outwards, until float32 confirms it.
@@ -63,9 +65,13 @@ class Search:
         self.found_no_start = torch.zeros_like(self.done)
         self._everyone = torch.arange(len(problem.clean), device=self.device)
         self._clean_logits = oracle.logits(self._everyone, problem.clean, exact=True, within_budget=True)[1]
-        self._labels = self._clean_logits.mean(1).argmax(1) if problem.labels is None else problem.labels
-        if problem.reject_class is not None and (self._labels == problem.reject_class).any():
-            raise UserError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
+        self.labels = self._own_labels() if problem.labels is None else problem.labels
+
+    def _own_labels(self) -> Tensor:
+        labels = top_classes(self._clean_logits.mean(1))
+        if self._problem.reject_class is not None:
+            labels.masked_fill_(labels == self._problem.reject_class, REJECTED)
+        return known_labels(labels)
 
     def left(self) -> Tensor:
         return self._oracle.left()
@@ -121,7 +127,7 @@ class Search:
     def _reached(self, ids: Tensor, logits: Tensor) -> Tensor:
         """For logits (queries, repeats, K), whether most of the repeats meet the goal."""
         hits = goal_reached(
-            logits.argmax(2), self._labels[ids, None], self._problem.targeted, self._problem.reject_class
+            top_classes(logits), self.labels[ids, None], self._problem.targeted, self._problem.reject_class
         )
         return 2 * hits.sum(1) > hits.shape[1]
 
@@ -199,8 +205,8 @@ class LabelSearch(Search):
         :return: The active `wanted` images that have one, and these starts, on the pixels that may change.
         """
         problem = self._problem
-        answers = self._clean_logits.mean(1).argmax(1)
-        suits = goal_reached(answers[None], self._labels[:, None], problem.targeted, problem.reject_class)
+        answers = top_classes(self._clean_logits.mean(1))
+        suits = goal_reached(answers[None], self.labels[:, None], problem.targeted, problem.reject_class)
         ids = self.active(wanted & suits.any(1))
         distances = torch.cdist(self.clean[ids].flatten(1), self.clean.flatten(1))
         return ids, self._masked(ids, self.clean[distances.masked_fill(~suits[ids], torch.inf).argmin(1)])
@@ -277,15 +283,15 @@ class ScoreSearch(Search):
         return self._loss(ids, logits[:, 0])
 
     def _margins(self, ids: Tensor, logits: Tensor) -> Tensor:
-        return self._undo(margins(logits, self._labels[ids], self._problem.targeted, self._problem.reject_class))
+        return self._undo(margins(logits, self.labels[ids], self._problem.targeted, self._problem.reject_class))
 
     def _loss(self, ids: Tensor, logits: Tensor) -> Tensor:
+        margin = self._margins(ids, logits)
         if not self._odds or self._problem.reject_class is not None:
-            return self._margins(ids, logits)
+            return margin
         # The log-odds rise and fall with the label's probability, and do not round to 1.
-        labels = self._labels[ids, None]
-        odds = logits.gather(1, labels)[:, 0] - logits.scatter(1, labels, -torch.inf).logsumexp(1)
-        return -odds if self._problem.targeted else odds
+        odds = log_odds(logits, self.labels[ids])
+        return torch.where(rejections(logits), margin, -odds if self._problem.targeted else odds)
 
     def _spread(self, allowed: Tensor, losses: Tensor) -> Tensor:
         if len(losses) == len(allowed):

@@ -1,4 +1,4 @@
-"""SimBA, the simple black-box attack (Guo et al. 2019)."""
+"""SimBA, the simple black-box attack (Guo et al. 2019): https://arxiv.org/abs/1905.07121"""
 
 from dataclasses import replace
 from typing import Any

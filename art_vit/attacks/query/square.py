@@ -1,4 +1,4 @@
-"""The Square attack (Andriushchenko et al. 2020)."""
+"""The Square attack (Andriushchenko et al. 2020): https://arxiv.org/abs/1912.00049"""
 
 import bisect
 import functools

@@ -1,4 +1,4 @@
-"""Block Shuffle and Rotation (Wang et al. 2024)."""
+"""Block Shuffle and Rotation (Wang et al. 2024): https://arxiv.org/abs/2308.10299"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Maximin Expected Flatness (Qiu et al. 2024)."""
+"""Maximin Expected Flatness (Qiu et al. 2024): https://arxiv.org/abs/2405.16181"""
 
 from collections.abc import Callable
 from typing import Any

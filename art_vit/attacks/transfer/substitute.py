@@ -1,4 +1,7 @@
-"""The adaptive black-box attack (Mahmood et al. 2021, section 6.1; after Papernot et al. 2017)."""
+"""The adaptive black-box attack (Mahmood et al. 2021, section 6.1; after Papernot et al. 2017).
+
+https://arxiv.org/abs/2104.02610
+"""
 
 import copy
 import math

@@ -18,6 +18,7 @@ from art_vit.attacks.base import (
     check_norm,
     checked_mask,
     given_labels,
+    known_labels,
     refuse_unknown,
     scale_defaults,
 )
@@ -28,7 +29,7 @@ from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.errors import UserError
 from art_vit.estimators.ensemble import Ensemble, at_size
 from art_vit.estimators.gradients import differentiating
-from art_vit.estimators.inputs import REJECTED, checked_images, clip_bounds, to_tensor
+from art_vit.estimators.inputs import checked_images, clip_bounds, to_tensor
 from art_vit.estimators.views import Answers, as_tensor_classifier
 from art_vit.progress import progress
 from art_vit.randomness import RandomStream
@@ -139,9 +140,7 @@ class TransferAttack(EvasionAttack):
         free = None if mask is None else checked_mask(mask, x)
         labels = given_labels(self, y, len(x))
         if labels is None:
-            labels = Answers(surrogate).labels(x, self.batch_size)
-        if (labels == REJECTED).any():
-            raise UserError("The ensemble rejects some of the clean images, so their labels are unknown. Pass `y`.")
+            labels = known_labels(Answers(surrogate).labels(x, self.batch_size))
         device = surrogate.device
         stream = RandomStream(attack_seed(self))
         x_adv = np.empty_like(x)

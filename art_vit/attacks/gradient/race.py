@@ -1,0 +1,334 @@
+"""A race over pairs of an image and a wrong class, which spends gradients where they can change the figure.
+
+It carries on the idea of Adaptive Auto Attack (Liu et al. 2022, https://arxiv.org/abs/2203.05154), which drops the
+images that are hard to attack. Its loss is that of Gowal et al. 2019, https://arxiv.org/abs/1910.09338.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from art.estimators.classification import PyTorchClassifier
+from torch import Tensor
+
+from art_vit.attacks.base import DEFAULT_EPS, check_norm
+from art_vit.attacks.declaration import Cost, register_attack
+from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
+from art_vit.attacks.gradient.gaps import ANY_CLASS, Gaps, Pairs, Reading
+from art_vit.checks import check_count
+from art_vit.estimators.inputs import real_classes
+from art_vit.estimators.precision import full_precision
+from art_vit.estimators.scores import goal_reached, top_classes
+from art_vit.threats.geometry import norm_order, per_image, project, steepest
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A run of steps for the pairs that may still succeed.
+
+    :param steps: As a share of `max_iter`.
+    :param width: The most pairs of one image that take part.
+    :param hope: A pair takes part if the gap that is left is at most this share of the gap that it has closed.
+    :param leader_hope: The same for the best pair of each image.
+    :param draws: The share of `nb_draws` that a step averages.
+    :param restarts: Start from a random point, and not from the pair's best one.
+    :param any_class: Aim at whichever wrong class is nearest in each draw.
+    """
+
+    steps: float
+    width: int
+    hope: float
+    leader_hope: float
+    draws: float = 1.0
+    restarts: bool = False
+    any_class: bool = False
+
+
+_STAGES = (
+    Stage(0.08, width=6, hope=1.0, leader_hope=math.inf),
+    Stage(0.3, width=3, hope=0.25, leader_hope=0.5),
+    Stage(1.0, width=2, hope=0.05, leader_hope=0.1),
+    Stage(0.3, width=2, hope=0.1, leader_hope=0.2, restarts=True),
+    Stage(0.3, width=2, hope=0.1, leader_hope=0.2, restarts=True),
+)
+# Every draw that goes wrong counts, so the best pair goes on while any might.
+_RANDOM_STAGES = (
+    Stage(0.08, width=3, hope=1.0, leader_hope=math.inf, draws=0.5),
+    Stage(0.2, width=1, hope=0.5, leader_hope=0.5, any_class=True),
+)
+# The plain steps for each image, the first steps of each pair, and the share of `nb_draws` that they average.
+_FIRST_STEPS = 2
+_FIRST_DRAWS = 0.25
+_MOMENTUM = 0.5
+# Where the steps close far less than the gradient promised, more may be had. So the closed gap counts as at least this.
+_LEAST_CLOSED = 0.5
+# A pair also goes on if gains like that of its last stage would close its gap this many times over.
+_STAGES_AHEAD = 2.0
+# A random model's gap counts as smaller by this many standard deviations.
+_LUCKY_DEVIATIONS = 2.0
+_COMPARING_DRAWS = 32
+# Late stages have few pairs, so several batches of images race together, as far as their points fit in memory.
+_BATCHES_IN_A_GROUP = 8
+_VALUES_IN_A_GROUP = 2**26
+
+
+def _cost(attack: "Race") -> Cost:
+    """On one model that repeats its answers. An image that is far from the boundary takes a tenth of it."""
+    nb_pairs = 1 + attack.nb_rivals
+    later = sum(min(stage.width, nb_pairs) * attack.steps_of(stage) for stage in _STAGES)
+    return Cost(gradients=_FIRST_STEPS * nb_pairs + later)
+
+
+@register_attack("Race")
+class Race(EnsembleAttack):
+    """A white-box attack that gives each image and each wrong class only as many steps as they show promise for.
+
+    Every image gets two plain steps, and is done as soon as it is fooled. Then each of its nearest wrong classes gets
+    two steps on the difference between the logits. Longer stages follow for the pairs whose gap is small beside the
+    gap that they have closed. Each image is judged by itself, so the batch changes no result.
+
+    On a random model it goes on until all of many draws are wrong. Of an `Ensemble` it fools as many members as the
+    rule asks for, and under a vote, with the same class. It stops at the boundary, so its examples transfer badly.
+
+    :param max_iter: The steps of the longest stage. The other stages keep in proportion.
+    :param nb_rivals: How many of the nearest wrong classes are tried.
+    :param nb_draws: The most gradients of a random model that one step averages.
+    """
+
+    declaration = replace(EnsembleAttack.declaration, norms=(math.inf, 2.0), cost=_cost, passes_rejections=True)
+    attack_params = [*EnsembleAttack.attack_params, "norm", "nb_rivals"]
+
+    def __init__(
+        self,
+        estimator: PyTorchClassifier,
+        eps: float = DEFAULT_EPS,
+        max_iter: int = 100,
+        *,
+        norm: float | str = np.inf,
+        nb_rivals: int = 9,
+        nb_draws: int = 8,
+        **kwargs: Any,
+    ) -> None:
+        self.norm = norm
+        self.nb_rivals = nb_rivals
+        super().__init__(estimator, eps, max_iter, nb_draws=nb_draws, **kwargs)
+
+    def steps_of(self, stage: Stage) -> int:
+        return max(_FIRST_STEPS, round(stage.steps * self.max_iter))
+
+    def _group_size(self) -> int:
+        fitting = _VALUES_IN_A_GROUP // (math.prod(self.estimator.input_shape) * (1 + self.nb_rivals))
+        return max(1, min(fitting, _BATCHES_IN_A_GROUP * self.batch_size))
+
+    def _ticks(self) -> int:
+        return 1
+
+    def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
+        rule = self.estimator.rule if len(members) > 1 else "random"
+        free = members[0].free
+        everyone = torch.arange(len(clean), device=clean.device)
+
+        def race(models: Sequence[AttackedModel], rows: Tensor, quorum: int, is_vote: bool = False) -> _Run:
+            gaps = Gaps(
+                models,
+                clean[rows],
+                labels[rows],
+                None if free is None else free[rows],
+                eps=float(self.eps),
+                order=norm_order(self.norm),
+                quorum=quorum,
+                exclusive=is_vote or self.targeted,
+                batch_size=self.batch_size,
+            )
+            return _Run(self, gaps, len(models), clean[rows], labels[rows], None if free is None else free[rows]).run()
+
+        if rule == "random":
+            # Each fooled member counts, so ask for one more of them for as long as that succeeds.
+            run = race(members, everyone, 1)
+            best = run.best
+            rows = everyone
+            for quorum in range(2, len(members) + 1):
+                rows = rows[run.may_go_further()]
+                if len(rows):
+                    run = race(members, rows, quorum)
+                    best[rows] = self._better(members, labels[rows], best[rows], run.best)
+                else:
+                    break
+        else:
+            run = race(members, everyone, len(members) if rule == "consensus" else len(members) // 2 + 1, is_vote=True)
+            best = run.best
+            rows = everyone[~run.done]
+            if rule == "majority" and len(rows):
+                # A tie goes to the higher mean probability, which the ensemble's own gradient follows.
+                whole = [AttackedModel(self.estimator, None, self.nb_draws)]
+                best[rows] = self._better(whole, labels[rows], best[rows], race(whole, rows, 1).best)
+                for member in members:
+                    member.gradients_taken += whole[0].gradients_taken
+        tick()
+        return best
+
+    def _better(self, models: Sequence[AttackedModel], labels: Tensor, old: Tensor, new: Tensor) -> Tensor:
+        """For each image, the point that fools more of the models and of their draws."""
+
+        def successes(points: Tensor) -> Tensor:
+            total = points.new_zeros(len(points))
+            for model in models:
+                answers = torch.cat([model.answers(x, _COMPARING_DRAWS) for x in points.split(self.batch_size)], 1)
+                total += goal_reached(top_classes(answers), labels, self.targeted, None).float().mean(0)
+            return total
+
+        return torch.where(per_image(successes(new) > successes(old), new), new, old)
+
+    def _check_params(self) -> None:
+        super()._check_params()
+        check_norm("Race", self.norm, self.declaration.norms)
+        check_count("nb_rivals", self.nb_rivals)
+
+
+class _Run:
+    """One race. Pair `p` belongs to image `p % nb_images`, so the likeliest classes of all images come first.
+
+    :ivar best: For each image, the point that fools the model, or else the one that comes nearest.
+    """
+
+    def __init__(
+        self, attack: Race, gaps: Gaps, nb_members: int, clean: Tensor, labels: Tensor, free: Tensor | None
+    ) -> None:
+        self._attack = attack
+        self._gaps = gaps
+        self._nb_members = nb_members
+        self._clean = clean
+        self._free = free
+        self._order = norm_order(attack.norm)
+        self._eps = float(attack.eps)
+        self._generator = torch.Generator().manual_seed(0)
+        classes = labels[:, None]
+        if not attack.targeted:
+            classes = gaps.rivals(min(attack.nb_rivals, real_classes(attack.estimator) - 1))
+        if not gaps.exclusive and classes.shape[1] > 1:
+            classes = torch.cat([torch.full_like(labels[:, None], ANY_CLASS), classes], 1)
+        self._images = torch.arange(len(clean), device=clean.device)
+        self._pairs = Pairs(self._images.repeat(classes.shape[1]), classes.T.flatten())
+        self._points = clean.repeat(classes.shape[1], *[1] * (clean.dim() - 1))
+        self._gap = clean.new_full((len(self._points),), torch.inf)
+        self._last_gain = torch.zeros_like(self._gap)
+        self._least_margin = clean.new_full((len(clean),), torch.inf)
+        self.best = clean.clone()
+        self.done = torch.zeros_like(labels, dtype=torch.bool)
+
+    def run(self) -> "_Run":
+        nb_images = len(self._clean)
+        batch_size = self._attack.batch_size
+        for rows in self._images.split(batch_size):
+            self._finish(rows, self._clean[rows], self._gaps.at_clean(self._pairs.only(rows)))
+        # One step at a time, since on a model that is not robust the second gradient is seldom needed.
+        for _ in range(_FIRST_STEPS):
+            self._advance(self._images, 1, _FIRST_DRAWS)
+        self._advance(torch.arange(nb_images, len(self._gap), device=self._gap.device), _FIRST_STEPS, _FIRST_DRAWS)
+        for index, stage in enumerate(_RANDOM_STAGES if self._gaps.is_random else _STAGES):
+            rows = self._promising(stage)
+            before = self._gap.clone()
+            if stage.any_class and not self._gaps.exclusive:
+                self._pairs.classes.index_fill_(0, rows, ANY_CLASS)
+            # Only pairs near the boundary are left after the first stage, and there rounding would decide.
+            with full_precision(index > 0 and not self._gaps.is_random):
+                self._advance(
+                    rows, self._attack.steps_of(stage), stage.draws, self._noise() if stage.restarts else None
+                )
+            self._last_gain = before - self._gap
+        return self
+
+    def may_go_further(self) -> Tensor:
+        """The images on which enough members are fooled, at least on some draws."""
+        return self.done | (self._least_margin < _LUCKY_DEVIATIONS * self._gaps.noise(self._pairs.only(self._images)))
+
+    def _promising(self, stage: Stage) -> Tensor:
+        closed = (self._gaps.at_clean(self._pairs).gap - self._gap).clamp_min(_LEAST_CLOSED)
+        left = self._gap - _LUCKY_DEVIATIONS * self._gaps.noise(self._pairs)
+        # A random model's last stage must go to the smallest gap, since its end is the result.
+        score = self._gap if self._gaps.is_random else left / closed
+        rank = score.nan_to_num(torch.inf).view(-1, len(self._clean)).argsort(dim=0, stable=True).argsort(0).flatten()
+        hope = torch.where(rank == 0, stage.leader_hope, stage.hope)
+        is_hopeful = (left <= hope * closed) | (left <= _STAGES_AHEAD * self._last_gain)
+        return (is_hopeful & (rank < stage.width)).nonzero()[:, 0]
+
+    def _noise(self) -> Tensor:
+        """A random change as long as the radius. All images get the same, so that none depends on the batch."""
+        change = torch.randn(self._clean[:1].shape, generator=self._generator).to(self._clean.device)
+        return self._eps * steepest(change, self._order)
+
+    def _advance(self, rows: Tensor, nb_steps: int, draws: float, restart: Tensor | None = None) -> None:
+        """Descend from these pairs, a batch at a time. A fooled image's other pairs are skipped."""
+        if self._gaps.is_random and nb_steps > _FIRST_STEPS:
+            # A lucky reading of an early point must not beat the longer run that went on from it.
+            self._least_margin.index_fill_(0, self._pairs.images[rows], torch.inf)
+        while len(rows := self._unfinished(rows)):
+            self._descend(rows[: self._attack.batch_size], nb_steps, draws, restart)
+            rows = rows[self._attack.batch_size :]
+
+    def _descend(self, rows: Tensor, nb_steps: int, draws: float, restart: Tensor | None) -> None:
+        """Momentum steps that fall from twice the radius along a cosine."""
+        x = self._points[rows]
+        if restart is not None:
+            images = self._pairs.images[rows]
+            x = self._inside(rows, self._clean[images] + restart * (1 if self._free is None else self._free[images]))
+        momentum = torch.zeros_like(x)
+        log_weights = x.new_zeros(self._nb_members, len(rows))
+        for step in range(nb_steps):
+            reading, direction = self._gaps.with_direction(self._pairs.only(rows), x, draws, log_weights)
+            momentum = direction.add_(momentum, alpha=_MOMENTUM)
+            # A few draws of a random model cannot tell which point is best.
+            if not self._gaps.is_random and self._note(rows, x, reading):
+                going = (~self.done[self._pairs.images[rows]]).nonzero()[:, 0]
+                if not len(going):
+                    return
+                rows = rows[going]
+                x = x[going]
+                momentum = momentum[going]
+                log_weights = log_weights[:, going]
+            size = self._eps * (1 + math.cos(math.pi * step / nb_steps))
+            x = self._inside(rows, x.add(self._step(x, momentum), alpha=size))
+        if self._gaps.is_random:
+            self._gap.index_fill_(0, rows, torch.inf)
+        self._note(rows, x, self._gaps.at(self._pairs.only(rows), x))
+
+    def _step(self, x: Tensor, momentum: Tensor) -> Tensor:
+        if self._order == math.inf:
+            return momentum.sign()
+        # A pixel at the end of its range would take a share of the step's length, and bring nothing.
+        low, high = self._attack.bounds
+        return steepest(momentum.masked_fill(torch.where(momentum > 0, x >= high, x <= low), 0), self._order)
+
+    def _inside(self, rows: Tensor, x: Tensor) -> Tensor:
+        return project(x, self._clean[self._pairs.images[rows]], self._eps, self._order).clamp_(*self._attack.bounds)
+
+    def _unfinished(self, rows: Tensor) -> Tensor:
+        return rows[~self.done[self._pairs.images[rows]]]
+
+    def _note(self, rows: Tensor, x: Tensor, reading: Reading) -> bool:
+        """Keep the best point of each pair and of each image. Return whether an image is newly done."""
+        self._points[rows] = torch.where(per_image(reading.gap <= self._gap[rows], x), x, self._points[rows])
+        self._gap[rows] = torch.minimum(reading.gap, self._gap[rows])
+        images = self._pairs.images[rows]
+        self._least_margin.scatter_reduce_(0, images, reading.margin, "amin")
+        self._keep(images, x, reading.margin <= self._least_margin[images])
+        return self._finish(rows, x, reading)
+
+    def _finish(self, rows: Tensor, x: Tensor, reading: Reading) -> bool:
+        crossed = reading.has_crossed.nonzero()[:, 0]
+        if not len(crossed):
+            return False
+        pairs = self._pairs.only(rows[crossed])
+        fools = self._gaps.confirm(pairs, x[crossed])
+        self._keep(pairs.images, x[crossed], fools)
+        self.done.index_fill_(0, pairs.images[fools], True)
+        return True
+
+    def _keep(self, images: Tensor, x: Tensor, chosen: Tensor) -> None:
+        """Make the chosen points the results. Of several for one image the first counts, or a GPU would mix them."""
+        same_image = (images[:, None] == images) & chosen
+        rows = (chosen & ~same_image.tril(-1).any(1)).nonzero()[:, 0]
+        self.best[images[rows]] = x[rows]
