@@ -7,7 +7,8 @@ from common import first_correct, hardware, labelled_images, print_row
 
 from art_vit import Ensemble, VisionClassifier, evaluate
 from art_vit.evaluation import attackers_of, judge, paired_p_value, strongest_setting
-from art_vit.studies.names import DEFENCES, make_defence, parse_number, split_defences
+from art_vit.opening.defence_names import DEFENCES, make_defence, split_defences
+from art_vit.opening.spelling import parse_number
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")

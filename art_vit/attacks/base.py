@@ -21,6 +21,10 @@ Setting = TypeVar("Setting")
 Labels = TypeVar("Labels", np.ndarray, Tensor)
 
 
+class WrongArgument(UserError, TypeError):
+    """A keyword that an attack does not have, or an argument of the wrong type."""
+
+
 class OfRange(float):
     """A default or a preset's value that is a share of the pixel range. It prints as the plain number."""
 
@@ -74,7 +78,7 @@ def refuse_other_keywords(attack: EvasionAttack, keywords: Mapping[str, object])
     name = type(attack).__name__
     for keyword, value in keywords.items():
         if keyword != "norm":
-            raise TypeError(f"{name}() got an unexpected keyword argument {keyword!r}")
+            raise WrongArgument(f"{name}() got an unexpected keyword argument {keyword!r}")
         check_norm(name, value, (norm_order(attack.norm),))
 
 

@@ -22,7 +22,7 @@ _REJECTED_GAP = 100.0
 _TEMPERATURE = 0.1
 # A random model's gap is a mean over this many draws. It is fooled once the gap is this many deviations below zero,
 # and all the confirming draws are wrong.
-_READING_DRAWS = 8
+_READING_DRAWS = 16
 _SAFE_DEVIATIONS = 3.0
 _CONFIRMING_DRAWS = 48
 # How fast weight moves to the members that lag, for each radius of lag, and the share of it that the next step keeps.

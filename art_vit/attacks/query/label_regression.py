@@ -127,7 +127,9 @@ class _OnLabels(Regression):
 
     def _responses(self, ids: Tensor, changes: Tensor, progress: float) -> Tensor:
         centres = self._centres(ids)
-        hits = answers_around(self.search, self._fools, ids, centres, changes, self._batch_size, self._width[ids]).float()
+        hits = answers_around(
+            self.search, self._fools, ids, centres, changes, self._batch_size, self._width[ids]
+        ).float()
         share = hits.mean(1)
         self.has_hit[ids] |= share > 0
         self._steer(ids, _FIRST_SHARE + (_LAST_SHARE - _FIRST_SHARE) * progress - share)

@@ -36,7 +36,13 @@ Ask = Callable[[Tensor, Tensor], Tensor]
 
 
 def answers_around(
-    search: Search, ask: Ask, ids: Tensor, centres: Tensor, changes: Tensor, batch_size: int, widths: Tensor | None = None
+    search: Search,
+    ask: Ask,
+    ids: Tensor,
+    centres: Tensor,
+    changes: Tensor,
+    batch_size: int,
+    widths: Tensor | None = None,
 ) -> Tensor:
     """Return the answers (images, changes, …) at each centre plus each change, times the image's width."""
     answers = []

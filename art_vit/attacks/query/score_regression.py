@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from art_vit.attacks.base import WrongArgument
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.regression import Regression, RegressionAttack, answers_around
@@ -34,7 +35,9 @@ class ScoreRegression(RegressionAttack, ScoreAttack):
 
     def __init__(self, estimator: Classifier, **kwargs: Any) -> None:
         if "reread" in kwargs:
-            raise TypeError("ScoreRegression() got an unexpected keyword argument 'reread': it always reads afresh.")
+            raise WrongArgument(
+                "ScoreRegression() got an unexpected keyword argument 'reread': it always reads afresh."
+            )
         super().__init__(estimator, reread=True, **kwargs)
 
     def _search(self, search: ScoreSearch) -> Tensor:

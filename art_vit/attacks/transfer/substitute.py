@@ -17,7 +17,15 @@ from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 
 from art_vit.attacks.adapters.presets import white_box
-from art_vit.attacks.base import DEFAULT_EPS, OfRange, attack_seed, given_labels, refuse_unknown, scale_defaults
+from art_vit.attacks.base import (
+    DEFAULT_EPS,
+    OfRange,
+    WrongArgument,
+    attack_seed,
+    given_labels,
+    refuse_unknown,
+    scale_defaults,
+)
 from art_vit.attacks.declaration import Declaration, register_attack
 from art_vit.attacks.transfer.bsr import BSR
 from art_vit.attacks.transfer.mef import MEF
@@ -185,7 +193,7 @@ class SubstituteAttack(EvasionAttack):
     def _check_params(self) -> None:
         scale_defaults(self)
         if not isinstance(self.substitute, VisionClassifier):
-            raise TypeError(f"`substitute` must be a VisionClassifier, not {type(self.substitute).__name__}.")
+            raise WrongArgument(f"`substitute` must be a VisionClassifier, not {type(self.substitute).__name__}.")
         if self.substitute.nb_classes != real_classes(self.estimator):
             raise UserError(
                 f"The substitute has {self.substitute.nb_classes} classes, and the target "
