@@ -22,7 +22,7 @@ from PIL import Image
 from art_vit.estimators.views import Answers
 from art_vit.reports import write_report
 from art_vit.studies import run_study
-from art_vit.studies.targets import Targets
+from art_vit.studies.protocols import attack as attack_cells
 
 WORKLOADS = [["PGD", "Square"], ["PGD"], ["FGSM"]]
 # Thin, so that the images would show in its memory if they piled up.
@@ -40,15 +40,17 @@ def clocked(function: Callable[..., Any], times: list[float]) -> Callable[..., A
 
 def timed_run(study: dict[str, Any], out: Path) -> tuple[float, float, float]:
     """The seconds of the attacks, of the passes that give verdicts and clean accuracy, and of the whole run."""
-    attacking, judging, build = [], [], Targets.attack
+    attacking: list[float] = []
+    judging: list[float] = []
+    build = attack_cells.built_attack
 
-    def timed_attack(targets: Targets, work: dict[str, Any], batch_size: int) -> Any:
-        attack = build(targets, work, batch_size)
+    def timed_attack(*arguments: Any) -> Any:
+        attack = build(*arguments)
         attack.generate = clocked(attack.generate, attacking)
         return attack
 
     with (
-        mock.patch.object(Targets, "attack", timed_attack),
+        mock.patch.object(attack_cells, "built_attack", timed_attack),
         mock.patch.object(Answers, "labels", clocked(Answers.labels, judging)),
     ):
         whole = seconds(lambda: finished(study, out))

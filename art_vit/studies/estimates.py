@@ -24,15 +24,14 @@ def dry_run(study: StudyLike, *, device: str | None = None) -> str:
     materials = validated(load_study(study), device)
     wanted = materials.study.data
     size = len(materials.data)
-    counts = {"attacked": min(wanted.images, size)}
-    counts["clean"] = size if wanted.clean_images == "all" else min(wanted.clean_images, size)
+    nb_clean = size if wanted.clean_images == "all" else min(wanted.clean_images, size)
     clock = _Clock(materials)
     lines = [f"{'Images':>7} {'Queries':>13} {'Gradients':>11} {'Time':>10}  Cell"]
     totals = np.zeros(3)
     unknown = 0
     for cell in materials.draft:
         protocol = PROTOCOLS[cell.kind]
-        images = counts[protocol.image_set]
+        images = nb_clean if protocol.image_set == "clean" else min(wanted.images, size)
         cost = protocol.price(cell.work, Pricing(materials.targets, clock, images, materials.study.batch_size))
         if cost is None:
             unknown += 1
@@ -41,7 +40,7 @@ def dry_run(study: StudyLike, *, device: str | None = None) -> str:
             queries, gradients, seconds = images * np.array(cost, float)
             totals += queries, gradients, seconds
             lines.append(f"{images:7,} {queries:13,.0f} {gradients:11,.0f} {duration(seconds):>10}  {cell}")
-    searches = _search_seconds(materials, clock, counts["clean"])
+    searches = _search_seconds(materials, clock, nb_clean)
     lines += [
         "",
         f"The study has {counted(len(materials.draft), 'cell')}, with at most {totals[0]:,.0f} queries and "

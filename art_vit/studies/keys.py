@@ -12,16 +12,23 @@ from art_vit.studies.store import RunFolder, tasks_of
 from art_vit.studies.validation import Materials
 
 
-def keyed(cell: Cell[Any], materials: Materials, data: str, earlier: dict[str, Any]) -> Cell[Any]:
+def keyed(
+    cell: Cell[Any], materials: Materials, data: str, earlier: dict[str, Any], exact: dict[str, str]
+) -> Cell[Any]:
     """The cell with its key. A stored cell of a later revision stands too, since it is not outdated.
 
     :param data: The data's fingerprint.
     :param earlier: The manifest of the previous start.
+    :param exact: Each model's hash of its weights and source files, which any edit changes.
     """
     study = materials.study
     protocol = PROTOCOLS[cell.kind]
     work, save = protocol.key_parts(cell.work, materials.targets, study)
-    weights = [materials.fingerprints[name] for name in protocol.model_names(cell.work)]
+    names = protocol.model_names(cell.work)
+    weights = [materials.fingerprints[name] for name in names]
+    if study.require and cell.kind == "worst_case":
+        # A factory's fingerprint outlasts an edit that no test image shows, but a verdict must not.
+        weights += [exact[name] for name in names if materials.sections[name].factory]
     parts = cell.kind, without_paths(work), weights, data, [study.seed, study.batch_size, study.precision, save]
 
     def key_at(revision: int) -> str:

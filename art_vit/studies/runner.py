@@ -132,6 +132,7 @@ def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str
     earlier = folder.manifest() or {}
     data = materials.data.fingerprint()
     deployments = mark_deployments(materials, folder, earlier)
+    exact = dict(materials.fingerprints)
     with _data_warnings() as of_images:
         changes = Changes(materials, folder, earlier, data)
         materials.fingerprints = changes.fingerprints
@@ -144,7 +145,7 @@ def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str
     data_notes = list(dict.fromkeys([*data_notes, *of_images]))
     fingerprints: dict[str, Any] = {"data": data, "models": materials.fingerprints}
     planner = Planner(study, materials.models, preparation)
-    cells = [keyed(cell, materials, data, earlier) for cell in plan_cells(planner)]
+    cells = [keyed(cell, materials, data, earlier, exact) for cell in plan_cells(planner)]
     own_images = functools.cache(lambda: materials.data.fingerprint(with_labels=False))
     notes = [note for cell in cells for note in PROTOCOLS[cell.kind].notes(cell.work, materials.targets, own_images)]
     first = materials.targets.plain(materials.first)

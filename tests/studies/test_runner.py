@@ -18,7 +18,7 @@ from art_vit.errors import UserError
 from art_vit.estimators.consistency import InconsistentModelError
 from art_vit.evaluation import sampling
 from art_vit.files import locked
-from art_vit.studies import load_run, run_study
+from art_vit.studies import dry_run, load_run, run_study
 from art_vit.studies.worker import Worker
 
 
@@ -122,6 +122,22 @@ def test_changed_weights_and_data_are_refused_but_moved_ones_are_not(study, mate
         np.savez(moved / "images.npz", x=data["x"] ^ 1, y=data["y"])
     with pytest.raises(ValueError, match="changed: the images"):
         run_study(study, tmp_path / "run")
+
+
+def test_any_edit_of_a_factory_has_a_requirements_worst_case_computed_again(study, tmp_path, computed):
+    code = "from torch import nn\ndef make():\n    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())\n"
+    x = np.random.default_rng(0).random((4, 3, 4, 4), np.float32)
+    np.savez(tmp_path / "images.npz", x=x, y=x.mean((2, 3)).argmax(1))
+    study |= {"data": tmp_path / "images.npz", "defences": [], "attacks": "FGSM", "require": "labels>=10%"}
+    study["models"] = {"mine": {"factory": f"{tmp_path}/mine.py:make", "input_shape": (3, 4, 4)}}
+    kinds = []
+    for edit in "", "", "THRESHOLD = 3\n":
+        (tmp_path / "mine.py").write_text(code + edit)
+        computed.clear()
+        assert run_study(study, tmp_path / "run", verbose=False).is_complete
+        kinds.append({cell.kind for cell in computed})
+    assert kinds == [{"clean", "attack", "worst_case"}, set(), {"worst_case"}]
+    assert "audit" in dry_run(study)
 
 
 def test_a_folder_in_use_or_with_other_files_is_refused(study, tmp_path):
