@@ -1,12 +1,18 @@
 """The flags of `art-vit finetune`."""
 
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from art_vit.cli.flags import BatchSize, Device, Precision, Seed
+from art_vit.cli.flags import Device, Labels, Precision, Seed
+from art_vit.cli.model_flags import ModelFlags
+from art_vit.errors import UserError
+from art_vit.opening.spelling import parse_number
 
 
 @dataclass
@@ -30,7 +36,7 @@ class Training:
     attack_steps: Annotated[
         int | None,
         Option(
-            min=1, help="The steps of the attack on each batch. By default 1 with the method fast, and otherwise 3."
+            min=1, help="The steps of the attack on each batch. By default 2 with the method fast, and otherwise 3."
         ),
     ] = None
     trades_weight: Annotated[
@@ -41,73 +47,95 @@ class Training:
         int | None,
         Option(
             min=1,
-            help="The number of images to keep out of training, to watch robust accuracy on. By default a tenth, and "
+            help="The number of images to keep out of training, to measure the result on. By default a tenth, and "
             "at most 256.",
         ),
     ] = None
-    nb_epochs: Annotated[int, Option("--epochs", min=1, help="The number of passes over the training images.")] = 1
-    batch_size: BatchSize = 64
+    nb_epochs: Annotated[
+        int | None,
+        Option(
+            "--epochs",
+            min=1,
+            help="The number of passes over the images. By default 1, or with --eps a number that suits the data.",
+        ),
+    ] = None
+    batch_size: Annotated[
+        int | None, Option(min=1, help="The number of images in a step. By default 64, or 32 with --eps.")
+    ] = None
     learning_rate: Annotated[
         float | None,
         Option(help="The learning rate. By default 1e-4, or with --eps a rate chosen from the model's size."),
     ] = None
     weight_decay: Annotated[float, Option(help="The optimizer's weight decay.")] = 0.05
-    augment: Annotated[bool, Option("--augment", help="Mirror and shift the images.")] = False
+    augment: Annotated[
+        bool | None,
+        Option(help="Mirror and shift the images. By default a long hardening shifts them, and nothing mirrors them."),
+    ] = None
+    seed: Seed = 0
 
 
 def finetune(
-    model: Annotated[str, Option(help="A timm name, a Hugging Face repository or a local folder.")],
-    data: Annotated[str, Option(help="The images to train on. With --eps, they need no labels.")],
-    out: Annotated[
-        Path, Option(help="The folder for the model and its checkpoint. Run the same command again to resume.")
+    model: Annotated[
+        str, Option(help="A timm name, a Hugging Face repository, a folder, or a function (FILE.py:FUNCTION).")
     ],
-    defence: Annotated[
-        list[str] | None, Option(help="A defence to keep on during training, such as PRDrop:0.1. Repeatable.")
-    ] = None,
+    data: Annotated[str, Option(help="The images to train on. With --eps, they need no labels.")],
+    out: Annotated[Path, Option(help="The folder for the model. Run the same command again to resume.")],
     save_defences: Annotated[
-        bool | None,
-        Option(
-            help="Store the defences with the model. By default they are stored if --eps is given, or if the model was "
-            "saved with some."
-        ),
+        bool | None, Option(help="Store the defences that were on during training with the model. By default they are.")
     ] = None,
     new_head: Annotated[bool, Option("--new-head", help="Give the model a new head for the data's classes.")] = False,
     from_scratch: Annotated[bool, Option("--from-scratch", help="Start from random weights.")] = False,
-    model_arg: Annotated[
-        list[str] | None, Option(help="An argument for timm.create_model, as NAME=VALUE. Repeatable.")
+    test_data: Annotated[str | None, Option(help="Other, labelled images on which to report at the end.")] = None,
+    split: Annotated[
+        str | None, Option(help="The split of --data to use. By default it is the training split.")
     ] = None,
-    test_data: Annotated[str | None, Option(help="Labelled images on which to report accuracy at the end.")] = None,
-    split: Annotated[str, Option(help="The split of --data, where it has splits.")] = "train",
-    labels: Annotated[
-        str | None, Option(help="Where the labels of --data are: the name of a column or a table, folders, or none.")
-    ] = None,
+    labels: Labels = None,
     test_labels: Annotated[
         str | None, Option(help="Where the labels of --test-data are, if that is other data than --data.")
     ] = None,
-    seed: Seed = 0,
     precision: Precision = "auto",
     device: Device = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and an estimate of its time, and stop.")] = False,
     *,
     training: Training,
+    flags: ModelFlags,
 ) -> None:
     """Harden a model, or train it with defences on, with a new head, or from scratch."""
+    if test_labels is not None and test_data is None:
+        raise UserError("--test-labels only applies to --test-data. Give --test-data too, or leave it out.")
+    description = flags.described(model)
+    out = out.expanduser()
+    if any(out.resolve() == Path(source).resolve() for source in (description.source, description.weights) if source):
+        raise UserError(f"{out} is the model itself, which would be lost. Choose another --out.")
+    options = asdict(training) | {"eps": None if training.eps is None else parse_number(training.eps)}
+    test_labels = test_labels or (labels if test_data == data else None)
     from art_vit.commands.finetune import run_finetune
+    from art_vit.training.settings import Settings
 
-    run_finetune(
-        model=model,
-        data=data,
-        out=out,
-        defences=defence or [],
-        save_defences=save_defences,
-        new_head=new_head,
-        from_scratch=from_scratch,
-        model_args=model_arg or [],
-        test_data=test_data,
-        split=split,
-        labels=labels,
-        test_labels=test_labels,
-        precision=precision,
-        device=device,
-        seed=seed,
-        **asdict(training),
-    )
+    with _naming_flags():
+        run_finetune(
+            description,
+            Settings(**options),
+            out,
+            data={"source": data, "split": split, "labels": labels},
+            test_data=None if test_data is None else {"source": test_data, "labels": test_labels},
+            defences=flags.defence,
+            save_defences=save_defences,
+            new_head=new_head,
+            from_scratch=from_scratch,
+            precision=precision,
+            device=device,
+            dry_run=dry_run,
+        )
+
+
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    """In an error, write each argument of `art_vit.finetune` as its flag."""
+    flags = {field.name: "--" + field.name.replace("_", "-") for field in fields(Training)}
+    flags |= {"nb_epochs": "--epochs", "max_images": "--images", "data": "--data", "defences": "--defence"}
+    try:
+        yield
+    except UserError as error:
+        error.args = (re.sub(r"`(\w+)`", lambda name: flags.get(name[1], name[0]), str(error)),)
+        raise

@@ -1,141 +1,198 @@
 """`art-vit finetune`."""
 
+import hashlib
+import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from art_vit.commands.model_options import model_argument
 from art_vit.data import DataError, Dataset, open_dataset
 from art_vit.data.streams import ImageStream
 from art_vit.errors import UserError
-from art_vit.estimators.classifier import VisionClassifier
-from art_vit.estimators.saving import estimator_settings
-from art_vit.estimators.stored_defences import restored_defence
+from art_vit.estimators.stored_defences import stored_defence
 from art_vit.estimators.views import Answers
-from art_vit.models import load_pretrained
+from art_vit.files import locked, replacing
+from art_vit.opening.description import ModelDescription
+from art_vit.opening.models import Purpose, open_model
+from art_vit.opening.opened import OpenedModel
 from art_vit.plurals import counted
 from art_vit.randomness import seeded
-from art_vit.studies.names import make_defence, parse_number, split_defences
-from art_vit.threats.geometry import norm_order
-from art_vit.training import Hardening, finetune
+from art_vit.runs.costs import Rates, duration
 from art_vit.training.batches import limited
-from art_vit.training.checkpoints import Weights, copied_weights, with_weights
-from art_vit.training.hardening import before_and_after
-from art_vit.training.recipe import DEFAULT_LEARNING_RATE
-from art_vit.training.watch import Examination
+from art_vit.training.images import keys_of
+from art_vit.training.loop import Training
+from art_vit.training.parts import Weights, copied_weights
+from art_vit.training.results import compared
+from art_vit.training.settings import Settings
 
+_CHECKPOINT = "checkpoint.pt"
+_RECEIPT = "training.json"
 _MOST_TEST_IMAGES_ATTACKED = 500
+# Public data sets have a few images in both splits.
+_MOST_SHARED = 0.05
+# In gradients of an image: a step on the weights, and the attacks on an image before and after training.
+_WEIGHT_STEP = 1.5
+_MEASURING = 50
+_MEASURING_IF_RANDOM = 200
+_NB_TIMED = 8
 
 
 def run_finetune(
-    *,
-    model: str,
-    data: str,
+    description: ModelDescription,
+    settings: Settings,
     out: Path,
-    defences: list[str],
+    *,
+    data: dict[str, Any],
+    test_data: dict[str, Any] | None,
+    defences: list[str] | None,
+    save_defences: bool | None,
     new_head: bool,
     from_scratch: bool,
-    model_args: list[str],
-    test_data: str | None,
     precision: str,
     device: str | None,
-    seed: int,
-    save_defences: bool | None = None,
-    split: str = "train",
-    labels: str | None = None,
-    test_labels: str | None = None,
-    eps: str | None = None,
-    learning_rate: float | None = None,
-    **training: Any,
+    dry_run: bool,
 ) -> None:
-    checkpoint = out / "checkpoint.pt"
-    radius = None if eps is None else parse_number(eps)
-    if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()) and not checkpoint.exists():
+    """`data` and `test_data` have the arguments of `open_dataset`."""
+    has_files = out.is_dir() and any(not path.name.startswith(".") for path in out.iterdir())
+    if has_files and not (out / _CHECKPOINT).exists() and not (out / _RECEIPT).exists():
         raise UserError(f"{out} is not empty and holds no checkpoint to resume. Choose another folder.")
-    if test_labels is not None and test_data is None:
-        raise UserError("--test-labels only applies to --test-data. Give --test-data too, or leave it out.")
-    with seeded(seed, "initial weights"):
-        loaded = load_pretrained(model, pretrained=not from_scratch, **dict(map(model_argument, model_args)))
-        if loaded.estimator is not None and not loaded.estimator.takes_plain_images:
-            raise UserError(f"{model} was saved for pixels that are not in 0…1. Fine-tune it in Python.")
-        needs_head = new_head or from_scratch or not loaded.nb_classes
-        if needs_head:
-            train = open_dataset(data, split=split, labels=labels)
-            if train.labels is not None:
-                loaded.replace_head(len(train.class_names or []) or int(train.labels.max()) + 1, train.class_names)
-        else:
-            train = open_dataset(
-                data, split=split, labels=labels, class_names=loaded.class_names, nb_classes=loaded.nb_classes
-            )
-    if train.labels is None and (needs_head or radius is None):
-        other_way = "" if needs_head else " With --eps, a model can be hardened without labels."
-        raise DataError(f"{data} has no labels. Sort the images into class folders, or add a labels.csv.{other_way}")
-    if needs_head and training.get("method") == "fare":
-        raise UserError("FARE does not train the head, so a new one would stay random. Choose another --method.")
-    test = None
-    if test_data is not None:
-        test_labels = test_labels or (labels if test_data == data else None)
-        test = open_dataset(test_data, labels=test_labels, class_names=loaded.class_names, nb_classes=loaded.nb_classes)
-        if test.labels is None:
-            raise DataError(f"{test_data} has no labels, so it cannot measure accuracy.")
-    size = min(loaded.input_shape[1:])
-    chosen = [make_defence(name, strength, size) for text in defences for name, strength in split_defences(text)]
-    stored = () if loaded.estimator is None else loaded.estimator.defences
-    if stored and not defences:
-        chosen = [restored_defence(defence) for defence in stored]
-    if save_defences and not chosen:
+    seed = settings.seed
+    opened = open_model(description, purpose=Purpose.TRAIN, defences=defences, pretrained=not from_scratch, seed=seed)
+    if save_defences and not opened.defences:
         raise UserError("There is no defence to save. Give --defence, or leave out --save-defences.")
-    classifier = VisionClassifier.from_pretrained(
-        loaded, defences=chosen, seed=seed, precision=precision, device=device
-    )
-    # The folder of a plain run has always loaded undefended, and scripts add the defences themselves.
-    saves_defences = (radius is not None or bool(stored)) if save_defences is None else save_defences
-    loaded.estimator = estimator_settings(classifier) if saves_defences and chosen else None
-    start = {} if radius is None or test is None else copied_weights(classifier)
-    losses = finetune(
-        classifier,
-        ImageStream(train, classifier),
-        train.labels,
-        eps=radius,
-        learning_rate=DEFAULT_LEARNING_RATE if learning_rate is None else learning_rate,
-        checkpoint=checkpoint,
-        seed=seed,
-        **training,
-    )
-    loaded.save(out)
-    count = min(len(train), training.get("max_images") or len(train))
-    count -= len(losses.held_out) if isinstance(losses, Hardening) else 0
-    print(f"Trained on {counted(count, 'image')}. The last epoch's loss was {losses[-1]:.3f}. The model is in {out}.")
-    if chosen:
-        names = " + ".join(type(defence).__name__ for defence in chosen)
-        print(
-            f"It loads with {names} on."
-            if saves_defences
-            else f"It loads without {names}. To store defences with a model, use --save-defences."
-        )
-    if test is not None:
-        answers = Answers(classifier)
-        verdicts = np.concatenate([answers.labels(batch, 128) for batch in ImageStream(test, classifier).batches(128)])
-        defended = ", with the defences on" if chosen else ""
-        print(
-            f"Accuracy on {counted(len(test), 'image')} of {test_data}{defended}: "
-            f"{(verdicts == test.labels).mean():.1%}"
-        )
-        if radius is not None:
-            norm = norm_order(training.get("norm") or "inf")
-            _attack_test_images(classifier, start, test, radius, norm, training["batch_size"], seed)
+    train = _training_images(opened, description, data, settings, new_head or from_scratch or not opened.nb_classes)
+    saved = opened.with_defences(lambda _: []) if save_defences is False else opened
+    for defence in saved.defences:
+        stored_defence(defence)  # One that cannot be saved is refused before the work.
+    classifier = opened.classifier(precision=precision, device=device, seed=seed)
+    training = Training(classifier, ImageStream(train, classifier), train.labels, settings)
+    test = None if test_data is None else _test_images(training, opened, test_data)
+    start = copied_weights(classifier) if test and training.ball else {}
+    run = repr((training.identity, training.start, saved.class_names, len(saved.defences)))
+
+    with nullcontext() if dry_run else locked(out):
+        if _is_finished(out, run):
+            print(f"{out} already holds the result of this training.")
+            classifier.model.load_state_dict(_saved_weights(description, out))
+        else:
+            training.resume(out / _CHECKPOINT)
+            print(f"{training} That should take about {duration(_seconds(training, test))}.", flush=True)
+            if dry_run:
+                return
+            losses = training.run()
+            saved.save(out)
+            with replacing(out / _RECEIPT) as file:
+                file.write(json.dumps(_receipt(out, run)).encode())
+            trained = counted(len(training.images.training), "image")
+            print(f"Trained on {trained}. The last epoch's loss was {losses[-1]:.3f}. The model is in {out}.")
+        if dry_run:
+            return
+        # It has the unhardened weights and the seed, which must not be shipped.
+        (out / _CHECKPOINT).unlink(missing_ok=True)
+    if description.factory:
+        print(f"To open it, name the same function, with --weights {out}.")
+    if opened.defences:
+        names = " + ".join(type(defence).__name__ for defence in opened.defences)
+        print(f"It loads with {names} on." if saved.defences else f"It loads without {names}.")
+    if test:
+        _report_on(training, start, *test)
 
 
-def _attack_test_images(
-    classifier: VisionClassifier, start: Weights, test: Dataset, eps: float, norm: float, batch_size: int, seed: int
-) -> None:
+def _training_images(
+    opened: OpenedModel, description: ModelDescription, data: dict[str, Any], settings: Settings, needs_head: bool
+) -> Dataset:
+    """Open the images. With `needs_head`, give the model a new head for their classes."""
+    names = description.class_names if needs_head else opened.class_names
+    nb_classes = None if needs_head else opened.nb_classes
+    train = open_dataset(**data, default_split="train", class_names=names, nb_classes=nb_classes)
+    if train.labels is None and (needs_head or settings.eps is None):
+        other_way = "" if needs_head else " With --eps, a model can be hardened without labels."
+        raise DataError(
+            f"{data['source']} has no labels. Sort the images into class folders, or add a labels.csv.{other_way}"
+        )
+    if needs_head and train.labels is not None:
+        if settings.method == "fare":
+            raise UserError("FARE does not train the head, so a new one would stay random. Choose another --method.")
+        names = names or train.class_names
+        with seeded(settings.seed, "new head"):
+            opened.replace_head(len(names or []) or int(train.labels.max()) + 1, names)
+    return train
+
+
+def _test_images(training: Training, opened: OpenedModel, where: dict[str, Any]) -> tuple[Dataset, np.ndarray]:
+    """The test data, and the positions of its distinct images that are not among the training images."""
+    test = open_dataset(**where, class_names=opened.class_names, nb_classes=training.classifier.nb_classes)
+    if test.labels is None:
+        raise DataError(f"{where['source']} has no labels, so it cannot measure accuracy.")
+    keys = keys_of(training.classifier, ImageStream(test, training.classifier), np.arange(len(test)), verbose=True)
+    is_shared = np.isin(keys, training.images.keys)
+    if is_shared.mean() > _MOST_SHARED:
+        raise DataError(
+            f"{is_shared.sum():,} of the {len(test):,} images of --test-data are among the training images, so they "
+            "cannot measure accuracy. Give other images."
+        )
+    distinct = np.sort(np.unique(keys, return_index=True)[1])
+    return test, distinct[~is_shared[distinct]]
+
+
+def _receipt(out: Path, run: str) -> dict[str, Any]:
+    """One digest of the training and of the weights that it saved. It gives away neither the seed nor the data."""
+    digest = hashlib.sha256(run.encode())
+    for path in sorted(out.glob("*.safetensors")):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return {"format": 1, "digest": digest.hexdigest()}
+
+
+def _is_finished(out: Path, run: str) -> bool:
+    """Whether the folder has the result of this training. That of another is refused."""
+    if not (out / _RECEIPT).exists():
+        return False
+    if _receipt(out, run)["digest"].encode() not in (out / _RECEIPT).read_bytes():
+        raise UserError(
+            f"{out} holds a model that was trained from other weights, on other data (images or labels) or with other "
+            "settings. Choose another folder."
+        )
+    return True
+
+
+def _saved_weights(description: ModelDescription, out: Path) -> Weights:
+    where = {"factory": description.factory, "args": description.args, "weights": str(out)}
+    saved = ModelDescription.model_validate(where if description.factory else str(out))
+    return open_model(saved, defences=["none"]).module.state_dict()
+
+
+def _seconds(training: Training, test: tuple[Dataset, np.ndarray] | None) -> float:
+    """Estimate the time that is left, from that of a gradient."""
+    images = training.images
+    with seeded(0, "timing"):
+        rates = Rates.measured(training.classifier, images.x[images.training[:_NB_TIMED]])
+    nb_seen = training.recipe.nb_epochs * len(images.training) * (1 - len(training.losses) / training.total)
+    nb_tested = len(test[1]) if test else 0
+    nb_attacked = len(images.held_out) + min(nb_tested, _MOST_TEST_IMAGES_ATTACKED) if training.ball else 0
+    measuring = _MEASURING if training.classifier.is_deterministic else _MEASURING_IF_RANDOM
+    gradients = nb_seen * (training.recipe.attack_steps + _WEIGHT_STEP) + nb_attacked * measuring
+    return rates.seconds(gradients=gradients, verdicts=nb_tested)
+
+
+def _report_on(training: Training, start: Weights, test: Dataset, positions: np.ndarray) -> None:
     assert test.labels is not None
-    chosen = limited(np.zeros(len(test), np.int64), _MOST_TEST_IMAGES_ATTACKED, seed)
-    examination = Examination(ImageStream(test, classifier)[chosen], test.labels[chosen], eps, norm, batch_size, seed)
-    with with_weights(classifier, start):
-        before = examination.of(classifier)
-    print(f"On {len(chosen)} of these test images, under {examination.described(classifier)}:")
-    print(before_and_after(before, examination.of(classifier)))
-    if classifier.defences:
-        print("Both rows have the defences on, and are means over several draws, where the accuracy above is one draw.")
+    classifier = training.classifier
+    seed = training.settings.seed
+    batch_size = training.recipe.batch_size
+    stream = ImageStream(test, classifier)
+    with seeded(seed, "test accuracy"):
+        answers = np.concatenate([Answers(classifier).labels(x, batch_size) for x in stream.batches(batch_size)])
+    defended = ", with the defences on" if classifier.defences else ""
+    accuracy = (answers == test.labels)[positions].mean()
+    print(f"Accuracy on {counted(len(positions), 'test image')}{defended}: {accuracy:.1%}")
+    if len(positions) < len(test):
+        print(f"That leaves out {counted(len(test) - len(positions), 'copy')} of other test or training images.")
+    if training.ball:
+        chosen = positions[limited(np.zeros_like(positions), _MOST_TEST_IMAGES_ATTACKED, seed)]
+        options: dict[str, Any] = {"batch_size": batch_size, "seed": seed, "verbose": True}
+        figures = compared(classifier, start, stream[chosen], test.labels[chosen], training.ball, **options)
+        print(f"On {len(chosen)} of these test images{defended}, under white-box attacks at {training.ball}:")
+        print(figures.described(classifier.class_names))

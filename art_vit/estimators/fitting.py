@@ -1,17 +1,16 @@
-"""What holds wherever a model trains: frozen layers keep their statistics, and cross-entropy gets logits."""
+"""Keeping the running statistics of frozen layers while the rest of a model trains."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from torch import Tensor, nn
-
-from art_vit.estimators.scores import AsLogits
+import torch
+from torch import nn
 
 
 @contextmanager
-def fitting(module: nn.Module, loss: object) -> Iterator[None]:
-    """Inside the block, the frozen normalisation layers of `module` run as in evaluation, and `loss` reads logits."""
+def fitting(module: nn.Module, _: None = None) -> Iterator[None]:
+    """Inside the block, the frozen normalisation layers of `module` run as in evaluation."""
+    layers = list(_frozen_norms(module, module.training))
     modes: list[bool] = []
 
     def switch_off(layer: nn.Module, _: object) -> None:
@@ -21,18 +20,18 @@ def fitting(module: nn.Module, loss: object) -> Iterator[None]:
     def switch_back(layer: nn.Module, *_: object) -> None:
         layer.training = modes.pop()
 
-    with ExitStack() as hooks:
-        for layer in _frozen_norms(module, module.training):
+    with hooked() if layers else ExitStack() as hooks:
+        for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(switch_off))
             hooks.enter_context(layer.register_forward_hook(switch_back, always_call=True))
-        if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-            hooks.enter_context(loss.register_forward_pre_hook(_on_logits))
         yield
 
 
-def _on_logits(loss: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
-    logits = AsLogits()(inputs[0])
-    return logits.log_softmax(1) if isinstance(loss, nn.NLLLoss) else logits, *inputs[1:]
+@contextmanager
+def hooked() -> Iterator[ExitStack]:
+    """A stack for the handles of hooks. Nothing runs compiled meanwhile, since a graph would not call them."""
+    with torch.compiler.set_stance("force_eager"), ExitStack() as hooks:
+        yield hooks
 
 
 def _frozen_norms(module: nn.Module, model_trains: bool, is_frozen: bool = False) -> Iterator[nn.Module]:

@@ -1,106 +1,102 @@
-"""The file from which an interrupted training goes on, and copies of a model's weights."""
+"""The file from which an interrupted training goes on. docs/hardening.md states its format."""
 
+import hashlib
 import pickle
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.torch
 import torch
-from torch import Tensor
 
 from art_vit.errors import UserError
-from art_vit.estimators.classifier import VisionClassifier
-from art_vit.estimators.training import Trainer
 from art_vit.files import replacing
+from art_vit.training.parts import Weights
+from art_vit.training.recipe import Recipe
+from art_vit.training.watch import Check, Watch
 
-CHECKPOINT_FORMAT = 1
-_SECONDS_BETWEEN_CHECKPOINTS = 120
-
-Weights = dict[str, Tensor]
-
-
-def copied_weights(classifier: VisionClassifier) -> Weights:
-    return {name: value.to("cpu", copy=True) for name, value in classifier.model.state_dict().items()}
+FORMAT = 2
 
 
-@contextmanager
-def with_weights(classifier: VisionClassifier, weights: Weights) -> Iterator[None]:
-    present = copied_weights(classifier)
-    try:
-        classifier.model.load_state_dict(weights)
-        yield
-    finally:
-        classifier.model.load_state_dict(present)
-
-
-def save_weights(classifier: VisionClassifier, path: Path) -> None:
-    plain = getattr(classifier.model.plain, "_orig_mod", classifier.model.plain)
-    with replacing(path) as file:
-        file.write(safetensors.torch.save({k: v.cpu().contiguous().clone() for k, v in plain.state_dict().items()}))
-
-
+@dataclass
 class Checkpoint:
-    """With no `path`, it keeps nothing. A setting that is None may be missing from the file."""
+    """The state of a training after some steps.
 
-    def __init__(self, path: str | Path | None, trainer: Trainer, settings: dict[str, Any]) -> None:
-        self._path = None if path is None else Path(path)
-        self._trainer = trainer
-        # NumPy's numbers would not load with `weights_only`.
-        self._settings = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
-        self._saved_at = time.monotonic()
+    :param identity: All that the result depends on apart from the weights: the settings, the data and the defences.
+    :param start: The digest of the starting weights. It is None where an earlier format did not record them.
+    :param losses: The loss of each step so far.
+    """
 
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+    identity: dict[str, Any]
+    start: str | None
+    recipe: Recipe
+    losses: list[float]
+    model: Weights
+    optimizer: dict[str, Any]
+    scaler: dict[str, Any]
+    watch: Watch | None
 
-    def save(self, losses: list[float], watch: dict[str, Any] | None) -> None:
-        if self._path is None:
-            return
+    def save(self, path: Path) -> None:
+        watch = self.watch
         state = {
-            "format": CHECKPOINT_FORMAT,
-            "settings": self._settings,
-            "losses": losses,
-            "model": self._trainer.classifier.model.state_dict(),
-            "optimizer": self._trainer.optimizer.state_dict(),
-            "scaler": self._trainer.scaler.state_dict(),
-            "watch": watch,
+            "format": FORMAT,
+            "identity": self.identity,
+            "start": self.start,
+            "recipe": asdict(self.recipe),
+            "losses": self.losses,
+            "model": self.model,
+            "optimizer": self.optimizer,
+            "scaler": self.scaler,
+            "watch": watch
+            and {
+                "start": watch.start,
+                "kept": watch.kept,
+                "kept_step": watch.kept_step,
+                "peak": watch.peak,
+                "nb_collapses": watch.nb_collapses,
+                "checks": [tuple(check) for check in watch.checks],
+            },
         }
-        with replacing(self._path) as file:
+        with replacing(path) as file:
             torch.save(state, file)
-        self._saved_at = time.monotonic()
 
-    def resume(self) -> tuple[list[float], dict[str, Any] | None]:
-        """Restore the model and the optimizer. Return each step's loss so far, and the state of the watch."""
-        path = self._path
-        trainer = self._trainer
-        if path is None or not path.exists():
-            return [], None
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except (RuntimeError, EOFError, OSError, IndexError, KeyError, pickle.UnpicklingError) as error:
-            raise UserError(f"{path} is damaged, or is not a checkpoint. Move it away to start again.") from error
-        if not isinstance(state, dict) or state.get("format") != CHECKPOINT_FORMAT:
-            raise UserError(
-                f"{path} is not a fine-tuning checkpoint in format {CHECKPOINT_FORMAT}. Choose another file."
-            )
-        names = {**self._settings, **state["settings"]}
-        changed = [name for name in names if state["settings"].get(name) != self._settings.get(name)]
+    def check_belongs_to(self, path: Path, identity: dict[str, Any], weights: Weights) -> None:
+        """Refuse other settings, other data, and a model that has neither the starting weights nor those reached."""
+        changed = [f"`{name}`" for name in identity if identity[name] != self.identity.get(name)]
         if changed:
             raise UserError(
-                f"{path} was made with other values of {', '.join(changed)}. Restore them, or choose another file."
+                f"{path} was made with other values of {', '.join(changed)}. Restore them, or train somewhere else."
             )
-        if _shapes(state["model"]) != _shapes(trainer.classifier.model.state_dict()):
-            raise UserError(f"{path} was made with another model. Choose another file.")
-        trainer.optimizer.load_state_dict(state["optimizer"])
-        trainer.classifier.model.load_state_dict(state["model"])
-        if state["scaler"]:
-            trainer.scaler.load_state_dict(state["scaler"])
-        return state["losses"], state.get("watch")
+        is_same_shape = _shapes(self.model) == _shapes(weights)
+        if not is_same_shape or (self.start and digest_of(weights) not in (self.start, digest_of(self.model))):
+            raise UserError(
+                f"{path} was made with another model, or from other starting weights. Give the model that it started "
+                "from, or train somewhere else."
+            )
 
 
-def _shapes(weights: Weights) -> dict[str, object]:
-    return {name: getattr(value, "shape", None) for name, value in weights.items()}
+def load_checkpoint(path: Path, migrate: Callable[[dict[str, Any]], dict[str, Any]]) -> Checkpoint:
+    """`migrate` turns the contents of a file in format 1 into those of the present format."""
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, OSError, IndexError, KeyError, pickle.UnpicklingError) as error:
+        raise UserError(f"{path} is damaged, or is not a checkpoint. Move it away to start again.") from error
+    if not isinstance(state, dict) or state.get("format") not in (1, FORMAT) or "optimizer" not in state:
+        raise UserError(f"{path} is not a fine-tuning checkpoint in format 1 or {FORMAT}. Train somewhere else.")
+    state = migrate(state) if state["format"] == 1 else state
+    del state["format"]
+    state["recipe"] = Recipe(**state["recipe"])
+    if watch := state["watch"]:
+        state["watch"] = Watch(**watch | {"checks": [Check(*check) for check in watch["checks"]]})
+    return Checkpoint(**state)
+
+
+def digest_of(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for tensor in weights.values():
+        digest.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _shapes(weights: Weights) -> dict[str, torch.Size]:
+    return {name: value.shape for name, value in weights.items()}

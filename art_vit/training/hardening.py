@@ -1,173 +1,153 @@
-"""What adversarial fine-tuning adds to the plain loop, and its result."""
+"""What adversarial fine-tuning adds to the plain loop: the attack, its checks, and going back after a collapse."""
 
 import copy
 import math
-import warnings
-from collections.abc import Iterable
-from functools import cached_property, partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from art_vit.data.selection import select_balanced
 from art_vit.estimators.classifier import VisionClassifier
+from art_vit.estimators.inputs import checked_images, to_tensor
 from art_vit.estimators.training import Trainer
 from art_vit.estimators.views import Answers
-from art_vit.evaluation import Evaluation, EvaluationWarning
-from art_vit.plurals import counted
+from art_vit.evaluation import Evaluation, attackers_of, judge
 from art_vit.randomness import seeded
-from art_vit.training.checkpoints import copied_weights, with_weights
+from art_vit.threats import Ball
+from art_vit.training.images import TrainingImages
 from art_vit.training.losses import Losses
-from art_vit.training.parts import embedding, heads
+from art_vit.training.parts import copied_weights, reading_features, with_weights
 from art_vit.training.recipe import Recipe
-from art_vit.training.watch import QUICK, Examination, Watch, standard_errors_below
+from art_vit.training.results import quietly
+from art_vit.training.watch import Check, Watch, has_collapsed, has_forgotten
 
-_WARM_UP = 0.1
+_NB_CHECKS = 4
+_LEAST_STEPS_BETWEEN_CHECKS = 20
 _MOST_IMAGES_BETWEEN_CHECKS = 10_000
-
-
-class Hardening(list[float]):
-    """Each epoch's mean loss, as in plain fine-tuning, with what the held-out images showed.
-
-    :ivar before: The evaluation of the starting weights on the held-out images. `after` is that of the kept ones.
-    :ivar held_out: The positions of those images in `x`.
-    :ivar checks: The step and both accuracies of each check during training, under a quicker attack.
-    :ivar kept_step: The step whose weights the model has now; 0 for the starting weights.
-    :ivar collapsed: Whether training stopped early because robust accuracy collapsed.
-    """
-
-    def __init__(
-        self, losses: Iterable[float], before: Evaluation, after: Evaluation, held_out: np.ndarray, watch: Watch
-    ) -> None:
-        super().__init__(losses)
-        self.before = before
-        self.after = after
-        self.held_out = held_out
-        self.checks = watch.checks
-        self.kept_step = watch.kept_step
-        self.collapsed = watch.collapsed
-
-
-def before_and_after(before: Evaluation, after: Evaluation) -> str:
-    lines = [f"{'':8}{'Clean accuracy':22}Robust accuracy"]
-    for name, result in ("Before", before), ("After", after):
-        lines.append(f"{name:8}{result.shares['clean_accuracy']!s:22}{result.shares['robust_accuracy']}")
-    lines += [f"The robust accuracy before training is void. {reason}" for reason in before.void]
-    return "\n".join([*lines, *(f"Warning: {text}" for text in after.warnings)])
+_NB_CHECKED_IMAGES = 48
+_CHECK_STEPS = 6
+_CHECK_DRAWS = 2
+_MORE_STEPS_AFTER_A_COLLAPSE = 2
 
 
 class Hardener:
-    """One run of `total` adversarial steps. Without `labels`, the starting model labels the held-out `images`."""
+    """One run of `total` adversarial steps. Its checks use training images, so the held-out ones decide nothing."""
 
     def __init__(
-        self,
-        trainer: Trainer,
-        recipe: Recipe,
-        images: np.ndarray,
-        labels: np.ndarray | None,
-        *,
-        total: int,
-        batch_size: int,
-        seed: int,
+        self, trainer: Trainer, recipe: Recipe, ball: Ball, images: TrainingImages, watch: Watch, total: int, seed: int
     ) -> None:
+        self.watch = watch
         self._classifier = trainer.classifier
         self._trainer = trainer
         self._recipe = recipe
+        self._ball = ball
         self._images = images
-        self._labels = labels
         self._total = total
-        self._batch_size = batch_size
         self._seed = seed
-        self.watch = Watch(copied_weights(trainer.classifier))
-        self._heads = heads(trainer.classifier) if recipe.method == "fare" else []
+
+    @contextmanager
+    def ready(self) -> Iterator[None]:
+        """`step` works inside the block. For FARE, that has hooks on the heads of both models."""
+        with ExitStack() as stack:
+            if self._recipe.method == "fare":
+                # The copy is made first, so that it does not get the other's hooks.
+                self._original_features = stack.enter_context(reading_features(self._original))
+                self._features = stack.enter_context(reading_features(self._classifier))
+            yield
 
     def step(self, x: Tensor, labels: Tensor, step: int) -> float:
-        """FARE does not read the `labels`."""
-        ramp = min(1, (step + 1) / (_WARM_UP * self._total))
-        losses = Losses(self._trainer, self._recipe)
-        if self._recipe.method == "fare":
+        """Take one step, and return its loss. FARE does not read the `labels`."""
+        recipe = self._recipe
+        losses = self._losses(step + 1)
+        if recipe.method == "fare":
             with torch.no_grad():
-                original = embedding(self._original_heads, self._original.logits, x)
-            loss = losses.fare(x, original, partial(embedding, self._heads), ramp)
-        elif self._recipe.method == "trades":
-            loss = losses.trades(x, labels, ramp)
+                original = self._original_features(self._original.logits, x)
+            loss = losses.fare(x, original, self._features)
+        elif recipe.method == "trades":
+            loss = losses.trades(x, labels, recipe.trades_weight)
         else:
-            loss = losses.fast(x, labels, ramp, step)
+            # A model that has had no time to learn must not let go of any image.
+            share = min(self._share_of_radius(step + 1), (step + 1) / recipe.giving_up_steps)
+            loss = losses.fast(x, labels, share * recipe.giving_up)
         return self._trainer.descend(loss)
 
-    def steps_to_check(self, nb_epochs: int) -> set[int]:
-        """The end of the radius's warm-up, then at least one in each epoch and three in all."""
-        by_images = math.ceil(self._total * self._batch_size / nb_epochs / _MOST_IMAGES_BETWEEN_CHECKS) * nb_epochs
-        count = max(2, by_images)
-        first = math.ceil(_WARM_UP * self._total)
-        steps = {math.ceil(self._total * index / count) for index in range(1, count + 1)}
-        return {max(first, step) for step in (first, *steps)}
+    @cached_property
+    def steps_to_check(self) -> set[int]:
+        """Evenly spread, with the last step among them."""
+        count = min(_NB_CHECKS, math.ceil(self._total / _LEAST_STEPS_BETWEEN_CHECKS))
+        count = max(count, math.ceil(self._total * self._recipe.batch_size / _MOST_IMAGES_BETWEEN_CHECKS))
+        return {math.ceil(self._total * index / count) for index in range(1, count + 1)}
 
-    def check(self, step: int) -> None:
-        self.watch.note(self._classifier, step, self._examination.of(self._classifier, QUICK))
-
-    def finish(self, losses: list[float], held_out: np.ndarray, verbose: bool) -> Hardening:
-        """Leave the best weights in the model, and measure them beside the starting ones."""
-        classifier = self._classifier
+    def check(self, nb_steps: int) -> bool:
+        """Attack the model, and keep its weights. After a collapse, put the last ones back and return False."""
         watch = self.watch
-        classifier.model.load_state_dict(watch.kept)
-        after = self._examination.of(classifier)
-        with with_weights(classifier, watch.start):
-            before = self._examination.of(classifier)
-        if watch.collapsed:
-            _warn(
-                f"Robust accuracy collapsed to {watch.checks[-1].robust_accuracy:.1%} at step {watch.checks[-1].step} "
-                f"of {self._total}, so training stopped. Take more `attack_steps`, or a lower `learning_rate`."
-            )
-        less_robust = not before.void and standard_errors_below(after.held, before.held) > 1
-        if less_robust and after.clean_accuracy <= before.clean_accuracy:
-            _warn(
-                f"Training lowered robust accuracy from {before.robust_accuracy:.1%} to {after.robust_accuracy:.1%} "
-                "and did not raise clean accuracy, so the starting weights are kept. Lower the `learning_rate`."
-            )
-            classifier.model.load_state_dict(watch.start)
-            watch.kept_step = 0
-            after = before
-        if after.void and not verbose:
-            _warn(f"The robust accuracy on the held-out images is void. {' '.join(after.void)}")
-        if verbose:
-            labelled = ", labelled by the starting model" if self._labels is None else ""
-            print(f"Kept the weights of step {watch.kept_step} of {self._total}.")
-            print(
-                f"On {counted(len(held_out), 'held-out image')}{labelled}, under "
-                f"{self._examination.described(classifier)}:"
-            )
-            print(before_and_after(before, after))
-            if not (before.void or after.void) and standard_errors_below(before.held, after.held) <= 1:
-                print(
-                    "Robust accuracy did not clearly rise. Try more images, epochs or attack steps, or a smaller eps."
-                )
-            print(
-                "These images were used to choose the weights, and the attack is short, so the figures may be too "
-                "high. Run `art-vit assess` on other images before you quote one."
-            )
-        return Hardening(losses, before, after, held_out, watch)
+        x, labels, right_at_first = self._checked
+        losses = self._losses(nb_steps)
+        ball = losses.ball
+        settings = {"max_iter": _CHECK_STEPS, "nb_gradients": _CHECK_DRAWS, "batch_size": self._recipe.batch_size}
+        with seeded(self._seed, "check", nb_steps):
+            attack, *_ = attackers_of("white_box", self._classifier, eps=ball.eps, norm=ball.norm, **settings).values()
+            result = self._judged(x, attack.generate(x, labels), labels, ball)
+            parts = [
+                slice(start, start + self._recipe.batch_size) for start in range(0, len(x), self._recipe.batch_size)
+            ]
+            short = torch.cat([losses.misclassified(*self._tensors(x[part], labels[part])) for part in parts])
+            in_training = self._judged(x, short.numpy(force=True), labels, ball).robust_accuracy
+        watch.checks.append(Check(nb_steps, result.clean_accuracy, result.robust_accuracy))
+        if has_collapsed(result, max(in_training, watch.peak)) or has_forgotten(result, right_at_first):
+            watch.nb_collapses += 1
+            self._classifier.model.load_state_dict(watch.kept)
+            return False
+        if ball == self._ball:
+            watch.peak = max(watch.peak, result.robust_accuracy)
+        watch.kept = copied_weights(self._classifier)
+        watch.kept_step = nb_steps
+        return True
 
-    # Made at first use, since a checkpoint may replace the starting weights until then.
+    @property
+    def attack_steps(self) -> int:
+        return self._recipe.attack_steps + _MORE_STEPS_AFTER_A_COLLAPSE * self.watch.nb_collapses
+
+    def labelled(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These images with their labels, or where there are none, with the answers of the starting model."""
+        x = checked_images(self._classifier, self._images.x[positions])
+        if self._images.has_labels:
+            return x, self._images.classes[positions]
+        with seeded(self._seed, "held-out labels"):
+            return x, Answers(self._original).labels(x, self._recipe.batch_size)
+
+    def _share_of_radius(self, nb_steps: int) -> float:
+        return min(1, nb_steps / (self._recipe.radius_warm_up * self._total))
+
+    def _losses(self, nb_steps: int) -> Losses:
+        ball = Ball(self._share_of_radius(nb_steps) * self._ball.eps, self._ball.norm)
+        return Losses(self._trainer, ball, self.attack_steps)
+
+    def _tensors(self, x: np.ndarray, labels: np.ndarray) -> tuple[Tensor, Tensor]:
+        return to_tensor(x, self._classifier.device), torch.from_numpy(labels).to(self._classifier.device)
+
+    def _judged(self, x: np.ndarray, x_adv: np.ndarray, labels: np.ndarray, ball: Ball) -> Evaluation:
+        draws = 1 if self._classifier.is_deterministic else _CHECK_DRAWS
+        with quietly():
+            options = {"draws": draws, "seed": self._seed, "batch_size": self._recipe.batch_size}
+            return judge(self._classifier, x, x_adv, labels, change=ball, **options)
+
+    @cached_property
+    def _checked(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The images of every check, their labels, and which of them the starting weights get right."""
+        training = self._images.training
+        chosen = select_balanced(self._images.classes[training], _NB_CHECKED_IMAGES, self._seed)
+        x, labels = self.labelled(training[chosen])
+        with with_weights(self._classifier, self.watch.start), seeded(self._seed, "check", 0):
+            return x, labels, Answers(self._classifier).labels(x, self._recipe.batch_size) == labels
+
     @cached_property
     def _original(self) -> VisionClassifier:
         """The starting model, without the random defences."""
         model = copy.deepcopy(self._classifier.model.plain)
         model.load_state_dict(self.watch.start)
         return self._classifier.with_defences(None, model=model, optimizer=None, compile=False, cuda_graphs=False)
-
-    @cached_property
-    def _original_heads(self) -> list[torch.nn.Module]:
-        return heads(self._original)
-
-    @cached_property
-    def _examination(self) -> Examination:
-        labels = self._labels
-        if labels is None:
-            with seeded(self._seed, "held-out labels"):
-                labels = Answers(self._original).labels(self._images, self._batch_size)
-        return Examination(self._images, labels, self._recipe.eps, self._recipe.norm, self._batch_size, self._seed)
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, EvaluationWarning, stacklevel=5)

@@ -7,10 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_WARM_UP = 0.05
+# The root mean square of a typical step of AdamW, at a learning rate of 1.
+_ADAM_STEP = 0.2
+_NEWTON_SCHULZ_STEPS = 5
+_NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
+
 
 def learning_rate_at(step: int, total: int, peak: float) -> float:
     """A warm-up over the first twentieth of the steps, and cosine decay."""
-    return peak * min(1, (step + 1) / (0.05 * total)) * math.cos(step / total * math.pi / 2) ** 2
+    return peak * min(1, (step + 1) / (_WARM_UP * total)) * math.cos(step / total * math.pi / 2) ** 2
 
 
 def adamw(weights: Sequence[Tensor], weight_decay: float) -> torch.optim.Optimizer:
@@ -18,10 +24,11 @@ def adamw(weights: Sequence[Tensor], weight_decay: float) -> torch.optim.Optimiz
 
 
 class Muon(torch.optim.AdamW):
-    """Muon (Jordan et al. 2024) for the hidden layers' matrices, and AdamW for the head and all other weights.
+    """Muon for the hidden layers' matrices, and AdamW for the head and all other weights.
 
     Muon steps along the momentum with all its singular values made equal. The step is scaled to the size of AdamW's,
-    so that one learning rate serves both. torch's own class takes no convolutions, and needs fast bfloat16.
+    so that one learning rate serves both. The classes of torch and timm work in bfloat16, which is many times slower
+    on most CPUs. Jordan et al. 2024, https://kellerjordan.github.io/posts/muon/
     """
 
     def __init__(self, model: nn.Module, nb_classes: int, weight_decay: float) -> None:
@@ -47,19 +54,21 @@ class Muon(torch.optim.AdamW):
             state["momentum"].lerp_(weight.grad, renewal)
             ahead = state["momentum"].lerp(weight.grad, renewal).flatten(1)
             weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(orthogonalised(ahead).reshape(weight.shape), alpha=group["lr"] * 0.2 * max(ahead.shape) ** 0.5)
+            size = group["lr"] * _ADAM_STEP * max(ahead.shape) ** 0.5
+            weight.sub_(orthogonalised(ahead).reshape(weight.shape), alpha=size)
             weight.grad = None  # AdamW passes over it
         super().step()
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """The same singular vectors with singular values near 1, by five Newton–Schulz steps."""
+    """The same singular vectors with singular values near 1, by Newton–Schulz steps."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalised(matrix.T).T
     x = matrix.float() / matrix.float().norm().clamp_min(1e-12)
-    for _ in range(5):
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+        x = a * x + (c * gram @ gram + b * gram) @ x
     return x
 
 

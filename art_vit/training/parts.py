@@ -1,21 +1,24 @@
-"""A model's head and last blocks: finding them, reading the head's input, and freezing the rest."""
+"""A model's parts and weights: finding the head and the last blocks, freezing the rest, and making copies."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
-from art_vit.checks import check_count
 from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
+from art_vit.estimators.fitting import fitting, hooked
 from art_vit.estimators.runner import weight_dtype
 from art_vit.estimators.trial import any_images
 from art_vit.models.backbone import known_models
 from art_vit.models.twin import Mode, held_in_mode
 from art_vit.plurals import counted
 from art_vit.randomness import seeded
+
+Weights = dict[str, Tensor]
+Features = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
 
 
 def heads(classifier: VisionClassifier) -> list[nn.Module]:
@@ -30,57 +33,68 @@ def heads(classifier: VisionClassifier) -> list[nn.Module]:
     return [layer for layer in layers[-2:] if layer.weight.shape == layers[-1].weight.shape]
 
 
-def embedding(layers: Sequence[nn.Module], run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """What the head's `layers` take in during `run(x)`, with one row for each image."""
-    taken: list[Tensor] = []
-    with _hooked() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(lambda _, inputs, __: taken.append(inputs[0])))
+@contextmanager
+def reading_features(classifier: VisionClassifier) -> Iterator[Features]:
+    """Yield a function of `run` and `x`: what the head takes in during `run(x)`, with one row for each image."""
+    taken: list[list[Tensor]] = []
+
+    def note(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        for values in taken:
+            values.append(inputs[0])
+
+    def features(run: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        taken.append([])
         run(x)
-    return torch.cat([values.reshape(len(x), -1) for values in taken], dim=1).float()
+        return torch.cat([values.reshape(len(x), -1) for values in taken.pop()], dim=1).float()
+
+    with hooked() as hooks:
+        for layer in heads(classifier):
+            hooks.enter_context(layer.register_forward_pre_hook(note))
+        yield features
+
+
+def trainable_weights(classifier: VisionClassifier, last_blocks: int | None) -> list[nn.Parameter]:
+    """The weights of the last blocks and what follows them, apart from those that the user has frozen.
+
+    With no block they are the head's, and with None the whole model's.
+    """
+    part: nn.Module = classifier.model.plain
+    if last_blocks is not None:
+        part = nn.ModuleList(_from_last_blocks(classifier, last_blocks) if last_blocks else heads(classifier))
+    chosen = set(part.parameters())
+    weights = [weight for weight in classifier.model.parameters() if weight.requires_grad and weight in chosen]
+    if not weights:
+        raise UserError("There is no weight to train: `requires_grad` is off for all of them.")
+    return weights
 
 
 @contextmanager
-def training_only(classifier: VisionClassifier, last_blocks: int | None) -> Iterator[list[nn.Module]]:
-    """Freeze all but the last blocks and what follows them, and give the frozen layers that keep running statistics.
-
-    With no block, only the head trains. With None, nothing is frozen. The user's own flags are put back afterwards.
-    """
-    if last_blocks is None:
-        yield []
-        return
-    check_count("last_blocks", last_blocks, 0)
-    plain = classifier.model.plain
-    part = nn.ModuleList(_from_last_blocks(classifier, last_blocks) if last_blocks else heads(classifier))
-    layers = set(part.modules())
-    weights = set(part.parameters())
-    frozen = [weight for weight in plain.parameters() if weight.requires_grad and weight not in weights]
+def training_only(classifier: VisionClassifier, weights: Sequence[nn.Parameter]) -> Iterator[None]:
+    """Freeze all other weights, and the statistics of their layers. The user's own flags are put back afterwards."""
+    frozen = {weight for weight in classifier.model.parameters() if weight.requires_grad} - set(weights)
     try:
         for weight in frozen:
             weight.requires_grad = False
-        yield [layer for layer in plain.modules() if layer not in layers and hasattr(layer, "running_mean")]
+        with fitting(classifier.model.plain):
+            yield
     finally:
         for weight in frozen:
             weight.requires_grad = True
 
 
+def copied_weights(classifier: VisionClassifier) -> Weights:
+    return {name: value.to("cpu", copy=True) for name, value in classifier.model.state_dict().items()}
+
+
 @contextmanager
-def using_stored_statistics(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Run batch normalisation `layers` as in evaluation, even within a pass in training mode."""
-    modes: list[bool] = []
-
-    def switch_off(layer: nn.Module, _: object) -> None:
-        modes.append(layer.training)
-        layer.training = False
-
-    def switch_back(layer: nn.Module, *_: object) -> None:
-        layer.training = modes.pop()
-
-    with _hooked() if layers else ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(switch_off))
-            hooks.enter_context(layer.register_forward_hook(switch_back))
+def with_weights(classifier: VisionClassifier, weights: Weights) -> Iterator[None]:
+    """Put other weights into the model, for the length of the block."""
+    present = copied_weights(classifier)
+    try:
+        classifier.model.load_state_dict(weights)
         yield
+    finally:
+        classifier.model.load_state_dict(present)
 
 
 def _from_last_blocks(classifier: VisionClassifier, count: int) -> list[nn.Module]:
@@ -93,7 +107,7 @@ def _from_last_blocks(classifier: VisionClassifier, count: int) -> list[nn.Modul
     }
     if not blocks:
         raise UserError(
-            "The model's blocks are not known. Train only the head, with `last_blocks=0`, or name the blocks with "
+            "The model's blocks are not known. Train only the head, with a `last_blocks` of 0, or name the blocks with "
             "`art_vit.models.register_family`."
         )
     order = _in_running_order(classifier)
@@ -114,15 +128,8 @@ def _in_running_order(classifier: VisionClassifier) -> list[nn.Module]:
     def note(module: nn.Module, _: object) -> None:
         called[module] = True
 
-    with _hooked() as hooks, torch.no_grad(), held_in_mode(modules, Mode()), seeded(0, "try out"):
+    with hooked() as hooks, torch.no_grad(), held_in_mode(modules, Mode()), seeded(0, "try out"):
         for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(note))
         plain(classifier._prepared(any_images(classifier, 1)).to(weight_dtype(plain)))
     return list(called)
-
-
-@contextmanager
-def _hooked() -> Iterator[ExitStack]:
-    """A stack for hooks' handles. A compiled graph would not call them."""
-    with torch.compiler.set_stance("force_eager"), ExitStack() as hooks:
-        yield hooks

@@ -1,105 +1,102 @@
-"""The settings of adversarial fine-tuning, with their checks and defaults."""
+"""The recipe: the user's settings, with every gap filled from the model and the data."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
-from torch import Tensor
+from torch import nn
 
-from art_vit.attacks.base import pixel_span
-from art_vit.checks import check_choice, check_count, check_number
-from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
-from art_vit.plurals import counted
-from art_vit.threats.geometry import norm_order
+from art_vit.training.settings import Settings
 
+_PLAIN_BATCH_SIZE = 64
+_PLAIN_LEARNING_RATE = 1e-4
+_BATCH_SIZE = 32
+_LEARNING_RATE = 3e-4
 # A random start tells TRADES and FARE nothing of the direction, so their attacks need more steps.
-_ATTACK_STEPS = {"fast": 1, "trades": 3, "fare": 3}
+_ATTACK_STEPS = {"fast": 2, "trades": 3, "fare": 3}
 _TRADES_WEIGHT = 6.0
-_MOST_HELD_OUT = 256
-
-
-class _UnlessAdversarial(float):
-    """A default of plain fine-tuning that adversarial fine-tuning replaces. It prints as the plain number."""
-
-
-DEFAULT_LEARNING_RATE = _UnlessAdversarial(1e-4)
+_RADIUS_WARM_UP = 0.5
+_GIVING_UP = 0.7
+_EPOCHS_OF_ONE_IMAGE = 400
+_MOST_EPOCHS = 30
+# With fewer epochs, no image is seen often enough to be learnt by heart.
+_EPOCHS_TO_SHIFT = 6
+_SHIFTS_IN_A_SIDE = 8
+# On smaller images a shift of one pixel already hides much.
+_LEAST_SIDE_TO_SHIFT = 16
+_STOCK_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    eps: float
-    norm: float
-    method: str
-    attack_steps: int
-    trades_weight: float | None
-    held_out: int
+    """A checkpoint stores these fields, so a new one needs a default that leaves earlier recipes as they were.
 
-
-def chosen_recipe(
-    classifier: VisionClassifier,
-    nb_images: int,
-    has_labels: bool,
-    *,
-    eps: float | None,
-    norm: float | str | None,
-    method: str | None,
-    attack_steps: int | None,
-    trades_weight: float | None,
-    held_out: int | None,
-) -> Recipe | None:
-    """The user's options with the gaps filled, or None for plain fine-tuning."""
-    if eps is None:
-        options = {"norm": norm, "method": method, "attack_steps": attack_steps, "trades_weight": trades_weight}
-        for name, value in {**options, "held_out": held_out}.items():
-            if value is not None:
-                raise UserError(f"`{name}` belongs to adversarial fine-tuning. Give the radius `eps` too.")
-        if not has_labels:
-            raise UserError("Plain fine-tuning needs labels. Give `y`, or give `eps` to harden the model without any.")
-        return None
-    order = math.inf if norm is None else norm_order(norm)
-    check_choice("norm", order, (math.inf, 2))
-    _check_radius(classifier, eps, order)
-    if method is None:
-        method = "trades" if trades_weight is not None else "fast" if has_labels else "fare"
-    check_choice("method", method, _ATTACK_STEPS)
-    if method != "fare" and not has_labels:
-        raise UserError(f"The method {method!r} needs labels. Without them, use 'fare'.")
-    if method == "trades":
-        trades_weight = _TRADES_WEIGHT if trades_weight is None else trades_weight
-        check_number("trades_weight", trades_weight, above=True)
-        trades_weight = float(trades_weight)
-    elif trades_weight is not None:
-        raise UserError(f"`trades_weight` belongs to the method 'trades', not to {method!r}.")
-    attack_steps = _ATTACK_STEPS[method] if attack_steps is None else attack_steps
-    check_count("attack_steps", attack_steps)
-    held_out = min(_MOST_HELD_OUT, math.ceil(nb_images / 10)) if held_out is None else held_out
-    check_count("held_out", held_out)
-    if held_out >= nb_images:
-        raise UserError(
-            f"Holding out {held_out} of {counted(nb_images, 'image')} leaves none to train on. Lower `held_out`, or "
-            "give more images."
-        )
-    return Recipe(float(eps), order, method, int(attack_steps), trades_weight, int(held_out))
-
-
-def adversarial_learning_rate(given: float, weights: Sequence[Tensor], nb_steps: int) -> float:
-    """The user's rate, or else one that falls with the model's size: 1.6e-3 for ViT-tiny, and 5e-4 for ViT-B.
-
-    It is lower for a run of under 100 steps, which has no time to recover from large ones.
+    :param shift: The most pixels by which an image is moved.
+    :param method: None for plain fine-tuning.
+    :param radius_warm_up: The share of the steps over which the radius grows from zero.
+    :param giving_up: The q of the generalised cross-entropy. With 0, the loss is the classifier's own.
+    :param giving_up_steps: The fewest steps over which q grows from zero.
+    :param even_classes: Show each class equally often.
     """
-    if not isinstance(given, _UnlessAdversarial):
-        return given
-    size = sum(weight.numel() for weight in weights)
-    return 0.015 * min(1, 20_000 / size) ** 0.4 * min(1, nb_steps / 100) ** 0.5
+
+    nb_epochs: int
+    batch_size: int
+    learning_rate: float
+    shift: int = 0
+    mirror: bool = False
+    optimizer: str = "adamw"
+    method: str | None = None
+    attack_steps: int = 0
+    trades_weight: float = 0.0
+    radius_warm_up: float = 0.0
+    giving_up: float = 0.0
+    giving_up_steps: int = 1
+    even_classes: bool = False
 
 
-def _check_radius(classifier: VisionClassifier, eps: float, order: float) -> None:
-    check_number("eps", eps, above=True)
-    if classifier.clip_values is None or not np.isfinite(classifier.clip_values).all():
-        return
-    span = pixel_span(classifier)
-    if eps >= span * math.prod(classifier.input_shape) ** (1 / order):
-        cure = f" Did you mean {eps:g}/255?" if span == 1 and order == math.inf else ""
-        raise UserError(f"The pixels span {span:g}, so a radius `eps` of {eps:g} allows any image.{cure}")
+def recipe_for(
+    classifier: VisionClassifier, settings: Settings, method: str | None, nb_images: int, nb_weights: int
+) -> Recipe:
+    """`nb_images` and `nb_weights` count those that train."""
+    side = shorter_side(classifier)
+    plain = Recipe(
+        settings.nb_epochs or 1,
+        settings.batch_size or _PLAIN_BATCH_SIZE,
+        settings.learning_rate or _PLAIN_LEARNING_RATE,
+        shift=usual_shift(classifier) if settings.augment else 0,
+        mirror=bool(settings.augment),
+    )
+    if method is None:
+        return plain
+    nb_epochs = settings.nb_epochs or min(_MOST_EPOCHS, math.ceil(_EPOCHS_OF_ONE_IMAGE / math.sqrt(nb_images)))
+    needs_shift = settings.augment is None and nb_epochs >= _EPOCHS_TO_SHIFT and side >= _LEAST_SIDE_TO_SHIFT
+    loss = classifier.loss
+    # torch's losses keep their class weights as buffers.
+    weighs_classes = isinstance(loss, nn.Module) and bool(list(loss.buffers()))
+    is_usual_loss = type(loss) in _STOCK_LOSSES and not weighs_classes and not getattr(loss, "label_smoothing", 0)
+    return replace(
+        plain,
+        nb_epochs=nb_epochs,
+        batch_size=settings.batch_size or _BATCH_SIZE,
+        learning_rate=settings.learning_rate or _learning_rate(nb_weights),
+        shift=usual_shift(classifier) if needs_shift else plain.shift,
+        method=method,
+        attack_steps=settings.attack_steps or _ATTACK_STEPS[method],
+        trades_weight=settings.trades_weight or _TRADES_WEIGHT,
+        radius_warm_up=_RADIUS_WARM_UP,
+        giving_up=_GIVING_UP if is_usual_loss else 0.0,
+        even_classes=method != "fare" and not weighs_classes,
+    )
+
+
+def shorter_side(classifier: VisionClassifier) -> int:
+    shape = classifier.input_shape
+    return int(min(shape[1:] if classifier.channels_first else shape[:2]))
+
+
+def usual_shift(classifier: VisionClassifier) -> int:
+    return shorter_side(classifier) // _SHIFTS_IN_A_SIDE
+
+
+def _learning_rate(nb_weights: int) -> float:
+    return _LEARNING_RATE * min(30, (5e6 / nb_weights) ** 0.5)

@@ -1,12 +1,17 @@
+import shutil
+
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from tiny import digits, images, tiny_vit
 from typer.testing import CliRunner
 
 from art_vit import VisionClassifier, finetune
 from art_vit.cli import app
+from art_vit.files import locked
 from art_vit.models import Pretrained
+from art_vit.training.loop import Training
 
 
 def invoke(*arguments):
@@ -24,7 +29,7 @@ def test_training_from_scratch_then_a_new_head_with_a_defence(tmp_path):
     accuracy = np.mean(
         VisionClassifier.from_pretrained(tmp_path / "a", precision="float32").predict(test_x).argmax(1) == test_y
     )
-    assert accuracy > 0.5 and f"{accuracy:.1%}" in printed and invoke(*first) == printed
+    assert accuracy > 0.5 and f"{accuracy:.1%}" in printed and f"{accuracy:.1%}" in invoke(*first)
     second = [
         "finetune",
         "--model",
@@ -37,6 +42,7 @@ def test_training_from_scratch_then_a_new_head_with_a_defence(tmp_path):
     ]
     invoke(*second, "--epochs", 3, "--learning-rate", 0.01, "--out", tmp_path / "b")
     parity = VisionClassifier.from_pretrained(tmp_path / "b")
+    assert list(map(repr, parity.defences)) == ["SmallNoise(sigma=0.05)"]
     assert parity.nb_classes == 2 and np.mean(parity.predict(test_x).argmax(1) == test_y % 2) > 0.7
     with pytest.raises(ValueError, match="not empty"):
         invoke(*second, "--out", tmp_path)
@@ -55,16 +61,17 @@ def test_hardening_equals_the_python_call_and_reports_on_the_test_images(saved_m
     y, data = model.predict(x).argmax(1), tmp_path / "data.npz"
     np.savez(data, x_val=x[:30], y_val=y[:30], x_test=x[30:], y_test=y[30:])
     command = ["finetune", "--model", saved_model, "--data", data, "--split", "val", "--out", tmp_path / "out"]
-    options = "--norm 2 --trades-weight 2 --attack-steps 2 --images 20 --held-out 4 --last-blocks 1 --precision float32"
-    with pytest.raises(ValueError, match="`norm` belongs to adversarial"):
+    options = "--norm 2 --trades-weight 2 --attack-steps 2 --images 20 --held-out 4 --last-blocks 1 --epochs 1"
+    options += " --precision float32"
+    with pytest.raises(ValueError, match=r"--norm belongs to adversarial.* --eps"):
         invoke(*command, *options.split())
     printed = invoke(*command, *options.split(), "--eps", "1/2", "--test-data", data)
     settings = {"trades_weight": 2, "attack_steps": 2, "max_images": 20, "held_out": 4, "last_blocks": 1}
-    finetune(model, x[:30], y[:30], eps=0.5, norm=2, **settings)
+    finetune(model, x[:30], y[:30], eps=0.5, norm=2, nb_epochs=1, **settings)
     hardened = VisionClassifier.from_pretrained(tmp_path / "out", precision="float32").predict(x)
     np.testing.assert_allclose(hardened, model.predict(x), atol=1e-4)
     held_out, test = printed.split("On 10 of these test images")
-    assert "On 4 held-out images" in held_out and "Trained on 16 images" in held_out and "L2 radius 0.5" in test
+    assert "On 4 held-out images" in held_out and "Trained on 16 images" in held_out and "L2 0.5" in test
     assert "Before  100.0%" in test and f"After   {np.mean(hardened.argmax(1)[30:] == y[30:]):.1%}" in test
 
 
@@ -73,6 +80,7 @@ def test_hardening_on_a_folder_without_labels(saved_model, tmp_path):
     for index, image in enumerate((images(8) * 255).astype(np.uint8).transpose(0, 2, 3, 1)):
         Image.fromarray(image).save(tmp_path / "photos" / f"{index}.png")
     command = ["finetune", "--model", saved_model, "--data", tmp_path / "photos", "--out", tmp_path / "out"]
+    command += ["--epochs", 1]
     for options in [], ["--eps", "4/255", "--new-head"]:
         with pytest.raises(ValueError, match="has no labels"):
             invoke(*command, *options)
@@ -82,3 +90,82 @@ def test_hardening_on_a_folder_without_labels(saved_model, tmp_path):
     assert "labelled by the starting model" in invoke(*command, "--eps", "4/255", *ignoring)
     before, after = (VisionClassifier.from_pretrained(folder).model for folder in (saved_model, tmp_path / "out"))
     assert before.head.weight.equal(after.head.weight) and not before.pos_embed.equal(after.pos_embed)
+
+
+@pytest.fixture
+def train(saved_model, tmp_path, monkeypatch):
+    """Runs the command in a folder with a model, a second one of the same shape, and two sets of images."""
+    monkeypatch.chdir(tmp_path)
+    other = VisionClassifier.from_pretrained(saved_model, precision="float32")
+    with torch.no_grad():
+        other.model.plain.head.bias.add_(0.01)
+    other.save_pretrained("other")
+    x = images(80)
+    y = other.predict(x).argmax(1)
+    np.savez("data.npz", x=x[:40], y=y[:40])
+    np.savez("more.npz", x=x[39:], y=y[39:])
+    return lambda options="": invoke(*f"finetune --model model --data data.npz --out out --epochs 2 {options}".split())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if not path.name.startswith(".")}
+
+
+OTHERS = {"--model other": "another model|other weights", "--data more.npz": "data", "--seed 1": "--seed|settings"}
+
+
+def test_a_finished_folder_has_no_checkpoint_and_takes_only_the_same_command(train, tmp_path):
+    train("--seed 918273645")
+    finished = contents(tmp_path / "out")
+    assert finished.keys() == {"config.json", "model.safetensors", "training.json"}
+    assert not any(b"918273645" in content for content in finished.values())
+    assert "already holds" in train("--seed 918273645")
+    for options, cause in {**OTHERS, "--defence SND": "settings", "--mean 0.1": "settings"}.items():
+        with pytest.raises(ValueError, match=cause):
+            train(f"--seed 918273645 {options}")
+    assert contents(tmp_path / "out") == finished
+    shutil.copy(tmp_path / "other" / "model.safetensors", tmp_path / "out")
+    with pytest.raises(ValueError, match="other weights"):
+        train("--seed 918273645")
+
+
+def test_a_half_done_folder_takes_only_the_same_command(train, tmp_path, monkeypatch):
+    step = Training._step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Training, "_step", lambda *arguments: step(*arguments) if arguments[-1] == 0 else 1 / 0)
+        train()
+    for options, cause in OTHERS.items():
+        with pytest.raises(ValueError, match=cause):
+            train(options)
+    assert "1 are done already" in train()
+    train("--out whole")
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+
+
+def test_a_folder_in_use_and_the_models_own_are_refused(train, tmp_path):
+    with locked(tmp_path / "out"), pytest.raises(ValueError, match="Another run"):
+        train()
+    with pytest.raises(ValueError, match="the model itself"):
+        train("--out ./model/../model")
+    assert not contents(tmp_path / "out")
+
+
+def test_training_images_cannot_test(train, tmp_path):
+    with pytest.raises(ValueError, match="40 of the 40 images of --test-data are among the training images"):
+        train("--test-data data.npz")
+    assert not (tmp_path / "out").exists()
+    assert "Accuracy on 40 test images" in train("--test-data more.npz")
+
+
+def test_a_failed_training_leaves_no_model_and_names_the_flag(train, tmp_path):
+    with pytest.raises(ValueError, match="Lower --learning-rate"):
+        train("--eps 1/255 --learning-rate 50")
+    assert not contents(tmp_path / "out")
+
+
+def test_a_dry_run_gives_the_plan_and_writes_nothing(saved_model, train, tmp_path):
+    printed = invoke(
+        "finetune", "--model", saved_model, "--data", "data.npz", "--out", "out", "--eps", 0.1, "--dry-run"
+    )
+    assert "on 36 images for 30 epochs" in printed and "should take about" in printed
+    assert not (tmp_path / "out").exists()

@@ -9,31 +9,26 @@ from art.attacks.evasion import ProjectedGradientDescent
 from tiny import Linear, digit_model, digits, images, tiny_cnn, tiny_vit, trained, wrap
 from torch import nn
 
-from art_vit import evaluate, finetune
+from art_vit import audit, evaluate, finetune
 from art_vit.defences import PatchDrop, SmallNoise
 from art_vit.estimators.training import Trainer
 from art_vit.evaluation import Evaluation, EvaluationWarning
 from art_vit.threats import Ball
-from art_vit.training.checkpoints import copied_weights
+from art_vit.training import TrainingFailed
 from art_vit.training.hardening import Hardener
 from art_vit.training.losses import Losses
 from art_vit.training.optimizers import Muon
-from art_vit.training.parts import embedding, heads
-from art_vit.training.recipe import Recipe
-from art_vit.training.watch import Effort, Examination, Watch
+from art_vit.training.parts import copied_weights, reading_features
+from art_vit.training.results import EFFORT, Comparison, compared
+from art_vit.training.watch import has_collapsed, has_forgotten
 
 X, Y, TEST_X, TEST_Y = digits()
+QUIET = {"batch_size": 16, "seed": 0, "verbose": False}
 
 
 def under_arts_pgd(model, eps, norm):
     attack = ProjectedGradientDescent(model, norm, eps, eps / 4, max_iter=8, batch_size=400, verbose=False)
     return evaluate(model, attack, TEST_X, TEST_Y, seed=0)
-
-
-@pytest.fixture
-def one_check(monkeypatch):
-    """The checks take most of a small run's time."""
-    monkeypatch.setattr(Hardener, "steps_to_check", lambda self, nb_epochs: {self._total})
 
 
 def same(first, second):
@@ -48,20 +43,22 @@ def same(first, second):
         pytest.param({"eps": 0.15, "trades_weight": 1}, 0.15, marks=pytest.mark.slow),
     ],
 )
-def test_the_model_withstands_another_attack_on_other_images(options, gain, capsys, one_check):
+def test_the_model_withstands_another_attack_on_other_images(options, gain, capsys):
     model, ball = copy.deepcopy(trained("mlp")), (options["eps"], options.get("norm", np.inf))
     before = under_arts_pgd(model, *ball)
     result = finetune(model, X, Y, nb_epochs=3, held_out=32, **options)
     after, printed = under_arts_pgd(model, *ball), capsys.readouterr().out
     assert after.robust_accuracy > before.robust_accuracy + gain and after.clean_accuracy > 0.75
     assert len(result) == 3 and pickle.loads(pickle.dumps(result)).checks == result.checks
-    assert "32 held-out images, under 10 steps of PGD" in printed
+    assert "32 held-out images, under white-box attacks" in printed and "did not clearly rise" not in printed
     for name, weights in ("Before", trained("mlp")), ("After", model):
-        clean = np.mean(weights.predict(X[result.held_out]).argmax(1) == Y[result.held_out])
-        assert f"{name:8}{clean:.1%}" in printed
+        right = weights.predict(X[result.held_out]).argmax(1) == Y[result.held_out]
+        assert f"{name:8}{right.mean():.1%}" in printed
+        eights = next(line for line in printed.splitlines() if line.startswith("class 8")).split()
+        assert eights[3 if name == "Before" else 5] == f"{right[Y[result.held_out] == 8].mean():.0%}"
 
 
-def test_fare_needs_no_labels_and_leaves_the_head(capsys, one_check):
+def test_fare_needs_no_labels_and_leaves_the_head(capsys):
     def drift(model):
         """The worst change of the embedding among random corners of the ball."""
         x = torch.from_numpy(TEST_X)
@@ -79,14 +76,16 @@ def test_fare_needs_no_labels_and_leaves_the_head(capsys, one_check):
 def test_the_losses_equal_their_formulas(monkeypatch):
     module, x, labels = tiny_vit(), torch.from_numpy(images()), torch.arange(6) % 5
     model, attacked = wrap(module), x.flip(0)
-    losses = Losses(Trainer(model, torch.optim.SGD(module.parameters())), Recipe(0.1, np.inf, "trades", 1, 2.5, 1))
+    losses = Losses(Trainer(model, torch.optim.SGD(module.parameters())), Ball(0.1), 1)
     monkeypatch.setattr(Losses, "examples", lambda *_: attacked)
     p, q = module(x).softmax(1), module(attacked).softmax(1)
     trades = F.nll_loss(p.log(), labels) + 2.5 * (p * (p / q).log()).sum(1).mean()
     original, moved = (module.forward_features(batch)[:, 0] for batch in (x, attacked))
-    fare = losses.fare(x, original, lambda run, batch: embedding(heads(model), run, batch), 1)
-    torch.testing.assert_close(losses.trades(x, labels, 1), trades)
-    torch.testing.assert_close(losses.fast(x, labels, 1, 500), ((1 - q[range(6), labels] ** 0.7) / 0.7).mean())
+    with reading_features(model) as features:
+        fare = losses.fare(x, original, features)
+    torch.testing.assert_close(losses.trades(x, labels, 2.5), trades)
+    torch.testing.assert_close(losses.fast(x, labels, 0), F.nll_loss(q.log(), labels))
+    torch.testing.assert_close(losses.fast(x, labels, 0.7), ((1 - q[range(6), labels] ** 0.7) / 0.7).mean())
     torch.testing.assert_close(fare, (moved - original).square().sum(1).mean())
 
 
@@ -109,24 +108,21 @@ def test_the_held_out_attack_finds_a_linear_models_exact_robust_accuracy(norm):
     w, x = np.random.default_rng(0).normal(size=(3, 16, 16)), images(40, low=0.3, high=0.7)
     score = ((x - 0.5) * w).sum((1, 2, 3))
     reach = np.abs(score) / np.linalg.norm(w.ravel(), 1 if norm == np.inf else 2)
-    examination = Examination(x, (score > 0).astype(int), float(np.median(reach)), norm, 16, 0)
-    assert (examination.of(wrap(Linear(w), nb_classes=2)).held == (reach > examination.eps)).all()
+    model, ball = wrap(Linear(w), nb_classes=2), Ball(float(np.median(reach)), norm)
+    figures = compared(model, copied_weights(model), x, (score > 0).astype(int), ball, **QUIET)
+    assert (figures.after.held == (reach > ball.eps)).all()
 
 
-def test_the_held_out_attack_tries_the_runners_up_and_sees_through_noise():
-    # Class 1 is second but out of reach. Class 2 is third and within it.
-    head = nn.Linear(4, 3)
-    head.load_state_dict({"weight": torch.tensor([0.0, 0, 20]).repeat(4, 1).T, "bias": torch.tensor([0.0, -1, -42])})
-    model = wrap(nn.Sequential(nn.Flatten(), head), (1, 2, 2), 3)
-    examination = Examination(np.full((8, 1, 2, 2), 0.5, np.float32), np.zeros(8, int), 0.1, np.inf, 8, 0)
-    for defences in None, SmallNoise(0.02):
-        result = examination.of(model.with_defences(defences))
-        assert result.clean_accuracy > 0.9 and result.robust_accuracy == 0
-    assert "averaging 10 gradients" in examination.described(model.with_defences(SmallNoise()))
+def test_the_held_out_figure_is_the_audits_worst_case():
+    model = copy.deepcopy(trained("mlp")).with_defences(SmallNoise(0.05))
+    result = finetune(model, X[:60], Y[:60], eps=0.1, nb_epochs=1, **QUIET)
+    x, y = X[result.held_out], Y[result.held_out]
+    found = audit(model, x, y, eps=0.1, threat_models=["white_box"], every_attack=False, **EFFORT, **QUIET)
+    assert result.after.held.any() and (result.after.held == found["white_box"].worst_case.held).all()
 
 
 @pytest.mark.parametrize(("method", "norm", "eps"), [("fast", "inf", 8), ("trades", 2, 60), ("fare", "inf", 8)])
-def test_examples_keep_to_the_radius_and_range_with_channels_last(method, norm, eps, one_check):
+def test_examples_keep_to_the_radius_and_range_with_channels_last(method, norm, eps):
     seen = []
 
     class ChannelsLast(nn.Module):
@@ -137,7 +133,9 @@ def test_examples_keep_to_the_radius_and_range_with_channels_last(method, norm, 
 
     x = (images(10).round() * 255).transpose(0, 2, 3, 1)
     model = wrap(nn.Sequential(ChannelsLast(), tiny_cnn()), (16, 16, 3), channels_first=False, clip_values=(0, 255))
-    result = finetune(model, x, np.arange(10) % 5, eps=eps, norm=norm, method=method, nb_epochs=2, verbose=False)
+    result = finetune(
+        model, x, np.arange(10) % 5, eps=eps, norm=norm, method=method, nb_epochs=2, augment=False, verbose=False
+    )
     training = torch.from_numpy(np.delete(x, result.held_out, 0)).flatten(1)
     distances = torch.cdist(torch.cat(seen).double(), training.double(), float(norm)).amin(1)
     assert eps / 2 < distances.max() <= eps * 1.001 and torch.cat(seen).min() >= 0 and torch.cat(seen).max() <= 255
@@ -149,62 +147,79 @@ def outcome(robust, clean=90):
     return Evaluation(records, Ball(0.1), 1)
 
 
-@pytest.mark.parametrize(
-    ("results", "kept", "collapsed"),
-    [
-        ([(20,), (40,), (39,)], 3, False),
-        ([(20,), (40,), (30,)], 2, False),
-        ([(40,), (39,), (38,), (37,)], 2, False),
-        ([(20,), (40,), (2,)], 2, True),
-        ([(50, 50), (20,), (50, 50)], 2, False),
-    ],
-    ids=["noise", "a fall", "a creeping fall", "a collapse", "one answer for all"],
-)
-def test_which_weights_are_kept(results, kept, collapsed):
-    model, watch = wrap(tiny_cnn()), Watch({})
-    for step, result in enumerate(results, 1):
-        watch.note(model, step, outcome(*result))
-    assert (watch.kept_step, watch.collapsed) == (kept, collapsed)
+@pytest.mark.parametrize(("left", "expected", "is_collapse"), [(5, 0.6, True), (35, 0.6, False), (0, 0.15, False)])
+def test_what_counts_as_a_collapse(left, expected, is_collapse):
+    assert has_collapsed(outcome(left), expected) == is_collapse
 
 
-def test_a_model_that_hides_its_gradient_is_not_called_robust(capsys, one_check):
+def test_one_answer_for_all_counts_as_a_collapse_unless_the_model_knew_no_more():
+    assert has_forgotten(outcome(50, clean=50), np.arange(100) < 90)
+    assert not has_forgotten(outcome(50, clean=50), np.arange(100) < 52)
+    assert not has_forgotten(outcome(50, clean=70), np.arange(100) < 90)
+
+
+@pytest.mark.parametrize(("nb_held", "is_clear"), [(2, False), (12, True)])
+def test_a_few_lucky_images_are_no_clear_rise(nb_held, is_clear):
+    assert ("did not clearly rise" not in Comparison(outcome(0), outcome(nb_held)).described(None)) == is_clear
+
+
+def test_a_model_that_hides_its_gradient_is_not_called_robust(capsys):
     class Rounded(nn.Module):
         def forward(self, x):
             return (x * 16).round() / 16
 
     model = wrap(nn.Sequential(Rounded(), copy.deepcopy(trained("mlp").model.plain)), (1, 8, 8), 10)
-    finetune(model, X[:64], Y[:64], eps=0.3, held_out=16)
+    finetune(model, X[:64], Y[:64], eps=0.3, nb_epochs=1, held_out=16)
     printed = capsys.readouterr().out
     assert printed.count("void: ") == 2 and "before training is void" in printed and "clearly rise" not in printed
-    with pytest.warns(EvaluationWarning, match=r"void\. The gradient is exactly zero"):
-        finetune(model, X[:64], Y[:64], eps=0.3, held_out=16, verbose=False)
+    with pytest.warns(EvaluationWarning, match=r"void, .* The gradient is exactly zero"):
+        finetune(model, X[:64], Y[:64], eps=0.3, nb_epochs=1, held_out=16, verbose=False)
 
 
-def test_a_collapse_stops_training_for_good_and_the_best_weights_return(monkeypatch, tmp_path):
-    step, weights = Hardener.step, []
+def spoil(monkeypatch, model, most_attack_steps):
+    """Wreck the model in step 30 of training, unless the attack is stronger. Return each step, with its weights."""
+    step, taken = Hardener.step, []
 
     def spoiling(self, x, labels, number):
+        start = copied_weights(model)
         loss = step(self, x, labels, number)
-        if number == 7:
+        if number == 30 and self.attack_steps <= most_attack_steps:
             with torch.no_grad():
                 model.model.plain[-1].weight.neg_()
-        weights.append(copied_weights(model))
+        taken.append((number, self.attack_steps, start))
         return loss
 
     monkeypatch.setattr(Hardener, "step", spoiling)
-    for _ in "first", "resumed":
-        model = copy.deepcopy(trained("mlp"))
-        with pytest.warns(EvaluationWarning, match="collapsed to .* at step 10 of 20"):
-            result = finetune(model, X[:384], Y[:384], eps=0.1, nb_epochs=4, held_out=64, checkpoint=tmp_path / "c.pt")
-        assert result.collapsed and len(result) == 2 and len(weights) == 10
-        assert result.kept_step in (2, 5) and same(weights[result.kept_step - 1], model.model.state_dict())
+    return taken
 
 
-def test_training_that_only_harms_leaves_the_starting_weights():
+TWO_CHECKS = {"eps": 0.1, "nb_epochs": 4, "batch_size": 16, "held_out": 16, "attack_steps": 1}
+
+
+def test_after_a_collapse_training_goes_back_and_on_with_a_stronger_attack(monkeypatch, capsys):
     model = copy.deepcopy(trained("mlp"))
-    with pytest.warns(EvaluationWarning, match="starting weights are kept"):
-        result = finetune(model, X[:128], Y[:128], eps=0.05, learning_rate=50, held_out=64, verbose=False)
-    assert result.kept_step == 0 and same(trained("mlp").model.state_dict(), model.model.state_dict())
+    taken = spoil(monkeypatch, model, most_attack_steps=1)
+    result = finetune(model, X[:176], Y[:176], **TWO_CHECKS)
+    assert [each[:2] for each in taken] == [(i, 1) for i in range(40)] + [(i, 3) for i in range(20, 40)]
+    assert same(taken[20][2], taken[40][2]) and "goes back to step 20" in capsys.readouterr().out
+    assert (len(result), result.kept_step, result.collapsed) == (4, 40, False) and result.after.clean_accuracy > 0.7
+
+
+def test_training_that_keeps_collapsing_stops_for_good_at_the_last_sound_weights(monkeypatch, tmp_path):
+    model = copy.deepcopy(trained("mlp"))
+    taken = spoil(monkeypatch, model, most_attack_steps=9)
+    for _ in "first", "resumed":
+        with pytest.warns(EvaluationWarning, match="weights of step 20 of 40"):
+            result = finetune(model, X[:176], Y[:176], checkpoint=tmp_path / "c.pt", **TWO_CHECKS)
+        assert result.collapsed and len(taken) == 80 and same(taken[20][2], model.model.state_dict())
+
+
+@pytest.mark.parametrize("learning_rate", [5, 50, 1e30])
+def test_training_that_only_harms_fails_and_leaves_the_starting_weights(learning_rate, tmp_path):
+    model, path = copy.deepcopy(trained("mlp")), tmp_path / "c.pt"
+    with pytest.raises(TrainingFailed, match="Lower `learning_rate`"):
+        finetune(model, X[:128], Y[:128], eps=0.05, nb_epochs=1, learning_rate=learning_rate, checkpoint=path)
+    assert same(trained("mlp").model.state_dict(), model.model.state_dict()) and not path.exists()
 
 
 @pytest.mark.parametrize(
@@ -216,13 +231,11 @@ def test_training_that_only_harms_leaves_the_starting_weights():
     ],
     ids=["defences", "trades", "fare"],
 )
-@pytest.mark.filterwarnings("ignore:The robust accuracy on the held-out images is void")
+@pytest.mark.filterwarnings("ignore:This figure is void")
 def test_resumes_bit_for_bit_even_on_the_interrupted_model(make, options, monkeypatch, tmp_path):
     settings = {"y": np.arange(20) % 5, "eps": 0.01, "nb_epochs": 2, "batch_size": 6, "held_out": 6, "verbose": False}
     settings |= options
-    monkeypatch.setattr("art_vit.training.watch._STEPS", 1)
-    monkeypatch.setattr("art_vit.training.hardening.QUICK", Effort(runs=1, draws=2))
-    monkeypatch.setattr(Examination.of, "__defaults__", (Effort(runs=1, draws=2),))
+    monkeypatch.setattr("art_vit.training.results.EFFORT", {"max_iter": 1, "nb_gradients": 1, "max_queries": 2})
     unbroken, broken, step = make(), make(), Hardener.step
     expected = finetune(unbroken, images(20), checkpoint=tmp_path / "unbroken.pt", **settings)
 
@@ -245,12 +258,12 @@ def test_resumes_bit_for_bit_even_on_the_interrupted_model(make, options, monkey
     assert not same(first["model"], first["watch"]["start"])
 
 
-def test_plain_and_adversarial_checkpoints_do_not_mix(tmp_path, one_check):
+def test_plain_and_adversarial_checkpoints_do_not_mix(tmp_path):
     model = wrap(digit_model("mlp"), (1, 8, 8), 10)
     for name, made, resumed in ("plain", {}, {"eps": 0.1}), ("hardened", {"eps": 0.1}, {}):
-        finetune(model, X[:10], Y[:10], checkpoint=tmp_path / name, verbose=False, **made)
+        finetune(model, X[:10], Y[:10], checkpoint=tmp_path / name, nb_epochs=1, verbose=False, **made)
         with pytest.raises(ValueError, match=r"made with other .*eps"):
-            finetune(model, X[:10], Y[:10], checkpoint=tmp_path / name, **resumed)
+            finetune(model, X[:10], Y[:10], checkpoint=tmp_path / name, nb_epochs=1, **resumed)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,9 @@ from tiny import enliven, images, tiny_cnn, tiny_vit, wrap
 from art_vit import finetune
 from art_vit.defences import PatchPermutation
 from art_vit.models import CifarResNet
-from art_vit.training.checkpoints import copied_weights
+from art_vit.training import TrainingFailed
+from art_vit.training.batches import Batches
+from art_vit.training.parts import copied_weights
 
 LABELS = np.arange(10) % 5
 THIN = {"img_size": 16, "patch_size": 8, "embed_dim": 12, "depth": 1, "num_heads": 1, "num_classes": 5}
@@ -38,7 +40,7 @@ def test_only_the_chosen_part_changes_and_the_users_flags_stay(make, options, tr
     module.get_parameter(own).requires_grad = False
     model = wrap(module, defences=PatchPermutation(0.2) if make is tiny_vit else None)
     before = copied_weights(model)
-    finetune(model, images(10), LABELS, learning_rate=1e-3, verbose=False, **options)
+    finetune(model, images(10), LABELS, nb_epochs=1, learning_rate=1e-3, verbose=False, **options)
     changed = {name for name, value in module.state_dict().items() if not torch.equal(value, before[name])}
     assert changed == {name for name in before if name.startswith(trains)} - {own}
     assert [name for name, weight in module.named_parameters() if not weight.requires_grad] == [own]
@@ -55,7 +57,7 @@ def test_the_flags_come_back_after_an_error():
     module = tiny_vit()
     with pytest.raises(ValueError, match="has 2 blocks"):
         finetune(wrap(module), images(10), LABELS, last_blocks=3)
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(TrainingFailed):
         finetune(wrap(module), images(10), LABELS, last_blocks=1, learning_rate=1e30, nb_epochs=3, verbose=False)
     assert all(weight.requires_grad for weight in module.parameters())
 
@@ -82,8 +84,20 @@ def test_the_limit_is_even_and_seeded():
     assert chosen[0] == chosen[1] != chosen[2]
 
 
-def test_held_out_images_never_train_and_spare_a_rare_class():
-    labels, x = np.repeat([0, 1, 2], [40, 18, 2]), Recorded(60)
-    held_out = finetune(wrap(tiny_cnn()), x, labels, eps=0.01, verbose=False).held_out
+def test_held_out_images_and_their_copies_never_train_and_a_rare_class_is_spared():
+    labels, x = np.tile(np.repeat([0, 1, 2], [40, 18, 2]), 2), np.tile(images(60), (2, 1, 1, 1))
+    module, seen = tiny_cnn(), []
+    module.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].detach()) if layer.training else None)
+    model = wrap(module, preprocessing=(0, 1))
+    held_out = finetune(model, x, labels, eps=0.001, nb_epochs=2, verbose=False).held_out
     assert np.bincount(labels[held_out], minlength=3).tolist() == [4, 2, 0]
-    assert x.read[-1] == set(range(60)) - set(held_out)
+    nearest = torch.cdist(torch.cat(seen).flatten(1), torch.from_numpy(x[:60]).flatten(1)).argmin(1)
+    assert len(nearest) == 2 * 108 and not set(nearest.tolist()) & set(held_out % 60)
+
+
+def test_hardening_shows_the_classes_equally_often_within_a_limit():
+    classes = np.repeat([0, 1, 2], [100, 20, 1])
+    batches = Batches(np.arange(121), 16, 0, classes)
+    shown = np.concatenate([batches.at(step) for step in range(10 * batches.per_epoch)])
+    np.testing.assert_allclose(np.bincount(classes[shown]) / len(shown), np.array([10, 10, 1]) / 21, atol=0.02)
+    assert len(set(shown)) == 121
