@@ -34,15 +34,15 @@ def hooked() -> Iterator[ExitStack]:
         yield hooks
 
 
-def _frozen_norms(module: nn.Module, model_trains: bool, is_frozen: bool = False) -> Iterator[nn.Module]:
-    """The layers with running statistics whose weights are frozen, or that are in eval mode in a model that is not.
+def _frozen_norms(module: nn.Module, parent_trains: bool, is_frozen: bool = False) -> Iterator[nn.Module]:
+    """The layers with running statistics whose weights are frozen, or that were singled out for eval mode.
 
     A layer with no weights is frozen if the part around it is.
     """
     flags = [weight.requires_grad for weight in module.parameters()]
     if flags:
         is_frozen = not any(flags)
-    if hasattr(module, "running_mean") and (is_frozen or (model_trains and not module.training)):
+    if hasattr(module, "running_mean") and (is_frozen or (parent_trains and not module.training)):
         yield module
     for child in module.children():
-        yield from _frozen_norms(child, model_trains, is_frozen)
+        yield from _frozen_norms(child, module.training, is_frozen)

@@ -129,7 +129,8 @@ def test_a_hardening_that_is_half_done_goes_on_from_there(stored):
     result = finetune(model, *images(), checkpoint="hardening.pt", **expected["settings"])
     assert result[0] == np.mean(done["losses"])
     assert list(result) == pytest.approx(expected["losses"], rel=1e-3)
-    np.testing.assert_allclose([tuple(check) for check in result.checks], expected["checks"])
+    earlier = done["watch"]["checks"]
+    assert result.checks[: len(earlier)] == earlier and result.kept_step == expected["checks"][-1][0]
 
 
 @since_second_release

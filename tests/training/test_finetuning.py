@@ -122,7 +122,7 @@ def test_frozen_batch_normalisation_keeps_its_statistics(call, how):
     backbone = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2, affine=how != "frozen, with no weights of its own"))
     module = nn.Sequential(backbone, nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(72, 10))
     if how == "in eval mode":
-        backbone.eval()
+        backbone[1].eval()
     else:
         backbone.requires_grad_(False)
     model = wrap(module, (1, 8, 8), 10, optimizer=torch.optim.SGD(module.parameters()))
