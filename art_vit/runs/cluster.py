@@ -64,10 +64,17 @@ def ray_session(address: str | None, nb_cpus: int | None = None, device: str | N
                 settings = {"include_dashboard": False, "num_cpus": nb_cpus, "resources": {"TPU": 0}}
                 ray.init("local", logging_level="warning", **settings)
             else:
-                ray.init(address, logging_level="warning")
+                _join(ray, address)
             yield ray
         finally:
             ray.shutdown()
+
+
+def _join(ray: Any, address: str) -> None:
+    try:
+        ray.init(address, logging_level="warning")
+    except (ValueError, ConnectionError) as error:
+        raise UserError(f"No Ray cluster can be joined at {address!r}. Give it as HOST:PORT. {error}") from error
 
 
 @contextmanager

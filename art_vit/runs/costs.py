@@ -8,7 +8,7 @@ import numpy as np
 
 from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.interface import Classifier
-from art_vit.estimators.views import Answers
+from art_vit.estimators.views import Answers, as_tensor_classifier
 
 # In passes: the time of a gradient, and of a query with the attack's own work.
 _GRADIENT_TIME = 3.0
@@ -37,7 +37,7 @@ class Rates(NamedTuple):
         query = _seconds(lambda: estimator.predict(x, len(x))) / len(x)
         y = np.eye(1, estimator.nb_classes, dtype=np.float32).repeat(len(x), 0)
         try:
-            gradient = _seconds(lambda: estimator.loss_gradient(x, y)) / len(x)
+            gradient = _seconds(lambda: as_tensor_classifier(estimator).loss_gradient(x, y)) / len(x)
         except (ValueError, FloatingPointError):
             gradient = _GRADIENT_TIME * query  # The model has none, so only BPDA can ask for one.
         return cls(query, verdict, gradient)

@@ -155,11 +155,13 @@ def test_the_cluster_stays_on_loopback_and_has_no_dashboard(cluster):
     assert not any(part.endswith("dashboard.py") for part in commands)
 
 
-def test_a_job_that_kills_its_worker_fails_alone_and_is_not_repeated_under_a_limit(cluster):
-    with ray_pool(RayOptions(address="auto", workers=1), repeats=False) as pool:
-        pool.start(lambda number: number * 2 if number else os._exit(1))
+@pytest.mark.parametrize(("repeats", "deaths"), [(True, 3), (False, 1)])
+def test_a_job_that_kills_its_worker_fails_alone(cluster, tmp_path, repeats, deaths):
+    with ray_pool(RayOptions(address="auto", workers=1), repeats=repeats) as pool:
+        pool.start(lambda number: number * 2 if number else (tmp_path / str(os.getpid())).touch() or os._exit(1))
         results = dict(pool.map([(0,), (1,)]))
     assert isinstance(results[0,], WorkerDied) and results[1,] == 2
+    assert len(list(tmp_path.iterdir())) == deaths
 
 
 # This comes last, since it ends the second node.
