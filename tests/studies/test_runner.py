@@ -59,15 +59,16 @@ def test_attacked_images_are_right_at_first_and_clean_ones_are_not_filtered(stud
 
 def test_seeds_repeat_a_run_and_no_two_shards_share_a_stream(study, materials, tmp_path, records):
     with np.load(materials / "images.npz") as data:
-        np.savez(tmp_path / "same.npz", x=data["x"][[0] * 8], y=data["y"][[0] * 8])
-    study |= {"data": tmp_path / "same.npz", "save": "exact", "attacks": ["Square", {"name": "PGD", "max_iter": 1}]}
+        np.savez(tmp_path / "eight.npz", x=data["x"][:8], y=data["y"][:8])
+    study |= {"data": tmp_path / "eight.npz", "save": "exact", "attacks": ["Square", {"name": "PGD", "max_iter": 1}]}
 
     def examples(name, seed):
         run = run_study({**study, "seed": seed}, tmp_path / name)
         return sorted(np.load(path)["x"].tobytes() for path in run.folder.glob("cells/*/*.adversarial.npz"))
 
     first = examples("first", 0)
-    assert len(set(first)) == 8
+    seeds = [facts["seed"] for result in load_run(tmp_path / "first").select("attack") for facts in result.facts]
+    assert len(set(first)) == len(set(seeds)) == 8
     assert examples("again", 0) == first
     assert not set(examples("other", 1)) & set(first)
 
