@@ -28,23 +28,26 @@ Predict = Callable[[np.ndarray], np.ndarray]
 # A check is due after so many answers, or later where the last one cost more than this share of the images or calls.
 _ANSWERS_BETWEEN_CHECKS = 512
 _COST = 0.035
-_CANARIES_PER_CHECK = 4
-_SPELLS_PER_CHECK = 4
+# A check takes one canary and one spell for so many answers.
+_ANSWERS_PER_SAMPLE = 128
+_MOST_SPELLS = 8
 _IMAGES_PER_SPELL = 3
 # The canaries are the first images, then some of other classes, then blends of two classes.
 _NB_FIRST = 10
 _NB_OF_OTHER_CLASSES = 4
-_NB_BLENDS = 12
+_NB_BLENDS = 16
 _SHORTEST_SPELL = 6
 _KEPT_PER_SPELL = 12
 _PIXEL_ROUNDING = 1e-3
 # A share of the largest score. Half precision and 8-bit weights move scores by less from one batch to another.
 _TOLERANCE = 0.02
-# A new answer is a change once it has lasted for longer than a random model's would once in `_ODDS` times. Images
-# that were seen too seldom for that count where enough of them keep theirs for `_MOST_ROUNDS`.
-_ODDS = 10**6
+# A new answer is a change once it has lasted as long as a random model's would once in so many times. Several images
+# need less, and `_MOST_ROUNDS` at most. Their odds do not multiply, since a batch may share one draw.
+_ODDS_FOR_ONE = 10**6
+_ODDS_FOR_SEVERAL = 10**4
 _ENOUGH_IMAGES = 3
 _MOST_ROUNDS = 500
+_MOST_FOLLOWED = 6
 
 
 class InconsistentModelError(UserError):
@@ -87,9 +90,9 @@ class _Record:
         self.times += not self.has_differed
         return agrees
 
-    def is_contradicted_after(self, rounds: int) -> bool:
+    def odds_after(self, rounds: int) -> int:
         """Independent draws come in any order alike, so only one order in C(times + rounds, times) is this one."""
-        return math.comb(self.times + rounds, rounds) >= _ODDS
+        return math.comb(self.times + rounds, rounds)
 
 
 @dataclass
@@ -134,18 +137,18 @@ class _Watch:
         self._debt = np.maximum(0, self._debt - _COST * self._cost_of(batch))
         self.nb_unconfirmed += len(batch)
         if self.nb_unconfirmed >= _ANSWERS_BETWEEN_CHECKS and not self._debt.any():
-            self.check(_CANARIES_PER_CHECK)
-            self._add_blends()
+            self.check(self.nb_unconfirmed // _ANSWERS_PER_SAMPLE)
+            self.add_blends()
         return answered
 
-    def check(self, nb_canaries: int | None = None) -> None:
-        """Ask again about so many canaries, by default all, and about the most surprising spells."""
+    def check(self, count: int | None = None) -> None:
+        """Ask again about `count` canaries, by default all, and about as many of the most surprising spells."""
         self._end_spell()
         self._debt[:] = 0
-        canaries = self._next_canaries(nb_canaries)
+        canaries = self._next_canaries(count)
         samples = [
             record
-            for spell in self._spells
+            for spell in self._spells[:count]
             for record in spell.records[1 :: math.ceil(len(spell.records) / _IMAGES_PER_SPELL)]
         ]
         # The canaries go first. If they are right, the others are not asked about during an outage that still lasts.
@@ -183,7 +186,7 @@ class _Watch:
         ):
             self._canaries[key] = replace(record)
 
-    def _add_blends(self) -> None:
+    def add_blends(self) -> None:
         """Another model may well agree on clean images, but hardly on those halfway between two classes."""
         if self._has_blends:
             return
@@ -223,7 +226,7 @@ class _Watch:
         if len(spell.records) >= _SHORTEST_SPELL:
             frequency = (self._frequencies[spell.answer] + 1) / (self._frequencies.total() + 2)
             spell.surprise = -spell.length * math.log(frequency)
-            self._spells = sorted([*self._spells, spell], key=lambda each: -each.surprise)[:_SPELLS_PER_CHECK]
+            self._spells = sorted([*self._spells, spell], key=lambda each: -each.surprise)[:_MOST_SPELLS]
         self._frequencies[spell.answer] += spell.length
 
     def _lasting(self, records: list[_Record]) -> set[_Record]:
@@ -234,13 +237,16 @@ class _Watch:
         """Ask until the images go back to their known answers, or have kept to new ones beyond doubt."""
         new = self._differing(records)
         for rounds in range(1, _MOST_ROUNDS):
-            if len(new) < _ENOUGH_IMAGES:
-                new = {each: answer for each, answer in new.items() if each.is_contradicted_after(_MOST_ROUNDS)}
-            if not new:
-                return False
-            if certain := [each for each in new if each.is_contradicted_after(rounds)]:
+            if certain := [each for each in new if each.odds_after(rounds) >= _ODDS_FOR_ONE]:
                 return self._count_changed_in_first_batch(certain) > 0
-            again = self._differing(list(new))
+            if sum(each.odds_after(rounds) >= _ODDS_FOR_SEVERAL for each in new) >= _ENOUGH_IMAGES:
+                break
+            followed = sorted(new, key=lambda each: -each.times)[:_MOST_FOLLOWED]
+            if len(followed) < _ENOUGH_IMAGES:
+                followed = [each for each in followed if each.odds_after(_MOST_ROUNDS) >= _ODDS_FOR_ONE]
+            if not followed:
+                return False
+            again = self._differing(followed)
             new = {each: answer for each, answer in again.items() if each.matches(new[each], answer)}
         return self._count_changed_in_first_batch(list(new)) >= _ENOUGH_IMAGES
 
@@ -306,8 +312,8 @@ def watching() -> Iterator[None]:
     Once the block has ended, all answers so far are confirmed, and what was made of them may be stored. Blocks may be
     nested, and the inner ones share what the outer one knows. It is a decorator too.
     """
-    watches = _watches.get()
-    watches = {} if watches is None else watches
+    outer = _watches.get()
+    watches = {} if outer is None else outer
     unconfirmed = {key for key, watch in watches.items() if watch.nb_unconfirmed}
     try:
         with _in_watches(watches):
@@ -320,6 +326,8 @@ def watching() -> Iterator[None]:
     for watch in watches.values():
         if watch.nb_unconfirmed:
             watch.check()
+            if outer is not None:
+                watch.add_blends()
 
 
 def confirm_models() -> None:

@@ -28,7 +28,6 @@ class Traits:
     """
     :param answers: `"top_k"` also stands for scores that are rounded so far that they tie.
     :param probe_classes: The classes that it gives to images of noise.
-    :param accuracy: On the few images that were looked at.
     :param why_no_gradients: Empty where it has some. Whether they are of any use shows only under attack.
     """
 
@@ -36,7 +35,6 @@ class Traits:
     why_no_gradients: str
     answers: Literal["scores", "top_k", "labels"]
     probe_classes: tuple[int, ...]
-    accuracy: float
     seconds_per_pass: float
 
     @property
@@ -74,7 +72,6 @@ def observe(estimator: Classifier, x: np.ndarray, labels: np.ndarray) -> Traits:
         why_no_gradients=why_only_queries(estimator) or _why_the_gradient_fails(estimator, x[:2]),
         answers=_kind(np.concatenate(repeats), real_classes(estimator), getattr(estimator, "answers", None)),
         probe_classes=tuple(np.unique(probes).tolist()),
-        accuracy=float((scores.argmax(2) == labels).mean()),
         seconds_per_pass=min(seconds) / len(x),
     )
 
