@@ -37,14 +37,17 @@ _NB_FIRST = 10
 _NB_OF_OTHER_CLASSES = 4
 _NB_BLENDS = 16
 _SHORTEST_SPELL = 6
-_KEPT_PER_SPELL = 12
-_PIXEL_ROUNDING = 1e-3
+_KEPT_PER_SPELL = 16
+# Two queries are about one image if they differ by less than this share of what the first images do.
+_SAME_IMAGE = 0.5
 # A share of the largest score. Half precision and 8-bit weights move scores by less from one batch to another.
 _TOLERANCE = 0.02
 # A new answer is a change once it has lasted as long as a random model's would once in so many times. Several images
 # need less, and `_MOST_ROUNDS` at most. Their odds do not multiply, since a batch may share one draw.
 _ODDS_FOR_ONE = 10**6
 _ODDS_FOR_SEVERAL = 10**4
+# Spells are picked from all the answers, so they must be far less likely.
+_ODDS_FOR_A_SPELL = 10**9
 _ENOUGH_IMAGES = 3
 _MOST_ROUNDS = 500
 _MOST_FOLLOWED = 6
@@ -103,6 +106,25 @@ class _Spell:
     length: int = 0
     surprise: float = 0.0
     records: list[_Record] = field(default_factory=list)
+    stride: int = 1
+    due: int = 0
+    calls: set[int] = field(default_factory=set)
+
+    def add(self, record: _Record, call: int, least_distance: float) -> None:
+        """Keep a few queries from all over the spell. Those about one image often agree, and are no evidence."""
+        if self.length >= self.due and all(_distance(each, record) > least_distance for each in reversed(self.records)):
+            self.records.append(record)
+            self.due = self.length + self.stride
+        self.length += 1
+        self.calls.add(call)
+        if len(self.records) > _KEPT_PER_SPELL:
+            self.records = self.records[::2]
+            self.stride *= 2
+
+    @property
+    def sample(self) -> list[_Record]:
+        count = _IMAGES_PER_SPELL + self.length // _ANSWERS_PER_SAMPLE
+        return self.records[1 :: math.ceil(len(self.records) / count)]
 
 
 class _Watch:
@@ -116,7 +138,10 @@ class _Watch:
         self._spells: list[_Spell] = []
         self._frequencies: Counter[bytes] = Counter()
         self._batch_size = 1
+        self._nb_calls = 0
         self._nb_rounds = 0
+        self._distances: list[float] = []
+        self._least_distance = 0.0
         # The images and the calls that the checks so far have cost beyond their share of all.
         self._debt = np.zeros(2)
         self.nb_unconfirmed = 0
@@ -128,12 +153,13 @@ class _Watch:
             answered = predict(x)
         if not len(batch) or len(answered) != len(batch):
             return answered
-        is_asked_alone = getattr(self._estimator, "images_per_call", None) == 1
+        self._batch_size = max(self._batch_size, len(batch))
+        is_asked_alone = self._images_per_call == 1
         for position, answer in enumerate(_rows(answered)):
             record = _Record(batch[[position]], 0, answer) if is_asked_alone else _Record(batch, position, answer)
             self._follow_canaries(record)
-            self._follow_spell(record)
-        self._batch_size = max(self._batch_size, len(batch))
+            self._follow_spell(record, self._nb_calls + position // self._images_per_call)
+        self._nb_calls += self._cost_of(batch)[1]
         self._debt = np.maximum(0, self._debt - _COST * self._cost_of(batch))
         self.nb_unconfirmed += len(batch)
         if self.nb_unconfirmed >= _ANSWERS_BETWEEN_CHECKS and not self._debt.any():
@@ -146,11 +172,7 @@ class _Watch:
         self._end_spell()
         self._debt[:] = 0
         canaries = self._next_canaries(count)
-        samples = [
-            record
-            for spell in self._spells[:count]
-            for record in spell.records[1 :: math.ceil(len(spell.records) / _IMAGES_PER_SPELL)]
-        ]
+        samples = [record for spell in self._spells[:count] for record in spell.sample]
         # The canaries go first. If they are right, the others are not asked about during an outage that still lasts.
         differing = self._differing([*canaries, *samples])
         if changed := [each for each in canaries if each in differing]:
@@ -159,7 +181,7 @@ class _Watch:
             differing = self._differing(samples)
         lasting = self._lasting(list(differing))
         for spell in self._spells:
-            if lasting & set(spell.records) and self._have_changed(spell.records):
+            if lasting & set(spell.records) and self._was_no_chance(spell):
                 raise self._error(
                     f"it gave one and the same answer to {spell.length:,} queries in a row, and now answers the same "
                     "queries differently"
@@ -184,6 +206,9 @@ class _Watch:
             len(self._canaries) < _NB_FIRST + _NB_OF_OTHER_CLASSES
             and sum(each.label == record.label for each in self._canaries.values()) < _ENOUGH_IMAGES
         ):
+            if self._canaries and len(self._distances) < _NB_FIRST - 1:
+                self._distances.append(_distance(record, next(reversed(self._canaries.values()))))
+                self._least_distance = _SAME_IMAGE * float(np.median(self._distances))
             self._canaries[key] = replace(record)
 
     def add_blends(self) -> None:
@@ -210,15 +235,12 @@ class _Watch:
             self._canaries[key] = self._canaries.pop(key)
         return [self._canaries[key] for key in keys]
 
-    def _follow_spell(self, record: _Record) -> None:
+    def _follow_spell(self, record: _Record, call: int) -> None:
         answer = record.answer.tobytes()
         if answer != self._spell.answer:
             self._end_spell()
             self._spell.answer = answer
-        spell = self._spell
-        spell.length += 1
-        if len(spell.records) < _KEPT_PER_SPELL and not (spell.records and _are_alike(spell.records[-1], record)):
-            spell.records.append(record)
+        self._spell.add(record, call, self._least_distance)
 
     def _end_spell(self) -> None:
         spell = self._spell
@@ -250,6 +272,22 @@ class _Watch:
             new = {each: answer for each, answer in again.items() if each.matches(new[each], answer)}
         return self._count_changed_in_first_batch(list(new)) >= _ENOUGH_IMAGES
 
+    def _was_no_chance(self, spell: _Spell) -> bool:
+        """Ask until the spell's answer proves too rare for its images to have met by chance, or common enough."""
+        records = spell.records
+        hits = np.zeros(len(records))
+        for rounds in range(1, _MOST_ROUNDS + 1):
+            differing = self._differing(records)
+            hits += [each not in differing for each in records]
+            at_best = np.maximum(hits / rounds, 1 / _MOST_ROUNDS)
+            if not differing or at_best.prod() > 1 / _ODDS_FOR_A_SPELL:
+                return False
+            # A batch may share one draw, so the spell may stand for no more draws than it had calls.
+            has_lasted = rounds == _MOST_ROUNDS or math.comb(len(spell.calls) + rounds, rounds) >= _ODDS_FOR_ONE
+            if has_lasted and ((hits + 1) / (rounds + 1)).prod() <= 1 / _ODDS_FOR_A_SPELL:
+                return self._count_changed_in_first_batch(records) >= _ENOUGH_IMAGES
+        return False
+
     def _count_changed_in_first_batch(self, records: list[_Record]) -> int:
         batches = {id(each.batch): each.batch for each in records}
         answers = {key: self._answers(batch) for key, batch in batches.items()}
@@ -270,8 +308,11 @@ class _Watch:
 
     def _cost_of(self, x: np.ndarray) -> np.ndarray:
         """Images and calls."""
-        per_call = min(self._batch_size, getattr(self._estimator, "images_per_call", self._batch_size))
-        return np.array([len(x), math.ceil(len(x) / per_call)])
+        return np.array([len(x), math.ceil(len(x) / self._images_per_call)])
+
+    @property
+    def _images_per_call(self) -> int:
+        return min(self._batch_size, getattr(self._estimator, "images_per_call", self._batch_size))
 
     def _error(self, seen: str) -> InconsistentModelError:
         return InconsistentModelError(
@@ -288,9 +329,8 @@ def _key(image: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(image).data)
 
 
-def _are_alike(first: _Record, second: _Record) -> bool:
-    """Whether two queries are one image but for rounding, and so no separate evidence."""
-    return bool(np.abs(first.image - second.image).max() <= _PIXEL_ROUNDING * np.abs(first.image).max())
+def _distance(first: _Record, second: _Record) -> float:
+    return float(np.abs(first.image - second.image).mean())
 
 
 _watches: ContextVar[dict[int, _Watch] | None] = ContextVar("art_vit_watches", default=None)

@@ -21,6 +21,10 @@ _CALLS_BETWEEN_CHECKS = 64
 _unchecked: ContextVar[list[Tensor] | None] = ContextVar("art_vit_unchecked_scores", default=None)
 
 
+class NonFiniteScoresError(UserError, FloatingPointError):
+    """The model's scores hold NaN or infinity."""
+
+
 @contextmanager
 def checking_scores_later() -> Iterator[None]:
     """Check the scores on a GPU every few calls and at the end of the block, so that the host need not wait at each."""
@@ -55,7 +59,7 @@ def _check_maxima(maxima: list[Tensor]) -> None:
 def _checked_now(scores: Tensor) -> Tensor:
     # The argmax of NaN would read as a class.
     if (scores.isnan() | scores.isposinf()).any():
-        raise FloatingPointError(
+        raise NonFiniteScoresError(
             "The model returned NaN or infinity. Check the images and the weights; in half precision, try "
             'precision="float32".'
         )

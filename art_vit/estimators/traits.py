@@ -25,7 +25,8 @@ _NB_PROBES = 8
 
 @dataclass(frozen=True)
 class Traits:
-    """
+    """What a model was seen to be.
+
     :param answers: `"top_k"` also stands for scores that are rounded so far that they tie.
     :param probe_classes: The classes that it gives to images of noise.
     :param why_no_gradients: Empty where it has some. Whether they are of any use shows only under attack.
@@ -54,7 +55,8 @@ class Traits:
 
 
 @watching()
-def observe(estimator: Classifier, x: np.ndarray, labels: np.ndarray) -> Traits:
+def observe(estimator: Classifier, x: np.ndarray) -> Traits:
+    """Ask about a few images several times, and about some of noise."""
     answers = Answers(estimator)
     repeats = []
     seconds = []
@@ -77,6 +79,7 @@ def observe(estimator: Classifier, x: np.ndarray, labels: np.ndarray) -> Traits:
 
 
 def why_only_queries(estimator: Classifier) -> str:
+    """Why the estimator offers no gradients, or an empty string if it does."""
     why = getattr(estimator, "why_no_gradients", None) or ""
     return f"The model can only be queried. {why}".strip() if has_own_predict(estimator) else ""
 

@@ -138,7 +138,7 @@ class Setup:
         images = checked_images(model, x[first])
         Constraint.of(model, request.change).check_units(images)
         with seeded(request.seed, "observation"):
-            traits = observe(model, images, labels[first])
+            traits = observe(model, images)
         untested = request.obstacles(traits.why_no_gradients)
         if traits.answers == "labels" and "queries" not in request.asked:
             untested.setdefault("queries", _NO_SCORES)

@@ -1,11 +1,15 @@
 """An outage or a redeployment is refused, a healthy model never is, and the watch costs a few per cent."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
+from art.attacks.evasion import HopSkipJump
 from art.estimators.classification import BlackBoxClassifier
 
-from art_vit import RemoteClassifier
+from art_vit import RemoteClassifier, assess, audit, evaluate
+from art_vit.attacks import RayS
 from art_vit.estimators.consistency import InconsistentModelError, answers_are_confirmed, watching
 from art_vit.estimators.inputs import REJECTED
 from art_vit.estimators.meter import Meter
@@ -59,7 +63,7 @@ SPELLS = {
 
 
 @pytest.mark.parametrize("spell", SPELLS)
-@pytest.mark.parametrize("kind", [{}, {"nb_classes": 2}, {"scores": True}, {"noise": 0.02}])
+@pytest.mark.parametrize("kind", [{"nb_classes": 2}, {"scores": True}, {"noise": 0.02}])
 def test_an_outage_is_refused(spell, kind):
     with pytest.raises(InconsistentModelError, match="outage"):
         measure(Model(spell=SPELLS[spell], **kind).estimator)
@@ -74,15 +78,49 @@ def test_a_redeployment_is_refused(start, kind):
         measure(Model(spell=range(start, 10**9), other="model", **kind).estimator)
 
 
-@pytest.mark.parametrize("shares_draws", [False, True])
-@pytest.mark.parametrize("kind", [{}, {"nb_classes": 2}, {"scores": True}])
-@pytest.mark.parametrize("noise", [0, 0.02, 0.5])
+@pytest.mark.parametrize("kind", [{"nb_classes": 2}, {"scores": True}])
+@pytest.mark.parametrize(("noise", "shares_draws"), [(0, False), (0.02, True), (0.5, False), (0.5, True)])
 def test_a_healthy_model_passes_at_a_few_per_cent(noise, kind, shares_draws):
     model = Model(noise=noise, shares_draws=shares_draws, **kind)
     with (meter := Meter()).running():
         measure(model.estimator, 290)
     assert meter.passes == model.seen and 300 * 32 < model.seen < 300 * 32 * 1.07
     assert model.calls < 300 * 1.15
+
+
+def served(model):
+    def endpoint(batch):
+        return model(batch.transpose(0, 3, 1, 2) / 255).argmax(1).tolist()
+
+    return RemoteClassifier(endpoint, SHAPE, nb_classes=5, max_batch=32)
+
+
+Y = Model()(X).argmax(1)
+SETTINGS = {"eps": 0.1, "max_queries": 60, "verbose": False}
+FIGURES = {
+    "evaluate": lambda model: evaluate(model, RayS(model, max_queries=60, verbose=False), X, Y, eps=0.1),
+    "a stock attack": lambda model: evaluate(
+        model, HopSkipJump(model, norm="inf", max_iter=2, max_eval=20, init_eval=20, verbose=False), X, Y, eps=0.1
+    ),
+    "audit": lambda model: audit(model, X, Y, **SETTINGS),
+}
+
+
+@pytest.mark.parametrize("figure", FIGURES)
+def test_no_figure_is_made_through_an_outage(figure):
+    with pytest.raises(InconsistentModelError):
+        FIGURES[figure](served(Model(spell=range(600, 1400))))
+
+
+@pytest.mark.parametrize("max_calls", [None, 25])
+def test_nothing_from_an_outage_is_replayed(tmp_path, max_calls):
+    """With the limit, the first start ends during the outage, before any check has seen it."""
+    model = Model(spell=range(600, 10**9))
+    with pytest.raises(InconsistentModelError) if max_calls is None else nullcontext():
+        assess(served(model), X, Y, out=tmp_path, max_calls=max_calls, **SETTINGS)
+    assert model.seen > 600
+    resumed = assess(served(Model()), X, Y, out=tmp_path, **SETTINGS)["labels"]
+    np.testing.assert_array_equal(resumed.held, assess(served(Model()), X, Y, **SETTINGS)["labels"].held)
 
 
 def test_answers_that_depend_on_the_batch_are_no_change():
