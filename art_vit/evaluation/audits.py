@@ -200,10 +200,10 @@ class _EveryAttack(Cascade):
         self._outcomes.setdefault((attacker.threat, attacker.name), []).append((rows, found))
         return found
 
-    def _scored(self) -> Arrays:
-        records = super()._scored()
+    def _scored(self, threats: Sequence[str]) -> Arrays:
+        records = super()._scored(threats)
         alone: dict[tuple[str, str], Arrays] = {}
-        for threat in self._setup.plan.threat_models:
+        for threat in threats:
             for attacker in self._listed(threat):
                 key = attacker.threat, attacker.name
                 alone[key] = alone.get(key) or self._alone(attacker)

@@ -1,7 +1,7 @@
 """The one worst case: a shard of images goes through the line-up, and each image keeps its strongest example."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -32,6 +32,12 @@ NB_EXAMPLES = 16
 _TRIAL_SHARE = 12
 _LEAST_TRIAL = 2
 _MARGIN_DRAWS = 4
+# The short query attack meets one in so many of the images that withstood sound gradients, and at least so many.
+_PROBED_SHARE = 4
+_LEAST_PROBED = 8
+# It shows up the gradients if it lowers the margins of this share of them further, by this part of what they gained.
+_OUTDONE_SHARE = 0.25
+_FURTHER = 0.1
 
 
 @dataclass
@@ -74,19 +80,26 @@ class Cascade:
         self._has_scores = setup.traits.answers != "labels" or self._answers.can_be_watched
         self._best: dict[str, _Best] = {}
         self._tried: dict[tuple[str, str], np.ndarray] = {}
-        self._spared = np.zeros(len(x), bool)
+        # The images that withstood the gradient attacks, and whose gradients there is no reason to doubt.
+        self._trusted = np.zeros(len(x), bool)
         self._misled = np.zeros(len(x), bool)
         self._has_start = np.zeros(len(x), bool)
         self._under_gradients = np.zeros(len(x), np.int64)
 
     @watching()
-    def run(self) -> Arrays:
-        """The records, which `worst_case.per_image` describes."""
+    def run(self, is_early: bool = False) -> Arrays:
+        """The records, which `worst_case.per_image` describes.
+
+        :param is_early: Stop once the clean figure and those of the setup's `early_threats` are known.
+        """
+        setup = self._setup
         self._look_at_clean_images()
-        self._attack_with_gradients()
-        self._attack_with_queries()
+        if setup.early_threats or not is_early:
+            self._attack_with_gradients()
+        if not is_early:
+            self._attack_with_queries()
         with seeded(self._seed, "scoring"):
-            return self._scored()
+            return self._scored(setup.early_threats if is_early else setup.plan.threat_models)
 
     def examples(self, threat: str) -> np.ndarray:
         """After `run`, the images that the threat model's figure was scored on."""
@@ -120,26 +133,48 @@ class Cascade:
             return
         self._under_gradients = self._best["white_box"].missed.copy()
         rows = np.flatnonzero(self._under_gradients)
-        if setup.plan.spares and len(rows):
-            self._spared[rows] = self._step("step-sound", partial(self._have_sound_gradients, rows))["sound"]
-            self._attempt(setup.short_query_attacker(self._is_random), np.flatnonzero(self._spared))
+        if setup.has_shortcuts and len(rows):
+            self._trusted[rows] = self._step("step-sound", partial(self._have_sound_gradients, rows))["sound"]
+            self._trusted &= not self._short_queries_do_better()
+        if "white_box" in map(setup.amounts_to, setup.plan.threat_models):
+            self._send_with_queries(["white_box"])
+
+    def _short_queries_do_better(self) -> bool:
+        """Gradients that pass the checks may still lead nowhere. Queries then get further, even if not far enough."""
+        best = self._best["white_box"]
+        rows = self._spread(max(_LEAST_PROBED, self._trusted.sum() // _PROBED_SHARE))
+        if not len(rows):
+            return False
+        reached = best.margin[rows]
+        gained = np.maximum(self._clean["margin"][rows] - reached, 0)
+        margins = self._attempt(self._setup.short_query_attacker(self._is_random), rows)["margin"]
+        return bool(self._misled.any() or np.mean(margins < reached - _FURTHER * gained) >= _OUTDONE_SHARE)
 
     def _attack_with_queries(self) -> None:
         """An attacker with sound gradients bounds all others, so an image that is as low already can be spared.
 
-        A few such images are attacked all the same. If queries beat the gradients anywhere, none is spared.
+        A few such images are attacked all the same.
         """
-        rows = np.flatnonzero(self._spared)
-        if len(rows):
-            nearest = rows[np.argsort(self._best["white_box"].margin[rows])]
-            count = _trial_size(len(rows))
-            self._spared[nearest[: (count + 1) // 2]] = False
-            self._spared[nearest[len(rows) // 2 :][: count // 2]] = False
+        if threats := self._setup.query_threats:
+            self._trusted[self._spread(_trial_size(int(self._trusted.sum())))] = False
+            self._trusted &= self._setup.plan.spares
+            self._send_with_queries(threats)
+
+    def _spread(self, count: int) -> np.ndarray:
+        """So many trusted images: half of them with the smallest margins, and half from all over the others."""
+        rows = np.flatnonzero(self._trusted)
+        if len(rows) <= count:
+            return rows
+        nearest, others = np.split(rows[np.argsort(self._best["white_box"].margin[rows])], [(count + 1) // 2])
+        return np.sort([*nearest, *others[np.arange(count // 2) * len(others) // max(1, count // 2)]])
+
+    def _send_with_queries(self, threats: list[str]) -> None:
+        """If queries beat the gradients on any image, no other is spared them."""
         for _ in range(2):
-            self._spared &= not self._misled.any()
-            for threat in self._setup.query_threats:
+            self._trusted &= not self._misled.any()
+            for threat in threats:
                 self._send(self._setup.query_attackers(threat, self._is_random), threat)
-            if not (self._misled.any() and self._spared.any()):
+            if not (self._misled.any() and self._trusted.any()):
                 break
 
     def _send(self, line_up: list[Attacker], threat: str) -> None:
@@ -163,14 +198,14 @@ class Cascade:
 
     def _unbroken(self, threat: str) -> np.ndarray:
         missed = self._best[threat].missed
-        return (missed > 0) & ~(self._spared & (missed <= self._under_gradients))
+        return (missed > 0) & ~(self._trusted & (missed <= self._under_gradients))
 
     def _untried(self, attacker: Attacker) -> np.ndarray:
         return ~self._tried.setdefault((attacker.threat, attacker.name), np.zeros(len(self._x), bool))
 
-    def _attempt(self, attacker: Attacker, rows: np.ndarray, wins_ties: bool = True) -> None:
+    def _attempt(self, attacker: Attacker, rows: np.ndarray, wins_ties: bool = True) -> Arrays:
         if not len(rows):
-            return
+            return {}
         found = self._outcome(attacker, rows)
         self._tried.setdefault((attacker.threat, attacker.name), np.zeros(len(self._x), bool))[rows] = True
         self._is_random |= bool(found["varied"])
@@ -181,6 +216,7 @@ class Cascade:
         for threat, best in self._best.items():
             if attacker.threat in self._setup.included(threat):
                 best.offer(rows, found, attacker.name, wins_ties)
+        return found
 
     def _outcome(self, attacker: Attacker, rows: np.ndarray) -> Arrays:
         judge = self._chooser.only(rows)
@@ -216,24 +252,25 @@ class Cascade:
     def _checked_attacker(self, threat: str) -> Attacker:
         return next(each for each in self._setup.attackers(threat) if not each.is_warm_up)
 
-    def _scored(self) -> Arrays:
+    def _scored(self, threats: Sequence[str]) -> Arrays:
         """Each distinct example meets fresh draws once, so that threat models which share it agree."""
         setup = self._setup
         usual = commonest(self._clean["answers"])
         result = {"clean_answers": self._clean["answers"]}
         result |= {"is_random": np.array(self._is_random), "answer": usual}
+        result |= {"label": self._goal.labels, "clean_correct": self._scorer.clean_correct.sum(0)}
         result["has_other_answer"] = (np.array(setup.traits.probe_classes)[:, None] != usual).any(0)
         scored: list[tuple[np.ndarray, np.ndarray]] = []
-        for threat in setup.plan.threat_models:
+        for threat in threats:
             best, spared = self._final(threat)
             answers = self._fresh_answers(best.x_adv, scored)
             scored.append((best.x_adv, answers))
             columns = self._scorer.records(best.x_adv, answers)
-            result |= {name: columns.pop(name) for name in ("label", "clean_correct")}
+            del columns["label"], columns["clean_correct"]
             result["has_other_answer"] |= (answers != usual).any(0)
             columns |= {"attack": best.attack.astype(str), "spared": spared}
             columns |= self._checks(threat, best.x_adv, columns["held"])
-            if threat == setup.plan.threat_models[0]:
+            if threat == threats[0]:
                 result |= self._pictures(best, columns["held"], answers)
             result |= {f"{threat} {name}": values for name, values in columns.items()}
         return result
@@ -265,8 +302,8 @@ class Cascade:
     def _final(self, threat: str) -> tuple[_Best, np.ndarray]:
         """A spared image is scored on its white-box example, and never as if it had not been attacked."""
         best = self._best[threat]
-        spared = self._spared & (best.missed > 0) & (best.missed == self._under_gradients)
-        if threat == "white_box" or threat not in self._setup.query_threats or not spared.any():
+        spared = self._trusted & (best.missed > 0) & (best.missed == self._under_gradients)
+        if threat not in self._setup.query_threats or not spared.any():
             return best, np.zeros_like(spared)
         x_adv = best.x_adv.copy()
         x_adv[spared] = self._best["white_box"].x_adv[spared]

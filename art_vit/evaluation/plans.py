@@ -38,7 +38,7 @@ class Plan:
     """The settings that decide a worst case, apart from the models and the images.
 
     :param threat_models: From the weakest attacker on.
-    :param spares: Images that withstand sound gradient attacks may skip the long query attacks.
+    :param spares: Images that withstand sound gradient attacks may skip the long attacks of the query threat models.
     :param as_png: The examples are rounded to 8 bits before they are judged.
     """
 
@@ -145,8 +145,8 @@ class Setup:
         if request.threat_models is not None:
             untested = dict.fromkeys(THREAT_MODELS.keys() - request.asked, _NOT_ASKED) | untested
         threats = tuple(name for name in THREAT_MODELS if name not in untested)
-        # A requirement rests on attacks that were run, and never on an inference from the gradients.
-        spares = not request.required and isinstance(request.change, Ball) and request.effort.max_queries >= CHEAP
+        # A requirement on queries rests on attacks that were run, and never on an inference from the gradients.
+        spares = request.required.isdisjoint(QUERY_THREATS) and _has_shortcuts(request.change, request.effort)
         plan = Plan(request.change, threats, request.effort, request.seed, spares, request.targeted, request.as_png)
         reasons = {name: untested[name] for name in THREAT_MODELS if name in untested}
         return cls(model, request.surrogates, request.undefended, traits, plan, reasons)
@@ -177,11 +177,18 @@ class Setup:
                 asked.add("white_box")
         return [threat for threat in ("public_weights", "white_box") if threat in asked]
 
-    @cached_property
+    @property
     def query_threats(self) -> list[str]:
-        """The threat models that need query attacks. `white_box` does, since they show up gradients that mislead."""
-        asked = set(map(self.amounts_to, self.plan.threat_models))
-        return [threat for threat in (*QUERY_THREATS, "white_box") if threat in asked]
+        return [threat for threat in QUERY_THREATS if threat in self.plan.threat_models]
+
+    @property
+    def early_threats(self) -> list[str]:
+        """The threat models whose figures are known before the long query attacks have run."""
+        return [threat for threat in self.plan.threat_models if threat not in QUERY_THREATS]
+
+    @property
+    def has_shortcuts(self) -> bool:
+        return _has_shortcuts(self.plan.change, self.plan.effort)
 
     def attackers(self, threat: str, is_random: bool | None = None) -> list[Attacker]:
         """The threat model's own. By default the model is as random as it was observed to be."""
@@ -193,11 +200,15 @@ class Setup:
         return self._built[key]
 
     def query_attackers(self, threat: str, is_random: bool) -> list[Attacker]:
-        """The threat model's own, and those of the weaker ones that are not tested themselves."""
+        """The threat model's own, and those of the weaker ones that are not tested themselves.
+
+        `white_box` gets the main ones in any case, since they show up gradients that mislead.
+        """
+        tested = () if threat == "white_box" else self.plan.threat_models
         found = []
         for source in ("queries", "surrogate", "labels"):
             is_borrowed = source != threat
-            if is_borrowed and (source not in self.included(threat) or source in self.plan.threat_models):
+            if is_borrowed and (source not in self.included(threat) or source in tested):
                 continue
             if (is_borrowed and source == "surrogate") or (source == "queries" and self.traits.answers == "labels"):
                 continue
@@ -208,7 +219,7 @@ class Setup:
         return found
 
     def short_query_attacker(self, is_random: bool) -> Attacker:
-        """For the images that skip the long query attacks."""
+        """The test for masked gradients, on images that would otherwise skip the long query attacks."""
         first = self.attackers("labels" if self.traits.answers == "labels" else "queries", is_random)[0]
         attack = copy.copy(first.attack)
         attack.set_params(max_queries=max(1, self.plan.effort.max_queries // _SHORT))
@@ -224,6 +235,11 @@ class Setup:
     @cached_property
     def _built(self) -> dict[tuple[str, bool], list[Attacker]]:
         return {}
+
+
+def _has_shortcuts(change: Change, effort: Effort) -> bool:
+    """With few queries, finding out which images may skip them costs as much as attacking all."""
+    return isinstance(change, Ball) and effort.max_queries >= CHEAP
 
 
 def _metered(estimator: Classifier) -> Classifier:

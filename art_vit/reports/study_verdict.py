@@ -28,10 +28,8 @@ def study_verdict(run: Run, warnings: list[str], commands: Commands | None = Non
     study = run.manifest["study"]
     requirements = parse_requirements(study.get("require", []))
     attacked = [r for r in run.results if r.cell.kind in ("attack", "audit", "worst_case") and not is_targeted(r.cell)]
-    if requirements and not attacked:
-        reason = "The study has no untargeted attack and no audit. Add one, so that the requirement can be checked."
-        empty = Panel("The study", Ball(study["eps"]), [], {}, [Check(each, None, reason) for each in requirements])
-        return Verdict(study["title"], [empty], [], warnings)
+    # A requirement on `clean` alone needs no attack.
+    attacked = attacked or [result for result in run.results if result.cell.kind == CLEAN and requirements]
     panels: list[tuple[Panel, CellResult]] = []
     for results in grouped(attacked, lambda result: (result.cell.model, result.cell.setting)).values():
         radii = list(grouped(results, lambda result: result.cell.radius).values())
@@ -48,7 +46,8 @@ def study_verdict(run: Run, warnings: list[str], commands: Commands | None = Non
 def _panel(run: Run, results: list[CellResult]) -> Panel:
     cell = results[0].cell
     complete = [result for result in results if result.facts and result.is_complete]
-    figures = figures_of(run, complete)
+    is_clean = cell.kind == CLEAN
+    figures = [figure_of_clean_images(run, each) for each in complete] if is_clean else figures_of(run, complete)
     reason = _NO_ATTACK if len(complete) == len(results) else _UNFINISHED
     reasons = {name: why for result in complete for name, why in result.facts[0].get("untested", {}).items()}
     measured = {figure.name for figure in figures}
@@ -58,7 +57,8 @@ def _panel(run: Run, results: list[CellResult]) -> Panel:
         subject += f" {cell.shown_setting}" if cell.saved else f" with {cell.setting}"
     budget = max(filter(None, (query_budget(result.cell) for result in results)), default=None)
     only_correct = run.manifest["study"]["data"]["select"] == "correct"
-    return Panel(subject, stored_change(cell.work), figures, untested, [], only_correct, budget)
+    change = Ball(run.manifest["study"]["eps"]) if is_clean else stored_change(cell.work)
+    return Panel(subject, change, figures, untested, [], only_correct, budget)
 
 
 def _add_checks(run: Run, panels: list[Panel], radii: list[list[CellResult]], requirement: Requirement) -> None:

@@ -47,7 +47,7 @@ class Panel:
         clean = self.figures[0].share.value
         start = f"Of 100 {self.base}, {clean * 100:.0f} get the right answer with no attack."
         if (weakest := self.weakest) is None:
-            return f"{start} No figure under attack can be trusted."
+            return f"{start} No figure under attack {'can be trusted' if self.figures[1:] else 'was measured'}."
         return (
             f"{start} Under attack, {weakest.share.value * 100:.0f} of the 100 still do. That is against an attacker "
             f"who {weakest.access.who}, and who may {self.change.describe()}."

@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from art_vit.cli import app
+from art_vit.reports import write_report
 from art_vit.reports.study_verdict import study_verdict
 from art_vit.studies import load_run, load_study, run_study
 
@@ -63,9 +64,10 @@ def test_a_weak_attack_does_not_pass_the_gate(study, tmp_path, weak):
 def test_a_requirement_needs_labels_and_distinct_images(study, materials, tmp_path):
     data = np.load(materials / "images.npz")
     np.savez(tmp_path / "copies.npz", x=np.tile(data["x"][:6], (20, 1, 1, 1)), y=np.tile(data["y"][:6], 20))
-    study |= {"require": "clean>=80%", "attacks": "FGSM", "defences": [], "data": {"source": tmp_path / "copies.npz"}}
+    study |= {"require": "clean>=80%", "attacks": [], "defences": [], "data": {"source": tmp_path / "copies.npz"}}
     run = run_study(study, tmp_path / "run", verbose=False)
     assert {result.nb_images for result in run.results} == {6} and set(statuses(run).values()) == {"too_few_images"}
+    assert "too few images" in write_report(run).read_text(encoding="utf-8")
     study["data"]["labels"] = "none"
     with pytest.raises(ValueError, match="needs labelled images"):
         run_study(study, tmp_path / "unlabelled", verbose=False)
