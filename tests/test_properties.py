@@ -8,7 +8,7 @@ import torch
 from art.attacks import EvasionAttack
 from art.estimators.estimator import BaseEstimator
 from catalogue import ATTACKS
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from tiny import wrap
 from torch import nn
@@ -167,6 +167,7 @@ class Cheat(EvasionAttack):
 @examples(40)
 @given(case=CASES, share=SHARES_OF_THE_RANGE, norm=st.sampled_from([np.inf, 2]), as_png=st.booleans())
 def test_evaluate_judges_only_examples_inside_radius_and_range(case, share, norm, as_png):
+    assume(share > 0.001 or case.span < 255 or norm == np.inf)  # Such a radius is refused as one in other units.
     estimator, eps = case.estimator(), share * case.span
     attack = Cheat(estimator, eps / case.x[0].size ** (1 / norm), case.seed)
     result = evaluate(estimator, attack, case.x, case.y, eps=eps, norm=norm, draws=2, seed=0, as_png=as_png)

@@ -4,7 +4,6 @@ from art_vit.assessment.results import Assessment
 from art_vit.estimators.inputs import real_classes
 from art_vit.evaluation import cautions
 from art_vit.evaluation.plans import Setup
-from art_vit.plurals import counted
 from art_vit.threats import Constraint
 from art_vit.threats.access import CLEAN
 
@@ -13,7 +12,7 @@ _MOST_LABELS_NAMED = 5
 
 def cautions_of(result: Assessment, setup: Setup, nb_copies: int) -> list[str]:
     model = setup.estimator
-    count = len(result.images)
+    count = result.clean.count
     reasons = dict.fromkeys(reason for figure in result.threat_models.values() for reason in figure.void)
     found = [
         "The figure is void for "
@@ -21,11 +20,6 @@ def cautions_of(result: Assessment, setup: Setup, nb_copies: int) -> list[str]:
         f"{reason}"
         for reason in reasons
     ]
-    if result.stopped in ("calls", "minutes"):
-        found.append(
-            f"The limit of {result.stopped} was reached with {count:,} of {counted(result.nb_planned, 'image')} "
-            "finished. The figures leave out the unfinished images."
-        )
     found += cautions.of_accuracy(result.clean, real_classes(model)) + cautions.of_classes(result.figures[CLEAN])
     if unknown := getattr(model, "unknown_labels", None):
         commonest = ", ".join(sorted(unknown, key=unknown.get, reverse=True)[:_MOST_LABELS_NAMED])

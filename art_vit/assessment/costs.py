@@ -1,12 +1,17 @@
-"""What an assessment will cost, and whether its limits pay for a figure."""
+"""What an assessment may cost and will probably cost, and whether its limits pay for a figure."""
 
 import math
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
-from art_vit.evaluation.plans import Setup
+from art_vit.evaluation.cascade import TRIAL_SHARE
+from art_vit.evaluation.plans import QUERY_THREATS, Setup
+from art_vit.evaluation.worst_case import ThreatFigure
 from art_vit.plurals import counted
 from art_vit.runs.costs import Rates, duration
 from art_vit.runs.limits import Spending
@@ -15,14 +20,20 @@ from art_vit.runs.limits import Spending
 _IMAGES_IN_TRIALS = 3
 # The passes that rank an example by its margin, beside those that judge it.
 _MARGIN_DRAWS = 4
+# Of the query attacks' budgets, what an image takes that gradients break. Against noise they spend all.
+_IF_FRAGILE = 0.1
 
 
 @dataclass(frozen=True)
 class Costs:
-    """The calls and the seconds of one image: under the main attacks, and under those that are only tried."""
+    """The calls and the seconds of one image: under the main attacks, and under those that are only tried.
+
+    :param queries: The part of `main` that the late stage takes.
+    """
 
     main: np.ndarray
     trials: np.ndarray
+    queries: np.ndarray
     unit: str
 
     @classmethod
@@ -32,14 +43,17 @@ class Costs:
         # Queries and gradients.
         main = np.array([judging * (1.0 + len(plan.threat_models)), 0])
         trials = np.zeros(2)
+        queries = np.zeros(2)
         for attacker in setup.everyone():
             total = main if attacker.meets_all else trials
             total += np.add(attacker.cost, (judging, 0))
+            if attacker.meets_all and attacker.threat in QUERY_THREATS:
+                queries += np.add(attacker.cost, (judging, 0))
         per_call = getattr(setup.estimator, "images_per_call", None)
         rates = Rates.from_pass(setup.traits.seconds_per_pass)
         # An endpoint's calls do not include the gradients of other models.
         prices = np.array([(1 / per_call, 0) if per_call else (1, 1), (rates.query, rates.gradient)])
-        return cls(prices @ main, prices @ trials, "calls" if per_call else "passes through a model")
+        return cls(prices @ main, prices @ trials, prices @ queries, "calls" if per_call else "passes through a model")
 
     def if_attacks_fail(self, nb_images: int) -> np.ndarray:
         """The calls and the seconds of so many images, if the model withstands every attack."""
@@ -48,36 +62,81 @@ class Costs:
     def at_most(self, nb_images: int) -> np.ndarray:
         return nb_images * (self.main + self.trials)
 
-    def statement(self, nb_images: int, shard_size: int, spending: Spending) -> str:
-        usual = self.if_attacks_fail(nb_images)
-        most = self.at_most(nb_images)
-        sentences = [
-            f"If every attack fails, {nb_images:,} images take about {self._spelled(usual)} on one worker.",
-            "An image costs less once an attack has fooled the model on it.",
-        ]
-        if _rounded(most[0]) != _rounded(usual[0]):
-            sentences.append(f"At the very most, it takes {self._spelled(most)}.")
-        left = np.maximum(0, [spending.calls_left, spending.seconds_left])
-        limits = [f"{left[0]:,.0f} more {self.unit}"] if math.isfinite(left[0]) else []
+    def advice(self, shard_size: int, cost: np.ndarray) -> str:
+        """What to do about a limit that finishes no shard."""
+        return (
+            f"A query attacker's figure needs one finished group of {counted(shard_size, 'image')}, which takes about "
+            f"{self.spelled(cost)}. Raise the limit, or run again with the same folder, "
+            "which keeps the finished attacks. Fewer images, queries or threat models cost less."
+        )
+
+    def spelled(self, cost: np.ndarray) -> str:
+        calls, seconds = cost
+        return f"{_rounded(calls):,} {self.unit} and {duration(seconds)}"
+
+
+@dataclass
+class Forecast:
+    """The likely cost of the rest, learnt from the shards that this start has run."""
+
+    setup: Setup
+    costs: Costs
+    spending: Spending
+    # For the early stage and for the late one: the images, the calls and the seconds.
+    _measured: dict[bool, np.ndarray] = field(default_factory=dict)
+
+    @contextmanager
+    def measuring(self, nb_images: int, is_early: bool) -> Iterator[None]:
+        before = self._spent
+        yield
+        calls, seconds = self._spent - before
+        # Stored work costs next to nothing, and says nothing of the rest.
+        if calls > nb_images:
+            self._measured[is_early] = self._measured.get(is_early, 0) + np.array([nb_images, calls, seconds])
+
+    def of_image(self, is_early: bool, white_box: ThreatFigure | None = None) -> np.ndarray:
+        """The calls and the seconds of one image in a stage. Until the late one has run, the gradients tell of it."""
+        if is_early in self._measured:
+            return self._measured[is_early][1:] / self._measured[is_early][0]
+        if is_early:
+            return np.zeros(2)
+        traits = self.setup.traits
+        right = traits.accuracy
+        robust = 0.0
+        if white_box is not None and len(white_box.held):
+            right = white_box.clean_accuracy
+            robust = float(np.mean(white_box.held > 0))
+        share = max(0.0, right - robust) * (1 if traits.is_random else _IF_FRAGILE)
+        return self.costs.queries * (share + robust / (TRIAL_SHARE if self.setup.plan.spares else 1))
+
+    def statement(self, nb_early: int, nb_late: int, shard_size: int, white_box: ThreatFigure | None = None) -> str:
+        """For so many images that each stage has left."""
+        late = self.of_image(False, white_box)
+        likely = nb_early * self.of_image(True) + nb_late * late
+        if self.setup.traits.has_gradients or False in self._measured:
+            sentences = [f"The rest will probably take about {self.costs.spelled(likely)}."]
+        else:
+            # Nothing tells yet how soon the images fall, and the calls may be paid for.
+            late = self.costs.if_attacks_fail(shard_size) / shard_size
+            sentences = [
+                f"If every attack fails, {nb_late:,} images take about "
+                f"{self.costs.spelled(self.costs.if_attacks_fail(nb_late))} on one worker.",
+                "An image costs less once an attack has fooled the model on it.",
+            ]
+        left = np.maximum(0, [self.spending.calls_left, self.spending.seconds_left])
+        limits = [f"{left[0]:,.0f} more {self.costs.unit}"] if math.isfinite(left[0]) else []
         if math.isfinite(left[1]):
             limits.append(duration(left[1]))
         if limits:
             sentences.append(f"It stops after {' or '.join(limits)}.")
-        if (self.if_attacks_fail(shard_size) > left).any():
-            sentences.append(f"That may be too little for a figure. {self.advice(shard_size)}")
+        if False not in self._measured and (late * shard_size > left).any():
+            sentences.append(f"That may be too little for a figure. {self.costs.advice(shard_size, late * shard_size)}")
         return " ".join(sentences)
 
-    def advice(self, shard_size: int) -> str:
-        """What to do about a limit that finishes no shard."""
-        return (
-            f"A figure needs one finished group of {counted(shard_size, 'image')}, which takes up to about "
-            f"{self._spelled(self.if_attacks_fail(shard_size))}. Raise the limit, or run again with the same folder, "
-            "which keeps the finished attacks. Fewer images, queries or threat models cost less."
-        )
-
-    def _spelled(self, cost: np.ndarray) -> str:
-        calls, seconds = cost
-        return f"{_rounded(calls):,} {self.unit} and {duration(seconds)}"
+    @property
+    def _spent(self) -> np.ndarray:
+        calls = self.spending.calls
+        return np.array([self.spending.meter.passes if calls is None else calls, time.monotonic()])
 
 
 def _rounded(count: float) -> int:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from art_vit.estimators.interface import Classifier
 from art_vit.estimators.traits import Traits
 from art_vit.evaluation.cascade import Arrays
 from art_vit.evaluation.figures import Figure
@@ -18,18 +18,21 @@ from art_vit.evaluation.worst_case import ThreatFigure, clean_figure, per_image
 from art_vit.plurals import counted
 from art_vit.threats.access import CLEAN
 
+RUNNING = "running"
 STOPS = {
     "settled": "It stopped early, because it was already clear whether each requirement is met.",
     "calls": "It stopped when it had used the calls that it was allowed.",
     "minutes": "It stopped when its time was up.",
     "dry_run": "This was a dry run.",
+    RUNNING: "It has not ended.",
 }
 
 
 class Example(NamedTuple):
-    """An image that fell under the first threat model, as (C, H, W) in 0…1. `row` is its place in `images`."""
+    """An image that the weakest attacker so far broke, as (C, H, W) in 0…1."""
 
     row: int
+    threat: str
     clean: np.ndarray
     attacked: np.ndarray
     answer: int
@@ -38,7 +41,8 @@ class Example(NamedTuple):
 @dataclass
 class Assessment:
     """
-    :param images: The indices in `x` of the images that are finished. No other image counts in any figure.
+    :param images: The indices in `x` of the images that count in every figure. After a limit, a cheaper figure has
+        more, which come after these. Each threat model has its own `images`.
     :param figures: The clean accuracy, and then each threat model's, with their classes and repeated submissions.
     :param untested: For each other threat model, why it has no figure.
     :param stopped: Why fewer than `nb_planned` images are finished: a key of `STOPS`.
@@ -68,7 +72,7 @@ class Assessment:
 
     @property
     def labels(self) -> np.ndarray:
-        return self.figures[CLEAN].labels
+        return self.figures[CLEAN].labels[: len(self.images)]
 
     @property
     def clean(self) -> Share:
@@ -81,21 +85,20 @@ class Assessment:
     @property
     def met(self) -> bool | None:
         """Whether every requirement is met. None where there is none."""
-        return all(check.status == "met" for check in self.checks) if self.checks else None
+        is_met = self.stopped != RUNNING and all(check.status == "met" for check in self.checks)
+        return is_met if self.checks else None
 
     def __str__(self) -> str:
         plan = self.plan
         lines = [
-            f"Each figure is the share of {counted(len(self.images), 'image')} that the model gets right, with its 95% "
+            f"Each figure is the share of the images that the model gets right, with its 95% "
             f"interval. The allowed change is {plan.change}, and an attack may spend "
             f"{counted(plan.effort.max_queries, 'query')} on an image. {STOPS.get(self.stopped or '', '')}".strip()
         ]
-        for name, figure in self.figures.items():
-            lines.append(f"  {name:15} {figure.share!s:26} the attacker {figure.access.description}")
-            lines.append(f"  {'':15} {figure.details}")
+        lines += [figure.lines for figure in self.figures.values()]
         if baseline := self.figures[CLEAN].baseline:
             lines.append(f"Always answering the commonest class would score {baseline:.1%}.")
-        if not len(self.images):
+        if not self.clean.count:
             lines = [f"No image was finished, so there is no figure. {STOPS.get(self.stopped or '', '')}".strip()]
         return "\n".join([*lines, *map(str, self.checks), *(f"Warning: {text}" for text in self.warnings)])
 
@@ -117,23 +120,32 @@ def gathered(
     """`data_classes` are the classes of all the data, each of which a requirement for every class concerns."""
     plan = setup.plan
     draws = plan.effort.draws
-    columns = per_image([shard.records for shard in shards], plan.threat_models)
     images = np.array([index for shard in shards for index in shard.images], np.int64)
-    is_final = len(images) == nb_planned
     is_random = setup.traits.is_random or any(shard.records["is_random"] for shard in shards)
     facts: dict[str, Any] = {"is_random": is_random, "class_names": class_names, "data_classes": data_classes}
-    worst = {name: ThreatFigure.of(name, columns, plan.change, draws, is_final) for name in plan.threat_models}
-    figures = {CLEAN: clean_figure(columns, draws, is_final=is_final, **facts)}
+    worst = {}
+    for name in plan.threat_models:
+        columns = per_image([shard.records for shard in shards if f"{name} held" in shard.records], [name])
+        count = len(columns["label"])
+        worst[name] = ThreatFigure.of(name, columns, plan.change, draws, count == nb_planned)
+        worst[name].images = images[:count]
+    columns = per_image([shard.records for shard in shards])
+    figures = {CLEAN: clean_figure(columns, draws, is_final=len(images) == nb_planned, **facts)}
     figures |= {name: each.figure(**facts) for name, each in worst.items()}
     checks = [Check.of(each, figures[each.figure]) for each in require]
-    examples = _examples(shards, setup.estimator)
+    examples = _examples(shards, setup)
+    images = min((each.images for each in worst.values()), key=len)
     return Assessment(plan, setup.traits, nb_planned, images, figures, worst, checks, examples, setup.untested)
 
 
-def _examples(shards: list[FinishedShard], estimator: Classifier) -> list[Example]:
+def _examples(shards: list[FinishedShard], setup: Setup) -> list[Example]:
+    estimator = setup.estimator
     found: list[Example] = []
     start = 0
-    for shard in shards:
+    shown = [next((name for name in setup.plan.threat_models if f"{name} held" in each.records), "") for each in shards]
+    for shard, threat in zip(shards, shown, strict=True):
+        if not threat or threat != shown[0]:
+            break
         rows, clean, attacked, answers = (
             shard.records[f"example {name}"] for name in ("rows", "clean", "attacked", "answers")
         )
@@ -144,6 +156,6 @@ def _examples(shards: list[FinishedShard], estimator: Classifier) -> list[Exampl
             clean, attacked = (
                 np.moveaxis((each - low) / np.maximum(high - low, 1e-12), axis, 1) for each in (clean, attacked)
             )
-        found += map(Example, (start + rows).tolist(), clean, attacked, commonest(answers).tolist())
+        found += map(Example, (start + rows).tolist(), repeat(threat), clean, attacked, commonest(answers).tolist())
         start += len(shard.images)
     return found

@@ -1,6 +1,6 @@
-"""The images, a shard at a time, until the requirements are settled or a limit is reached."""
+"""The images, a shard at a time and the cheap figures first, until all is settled or a limit is reached."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from art_vit.assessment.costs import Costs
+from art_vit.assessment.costs import Forecast
 from art_vit.assessment.identity import is_reusable, is_same_model, key_of, record_model
-from art_vit.assessment.journal import Journal
+from art_vit.assessment.journal import Journal, Steps
 from art_vit.assessment.results import FinishedShard, gathered
 from art_vit.assessment.workers import Shard, Workers
 from art_vit.estimators.consistency import InconsistentModelError, watching
@@ -20,21 +20,27 @@ from art_vit.evaluation.plans import Setup
 from art_vit.evaluation.requirements import Requirement
 from art_vit.evaluation.sampling import Images
 from art_vit.progress import progress
-from art_vit.runs.limits import LIMIT_ERRORS, Spending, limit_behind
+from art_vit.runs.limits import LIMIT_ERRORS, limit_behind
 from art_vit.runs.store import digest
 
 _BYTES_OF_EXAMPLES = 10**8
+# The early stage runs so many shards ahead of the queries at the most, since their steps may be held in memory.
+_MOST_AHEAD = 8
 
 
 @dataclass
 class Schedule:
     """Only finished shards count, in their order, and no limit changes a shard.
 
+    A shard has two stages. The early one gives the clean figure and those of the gradient attacks, and the shards go
+    through it first. The late one adds the query attacks.
+
     Some attacks learn from all the images of a shard, so a smaller one would weaken them. A run that a limit stops
     therefore has the first results of the whole run, and no others.
 
     :param order: The indices of the images to assess, in a random order, so that any first few are a fair sample.
     :param settling: The requirements that end the work once all are settled.
+    :param finished: The shards that have passed the early stage. The first `nb_complete` have passed both.
     """
 
     setup: Setup
@@ -44,10 +50,14 @@ class Schedule:
     shard_size: int
     settling: list[Requirement]
     finished: list[FinishedShard] = field(default_factory=list)
+    nb_complete: int = 0
     started_afresh: bool = False
+    _unfinished_steps: dict[int, Steps] = field(default_factory=dict)
 
-    def run(self, workers: Workers, spending: Spending, costs: Costs, out: Path | None, verbose: bool) -> str | None:
-        """Return why it stopped before the last image, if it did."""
+    def run(
+        self, workers: Workers, forecast: Forecast, out: Path | None, on_stage: Callable[[], object], verbose: bool
+    ) -> str | None:
+        """Return why it stopped before the last image, if it did. `on_stage` is called whenever a figure has moved."""
         # Work on a model that may change unseen serves only to finish the very same assessment.
         options = [] if is_reusable(self.setup) else [self.order.tolist(), self.settling]
         journal = Journal(out, "" if out is None else digest(key_of(self.setup), options))
@@ -56,13 +66,12 @@ class Schedule:
                 self._check_earlier_work(journal)
             with progress(total=len(self.order), title="Images", unit="image", verbose=verbose, miniters=0) as bar:
                 # A shard may take an hour, in which the count of images stands still.
-                spending.meter.on_count = partial(_show_passes, bar)
-                for shard, records in self._results(workers, spending, costs, journal):
-                    images = self.order[shard.start : shard.start + len(shard.x)]
-                    self.finished.append(FinishedShard(images, shard.labels, self._with_room_for_examples(records)))
-                    bar.update(len(images))
-                    if self._is_settled():
-                        break
+                forecast.spending.meter.on_count = partial(_show_passes, bar)
+                while wave := self._next_wave(workers.count, forecast, journal):
+                    with forecast.measuring(sum(len(shard.x) for shard in wave), wave[0].is_early):
+                        self._run_wave(wave, workers)
+                    bar.update(self.nb_images(self.nb_complete) - bar.n)
+                    on_stage()
         except LIMIT_ERRORS as error:
             return limit_behind(error)
         except InconsistentModelError:
@@ -70,20 +79,42 @@ class Schedule:
             raise
         if not is_reusable(self.setup):
             journal.set_aside()
-        return "settled" if len(self.finished) < len(self._starts) else None
+        return "settled" if self.nb_complete < len(self._starts) else None
 
     @property
     def _starts(self) -> range:
         return range(0, len(self.order), self.shard_size)
 
-    def _results(
-        self, workers: Workers, spending: Spending, costs: Costs, journal: Journal
-    ) -> Iterator[tuple[Shard, Arrays]]:
-        while starts := self._starts[len(self.finished) :]:
-            # Workers share the calls that are left, so one that is sure to finish is better than two that are not.
-            affordable = spending.calls_left / costs.at_most(self.shard_size)[0]
-            wave = [self._shard(start, journal) for start in starts[: int(np.clip(affordable, 1, workers.count))]]
-            yield from zip(wave, workers.run(wave), strict=True)
+    def nb_images(self, nb_shards: int) -> int:
+        return min(nb_shards * self.shard_size, len(self.order))
+
+    def _next_wave(self, count: int, forecast: Forecast, journal: Journal) -> list[Shard]:
+        """The shards to run at once. Even where all is settled, each figure gets one shard."""
+        is_settled = self._is_settled()
+        if is_settled and self.nb_complete:
+            return []
+        ahead = self._starts[len(self.finished) : self.nb_complete + max(_MOST_AHEAD, count)]
+        is_early = bool(self.setup.query_threats and ahead and not is_settled)
+        starts = ahead if is_early else self._starts[self.nb_complete :]
+        # Workers share the calls that are left, so one that is sure to finish is better than two that are not.
+        affordable = forecast.spending.calls_left / forecast.costs.at_most(self.shard_size)[0]
+        count = 1 if is_settled else int(np.clip(affordable, 1, count))
+        return [self._shard(start, journal)._replace(is_early=is_early) for start in starts[:count]]
+
+    def _run_wave(self, wave: list[Shard], workers: Workers) -> None:
+        for shard, records in zip(wave, workers.run(wave), strict=True):
+            number = shard.start // self.shard_size
+            images = self.order[shard.start : shard.start + len(shard.x)]
+            records = self._with_room_for_examples(records, number)
+            self.finished[number : number + 1] = [FinishedShard(images, shard.labels, records)]
+            if shard.is_early:
+                self._unfinished_steps[shard.start] = shard.steps
+            else:
+                self._unfinished_steps.pop(shard.start, None)
+                self.nb_complete += 1
+            # The same shards then count, however many workers there are.
+            if self._is_settled():
+                return
 
     def _is_settled(self) -> bool:
         if not self.settling:
@@ -103,9 +134,10 @@ class Schedule:
                 journal.set_aside()
             record_model(self.setup, self._shard(0, journal).x, journal.of_model)
 
-    def _with_room_for_examples(self, records: Arrays) -> Arrays:
+    def _with_room_for_examples(self, records: Arrays, number: int) -> Arrays:
         """Drop the shard's pictures once there are enough, since those of large images would fill the memory."""
-        if sum(shard.records["example clean"].nbytes for shard in self.finished) < _BYTES_OF_EXAMPLES:
+        kept = [shard.records["example clean"] for shard in self.finished[:number] if "example clean" in shard.records]
+        if "example clean" not in records or sum(each.nbytes for each in kept) < _BYTES_OF_EXAMPLES:
             return records
         empty = {f"example {name}": records[f"example {name}"][:0].copy() for name in ("rows", "clean", "attacked")}
         return records | empty | {"example answers": records["example answers"][:, :0]}
@@ -114,7 +146,7 @@ class Schedule:
         indices = self.order[start : start + self.shard_size]
         x = checked_images(self.setup.estimator, self.x[indices])
         labels = self.labels[indices]
-        return Shard(start, x, labels, journal.steps(start, x, labels))
+        return Shard(start, x, labels, self._unfinished_steps.get(start) or journal.steps(start, x, labels))
 
 
 def _show_passes(bar: Any, passes: int) -> None:

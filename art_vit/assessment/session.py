@@ -1,8 +1,6 @@
 """`assess`: one call from a model, images and a radius to a verdict."""
 
-import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,9 +9,9 @@ import torch
 from art.estimators.classification import PyTorchClassifier
 from numpy.typing import ArrayLike
 
-from art_vit.assessment.cautions import cautions_of
-from art_vit.assessment.costs import Costs
-from art_vit.assessment.results import Assessment, gathered
+from art_vit.assessment.costs import Costs, Forecast
+from art_vit.assessment.reporter import Reporter
+from art_vit.assessment.results import Assessment
 from art_vit.assessment.schedule import Schedule
 from art_vit.assessment.workers import workers_for
 from art_vit.attacks.transfer.transfer_attack import Surrogates
@@ -22,7 +20,6 @@ from art_vit.errors import UserError
 from art_vit.estimators.consistency import watching
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
 from art_vit.estimators.interface import Classifier
-from art_vit.estimators.traits import NB_OBSERVED
 from art_vit.evaluation.attackers import Effort
 from art_vit.evaluation.plans import Request, Setup
 from art_vit.evaluation.requirements import Requirement, parse_requirements
@@ -30,7 +27,7 @@ from art_vit.evaluation.sampling import Images, sample_of, shard_size
 from art_vit.randomness import derive_seed
 from art_vit.runs.cluster import RayOptions
 from art_vit.runs.folder import claimed, clear_verdict
-from art_vit.runs.guards import refusing_exits, within_memory
+from art_vit.runs.guards import refusing_exits
 from art_vit.runs.limits import LIMIT_ERRORS, Limits, Spending
 from art_vit.threats.changes import Change, change_of
 
@@ -65,6 +62,7 @@ def assess(
     draws: int = 10,
     batch_size: int = 64,
     seed: int | None = 0,
+    on_stage: Callable[[Assessment], object] | None = None,
     verbose: bool = True,
 ) -> Assessment:
     """The worst case of `audit` under each threat model, for a fraction of its work. Other arguments are `audit`'s.
@@ -76,7 +74,8 @@ def assess(
     :param max_calls: The most calls to an endpoint, or passes through any other model, in this start.
     :param stop_early: Leave the remaining images once every requirement is settled.
     :param out: A folder that keeps finished work. The same call then goes on from there.
-    :param dry_run: Only look at the model, and state the cost.
+    :param dry_run: Only look at the model, try the gradient attacks on a few images, and state the cost.
+    :param on_stage: It is given the result so far, whenever a figure has moved. That result is never `met`.
     :param ray: Start Ray on this machine, on loopback only. `ray_address` joins a cluster instead.
     """
     folder = None if out is None or dry_run else Path(out).expanduser()
@@ -98,35 +97,21 @@ def assess(
     order, nb_copies = sample_of(model, x, request.seed, max_images)
     size = shard_size(len(order), model.input_shape)
     spending = Spending(model, limits)
+    names = class_names or getattr(model, "class_names", None)
 
     with nullcontext() if folder is None else claimed(folder, "assessment"), spending.running():
         try:
             with watching():
-                setup, _ = within_memory(lambda count: Setup.of(request, x, labels, order[:count]), NB_OBSERVED)
-            costs = Costs.of(setup)
+                setup = Setup.of(request, x, labels, order)
         except LIMIT_ERRORS as error:
             raise UserError("The limit of calls is too low even to look at the model. Raise it.") from error
         spending.enforce_deadline()
-        cost = costs.statement(len(order), size, spending)
-        if verbose:
-            print(setup.traits, cost, sep="\n", file=sys.stderr, flush=True)
         schedule = Schedule(setup, x, labels, order, size, requirements if stop_early else [])
-        stopped: str | None = "dry_run"
-        if not dry_run:
-            with workers_for(setup, spending, ray_options) as pool:
-                stopped = schedule.run(pool, spending, costs, folder, verbose)
-    names = class_names or getattr(model, "class_names", None)
-    result = gathered(setup, schedule.finished, len(order), requirements, np.unique(labels).tolist(), names)
-    result.stopped = stopped
-    result.cost = cost
-    result.passes = spending.meter.passes
-    result.seconds = time.monotonic() - limits.began
-    result.calls = spending.calls
-    result.warnings = cautions_of(result, setup, nb_copies)
-    if schedule.started_afresh:
-        result.warnings.append(
-            "The model's answers have changed since the earlier work in this folder was done, so none was reused."
-        )
-    if not dry_run and not schedule.finished:
-        result.warnings.append(costs.advice(size))
-    return result
+        forecast = Forecast(setup, Costs.of(setup), spending)
+        reporter = Reporter(schedule, forecast, requirements, names, nb_copies, limits.began, verbose, on_stage)
+        reporter.begin(dry_run)
+        if dry_run:
+            return reporter.result("dry_run")
+        with workers_for(setup, spending, ray_options) as pool:
+            stopped = schedule.run(pool, forecast, folder, reporter.after_stage, verbose)
+    return reporter.result(stopped)

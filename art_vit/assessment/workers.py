@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from art_vit.assessment.journal import RESULT, Steps
+from art_vit.assessment.journal import EARLY, RESULT, Steps
 from art_vit.errors import UserError
 from art_vit.estimators.consistency import InconsistentModelError, confirm_models, watching
 from art_vit.estimators.meter import Meter
@@ -24,12 +24,18 @@ from art_vit.threats import Goal
 
 
 class Shard(NamedTuple):
-    """`start` is the place of its first image in the seeded order."""
+    """`start` is the place of its first image in the seeded order. `is_early` asks for the early stage alone."""
 
     start: int
     x: np.ndarray
     labels: np.ndarray
     steps: Steps
+    is_early: bool = False
+
+    @property
+    def stored(self) -> Arrays | None:
+        """Its records, if they are there already. The whole result serves for the early stage too."""
+        return self.steps.get(RESULT) or (self.steps.get(EARLY) if self.is_early else None)
 
 
 class _Report(NamedTuple):
@@ -66,11 +72,11 @@ class _Worker:
             plan = self._setup.plan
             setup = replace(self._setup, plan=replace(plan, effort=replace(plan.effort, batch_size=batch_size)))
             with watching():
-                return Cascade(setup, shard.x, Goal(shard.labels), remember).run()
+                return Cascade(setup, shard.x, Goal(shard.labels), remember).run(shard.is_early)
 
-        if (records := steps.get(RESULT)) is None:
+        if (records := shard.stored) is None:
             records, self._batch_size = within_memory(attempt, self._batch_size)
-            steps.put(RESULT, records)
+            steps.put(EARLY if shard.is_early else RESULT, records)
         return records
 
     def report(self, shard: Shard, allowance: Allowance) -> _Report:
@@ -110,7 +116,7 @@ class Workers:
 
     def _run_on(self, pool: Pool, shards: list[Shard]) -> dict[int, Exception]:
         """Store what the workers finish, and return the errors by the shards' starts."""
-        pending = {shard.start: shard for shard in shards if shard.steps.get(RESULT) is None}
+        pending = {shard.start: shard for shard in shards if shard.stored is None}
         copies = [shard._replace(steps=shard.steps.in_memory()) for shard in pending.values()]
         allowances = self._spending.divide(len(copies)) if copies else []
         errors: dict[int, Exception] = {}

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from art_vit.assessment import assess
+from art_vit.assessment import Assessment, assess
 from art_vit.commands.again import again
 from art_vit.commands.report import INCOMPLETE, INTERRUPTED, NOT_MET, dry_run_status
 from art_vit.data import Dataset, open_dataset
 from art_vit.data.streams import ImageStream
 from art_vit.errors import UserError
 from art_vit.estimators import RemoteClassifier, VisionClassifier
+from art_vit.estimators.consistency import InconsistentModelError
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.remote import RemoteError
 from art_vit.estimators.views import Answers
@@ -28,6 +29,7 @@ from art_vit.plurals import counted
 from art_vit.randomness import seeded
 from art_vit.reports.assessment_page import verdict_of, write_assessment
 from art_vit.reports.next_steps import Commands
+from art_vit.runs.folder import clear_verdict
 from art_vit.threats.changes import usual_radius
 from art_vit.threats.geometry import norm_order
 
@@ -88,9 +90,24 @@ def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any],
         if settings["eps"] is None:
             settings["eps"] = usual_radius(norm_order(settings["norm"]), model.input_shape)
         x, y = _labelled(model, images, settings)
-        result = assess(
-            model, x, y, surrogates=surrogates, class_names=model.class_names or images.class_names, **settings
-        )
+        commands = Commands(again("assess", given), given["model"] if _is_trainable(model, description) else None)
+        method = {"Data": f"{Path(data['source']).name}, as images of {' × '.join(map(str, model.input_shape))}"}
+        if defences := getattr(model, "defences", None):
+            method["Defences"] = ", ".join(map(repr, defences))
+
+        def write(result: Assessment) -> Path:
+            if images.labels is None:
+                result.warnings.append(_MODEL_LABELLED)
+            if isinstance(model, RemoteClassifier):
+                result.calls = model.calls
+            return write_assessment(result, settings["out"], subject.name, commands=commands, method=method)
+
+        names = model.class_names or images.class_names
+        result = assess(model, x, y, surrogates=surrogates, class_names=names, on_stage=write, **settings)
+    except InconsistentModelError:
+        # The figures so far may be another model's.
+        clear_verdict(settings["out"])
+        raise
     except KeyboardInterrupt:
         print(f"\nStopped. {kept}", file=sys.stderr)
         return INTERRUPTED
@@ -98,15 +115,7 @@ def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any],
         raise OSError(f"{error} {kept}") from None
     if result.stopped == "dry_run":
         return dry_run_status(settings["require"])
-    if images.labels is None:
-        result.warnings.append(_MODEL_LABELLED)
-    if isinstance(model, RemoteClassifier):
-        result.calls = model.calls
-    commands = Commands(again("assess", given), given["model"] if _is_trainable(model, description) else None)
-    method = {"Data": f"{Path(data['source']).name}, as images of {' × '.join(map(str, model.input_shape))}"}
-    if defences := getattr(model, "defences", None):
-        method["Defences"] = ", ".join(map(repr, defences))
-    page = write_assessment(result, settings["out"], subject.name, commands=commands, method=method)
+    page = write(result)
     spent = counted(result.passes, "pass") if result.calls is None else counted(result.calls, "call")
     print(result, f"\n{verdict_of(result, subject.name, commands).headline} It took {spent}.", sep="\n")
     if result.stopped == "calls":
@@ -114,7 +123,7 @@ def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any],
     print(f"The verdict is in {page}")
     if settings["require"] and not result.met:
         return NOT_MET
-    has_figure = len(result.images) and not all(figure.void for figure in result.threat_models.values())
+    has_figure = any(len(figure.images) and not figure.void for figure in result.threat_models.values())
     return 0 if has_figure else INCOMPLETE
 
 

@@ -29,7 +29,7 @@ Remember = Callable[[str, Callable[[], Arrays]], Arrays]
 REVISION = 1
 NB_EXAMPLES = 16
 # An attacker is tried on one in so many of the unbroken images, and on at least two.
-_TRIAL_SHARE = 12
+TRIAL_SHARE = 12
 _LEAST_TRIAL = 2
 _MARGIN_DRAWS = 4
 # The short query attack meets one in so many of the images that withstood sound gradients, and at least so many.
@@ -343,4 +343,4 @@ def array_digest(*arrays: np.ndarray) -> str:
 
 
 def _trial_size(nb_unbroken: int) -> int:
-    return max(_LEAST_TRIAL, nb_unbroken // _TRIAL_SHARE)
+    return max(_LEAST_TRIAL, nb_unbroken // TRIAL_SHARE)

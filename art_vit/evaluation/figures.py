@@ -91,10 +91,16 @@ class Figure:
         return float(np.bincount(self.labels).max() / len(self.labels)) if len(self.labels) else None
 
     @property
-    def details(self) -> str:
-        """What the mean hides, in one line."""
+    def lines(self) -> str:
+        """For a terminal: the mean, and below it what the mean hides."""
+        if not len(self.labels):
+            return f"  {self.name:15} no image was finished"
+        found = f"{self.share} of {counted(len(self.labels), 'image')}"
         repeated = f"; over {self.submissions} submissions: {self.persistent}" if self.persistent else ""
-        return f"weakest class: {self.weakest_class}{repeated}"
+        return (
+            f"  {self.name:15} {found:38} the attacker {self.access.description}\n"
+            f"  {'':15} weakest class: {self.weakest_class}{repeated}"
+        )
 
     def share_of(self, label: int | None = None, submissions: int = 1) -> Share:
         counts = self.counts if label is None else self.counts[self.labels == label]

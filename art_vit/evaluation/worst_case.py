@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,10 +25,12 @@ class ThreatFigure(Evaluation):
     """The worst case under one threat model: each image's strongest example, scored on fresh draws.
 
     :param is_final: These are all the images that were planned.
+    :param images: In an assessment, their indices in `x`.
     """
 
     threat: str = ""
     is_final: bool = True
+    images: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64), repr=False)
 
     @classmethod
     def of(cls, threat: str, columns: Columns, change: Change, draws: int, is_final: bool = True) -> Self:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from art_vit.assessment import Assessment
-from art_vit.assessment.results import STOPS
+from art_vit.assessment.results import RUNNING, STOPS
 from art_vit.plurals import counted
 from art_vit.reports.html import image_uri, perturbation_uri, write_page
 from art_vit.reports.next_steps import Commands, next_steps
@@ -63,12 +63,15 @@ def verdict_of(result: Assessment, name: str, commands: Commands) -> Verdict:
     figures = list(result.figures.values())
     panel = Panel(name, plan.change, figures, result.untested, result.checks, False, plan.effort.max_queries)
     steps = next_steps(panel, commands, was_cut_short=result.stopped in ("calls", "minutes"))
-    return Verdict(f"How robust is {name}?", [panel], steps, result.warnings)
+    is_running = result.stopped == RUNNING
+    return Verdict(f"How robust is {name}?", [panel], [] if is_running else steps, result.warnings, is_running)
 
 
 def _weakest_classes(result: Assessment) -> list[_Class]:
     """By the strongest attacker's figure, and among equals by the clean one."""
-    figures = list(result.figures.values())
+    figures = [figure for figure in result.figures.values() if len(figure.labels)]
+    if not figures:
+        return []
     clean = {each.label: place for place, each in enumerate(figures[0].by_class)}
     weakest = sorted(
         figures[-1].by_class, key=lambda each: (each.share.value > 0, each.share.value or clean[each.label])
@@ -81,7 +84,7 @@ def _weakest_classes(result: Assessment) -> list[_Class]:
 
 def _examples(result: Assessment) -> list[dict[str, Any]]:
     """Of different classes, as far as there are any."""
-    labels = [result.labels[example.row] for example in result.examples]
+    labels = [result.figures[CLEAN].labels[example.row] for example in result.examples]
     turns = [labels[:place].count(label) for place, label in enumerate(labels)]
     rows = []
     for place in np.argsort(turns, kind="stable")[:_MOST_EXAMPLES]:
@@ -106,10 +109,13 @@ def _method(result: Assessment) -> dict[str, str]:
     steps = f", or {counted(plan.effort.max_iter, 'gradient step')}" if takes_gradients else ""
     method = {
         "The model": str(result.traits),
-        "Images": f"{len(result.images):,} of the {result.nb_planned:,} planned. {STOPS.get(result.stopped or '', '')}",
+        "Images": f"Each figure has at least {len(result.images):,} of the {result.nb_planned:,} planned. "
+        + STOPS.get(result.stopped or "", ""),
         "Budget": f"On each image, an attack may spend {counted(plan.effort.max_queries, 'query')}{steps}.",
     }
-    for threat, figure in result.threat_models.items() if len(result.images) else ():
+    for threat, figure in result.threat_models.items():
+        if not len(figure.images):
+            continue
         fooled = [f"{attack} on {counted(count, 'image')}" for attack, count in figure.winners.items()]
         text = f"These attacks fooled the model: {'; '.join(fooled)}." if fooled else "No attack fooled the model."
         if spared := int(figure.spared.sum()):

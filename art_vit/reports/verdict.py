@@ -11,7 +11,7 @@ from art_vit.threats.access import CLEAN
 
 @dataclass
 class Panel:
-    """One model under one allowed change, with all its figures on the same images. The clean one comes first.
+    """One model under one allowed change, with its figures. The clean one comes first, and has the most images.
 
     :param only_correct: The images were chosen among those that the undefended models get right.
     """
@@ -49,7 +49,7 @@ class Panel:
         if (weakest := self.weakest) is None:
             return f"{start} No figure under attack {'can be trusted' if self.figures[1:] else 'was measured'}."
         return (
-            f"{start} Under attack, {weakest.share.value * 100:.0f} of the 100 still do. That is against an attacker "
+            f"{start} Under attack, {weakest.share.value * 100:.0f} of 100 do. That is against an attacker "
             f"who {weakest.access.who}, and who may {self.change.describe()}."
         )
 
@@ -76,6 +76,7 @@ class Verdict:
     panels: list[Panel]
     next_steps: list[NextStep]
     warnings: list[str]
+    is_running: bool = False
 
     @property
     def checks(self) -> list[Check]:
@@ -83,11 +84,14 @@ class Verdict:
 
     @property
     def met(self) -> bool | None:
-        return all(check.status == "met" for check in self.checks) if self.checks else None
+        is_met = not self.is_running and all(check.status == "met" for check in self.checks)
+        return is_met if self.checks else None
 
     @property
     def headline(self) -> str:
         statuses = [check.status for check in self.checks]
+        if self.is_running:
+            return "Not finished: these are the figures so far."
         if not statuses:
             is_empty = self.panels and not any(panel.nb_images for panel in self.panels)
             return "The run stopped before it had a result." if is_empty else "No requirement was set."

@@ -25,7 +25,7 @@ def write_verdict_files(verdict: Verdict, folder: Path, **facts: Any) -> None:
     content = json.dumps({**as_data(verdict), **facts}, indent=1, ensure_ascii=False, allow_nan=False)
     texts = {"verdict.json": content, "summary.md": as_markdown(verdict)}
     # Jenkins fails a file that has no test case.
-    if verdict.checks:
+    if verdict.checks and not verdict.is_running:
         texts["junit.xml"] = as_junit(verdict)
     (folder / "junit.xml").unlink(missing_ok=True)
     for name, text in texts.items():
@@ -115,16 +115,13 @@ def as_markdown(verdict: Verdict) -> str:
     parts.append("\n".join(f"- {markdown_text(str(check))}" for check in verdict.checks))
     for panel in verdict.panels[:MOST_PANELS_SHOWN]:
         rows: list[list[Value]] = [
-            [each.access.title, each.name, each.share, str(each.weakest_class or ""), each.persistent]
+            [each.access.title, each.name, each.share, each.share.count, str(each.weakest_class or ""), each.persistent]
             for each in panel.figures
         ]
         repeated = f"Over {panel.figures[0].submissions} submissions" if panel.figures else ""
-        columns = ["Attacker", "Figure", "Right answers", "Weakest class", repeated]
+        columns = ["Attacker", "Figure", "Right answers", "Images", "Weakest class", repeated]
         untested = ", or who ".join(THREAT_MODELS[name].who for name in panel.untested)
-        note = (
-            f"Each figure is a share of the same {panel.base}, {panel.nb_images:,} in all. The brackets hold 95% "
-            "intervals."
-        )
+        note = f"Each figure is a share of the {panel.base}. The brackets hold 95% intervals."
         if panel.baseline:
             note += f" Always answering the commonest class would score {panel.baseline:.1%}."
         if untested:

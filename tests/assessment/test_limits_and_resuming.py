@@ -96,7 +96,7 @@ def test_a_limit_below_one_group_gives_no_figure_but_repeated_starts_add_up(prob
     results = (assess(Service(case).classifier(1), case.x, case.y, **settings) for _ in range(5))
     first = next(results)
     assert not len(first.images) and "too little for a figure" in first.cost
-    assert any("one finished group of 40 images" in text for text in first.warnings)
+    assert "one finished group of 40 images" in first.cost and first.clean.count == 40
     last = next(result for result in results if result.stopped is None)
     assert last["labels"].held.tolist() == whole["labels"].held.tolist()
 

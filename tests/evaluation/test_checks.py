@@ -14,7 +14,7 @@ from tiny import all_right, digits, trained, wrap
 from torch import nn
 
 from art_vit import Ensemble, evaluate
-from art_vit.attacks import SAGA, BalancedSAGA, RayS, Square, white_box
+from art_vit.attacks import SAGA, BalancedSAGA, RayS, ScoreRegression, Square, white_box
 from art_vit.defences import PatchPermutation, SmallNoise
 from art_vit.defences.foreign import ClassLabels
 from art_vit.estimators import BPDA, GradientAveraging
@@ -165,7 +165,7 @@ def test_no_alarm_under_query_attacks_or_averaged_gradients():
     defended = trained("vit").with_defences([PatchPermutation(0.2), SmallNoise(0.1)])
     for classifier in (defended, healthy()["adversarially trained"]):
         settings = {"eps": 0.03, "max_queries": 10, "verbose": False}
-        assert not evaluate(classifier, Square(classifier, reread=True, margin=5, **settings), x, y).void
+        assert not evaluate(classifier, ScoreRegression(classifier, **settings), x, y).void
         plain = evaluate(classifier, Square(classifier, **settings), x, y)
         assert not plain.failed_a_check
         assert ("no allowance" in str(plain) and plain.shares["robust_accuracy"].is_void) == (classifier is defended)

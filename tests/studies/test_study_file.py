@@ -79,7 +79,7 @@ def test_a_faulty_file_gets_the_cause(tmp_path, content, message):
         ({"attacks": [{"name": "Square", "max_queries": 10**12}]}, "max_queries.*1,?000,?000,?000"),
         ({"draws": 10**9}, "draws: .*1000000,"),
         ({"ensemble_attacks": "vit"}, "vit is one model"),
-        ({"eps": 8}, 'Did you mean "8/255"'),
+        ({"eps": 8}, "Did you mean 8/255"),
         ({"defences": ["PRDrop:5"]}, "`rate` must be"),
         ({"defences": [{"name": "PNI", "layers": [9]}]}, "layer"),
         ({"defences": ["R&P:208"]}, "16×16"),
@@ -106,7 +106,7 @@ def test_a_dry_run_counts_cells_queries_and_gradients(study):
     assert "2 cells marked ?" in text
 
 
-@pytest.mark.parametrize(("number", "planned"), [(1, "21 cells"), (2, "35 cells")])
+@pytest.mark.parametrize(("number", "planned"), [(1, "6 cells"), (2, "35 cells")])
 def test_the_manuals_study_files_are_valid(number, planned, materials, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/studies.md").read_text(encoding="utf-8")
     text = manual.split("```toml")[number].split("```")[0]

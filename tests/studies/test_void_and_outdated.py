@@ -78,14 +78,16 @@ def test_a_constant_model_is_not_the_most_robust_and_does_not_choose_the_images(
 
 def test_unaware_attacks_are_named_in_the_headline_and_audit_adds_the_aware_ones(digit_study):
     settings = {"defences": "SND:0.1", "max_queries": 200, "eps": 0.15, "max_clean_cost": 0.5}
-    (unaware,) = findings(digit_study("plain", attacks="Square", **settings))
+    run = digit_study("plain", attacks="Square", **settings)
+    (unaware,), (plain,) = findings(run), run.select("attack", defence="SND")
     assert "no attack in this ranking allows for" in unaware.headline and '"audit"' in unaware.detail
     run = digit_study("plain", attacks={"name": "audit", "nb_gradients": 2}, **settings)
     found = {finding.subject.removeprefix("plain under "): finding for finding in findings(run)}
-    assert list(found) == ["query attacks", "attacks that see only labels", "gradient attacks"]
+    rest = ["attacks with the undefended weights", "gradient attacks"]
+    assert list(found) == ["query attacks", "attacks that see only labels", *rest]
     assert not any("allows for" in finding.headline for finding in found.values())
     left = {result.cell.attack: result.value.robust_accuracy for result in run.select("attack", defence="SND")}
-    assert min(left["LabelRegression"], left["ScoreRegression"]) < left["Square"]
+    assert left["audit (nb_gradients=2) (queries)"] < plain.value.robust_accuracy
 
 
 def test_attacks_from_another_model_and_a_fixed_target(digit_study):
