@@ -45,9 +45,9 @@ class Costs:
         trials = np.zeros(2)
         queries = np.zeros(2)
         for attacker in setup.everyone():
-            total = main if attacker.meets_all else trials
+            total = main if attacker.is_main else trials
             total += np.add(attacker.cost, (judging, 0))
-            if attacker.meets_all and attacker.threat in QUERY_THREATS:
+            if attacker.is_main and attacker.threat in QUERY_THREATS:
                 queries += np.add(attacker.cost, (judging, 0))
         per_call = getattr(setup.estimator, "images_per_call", None)
         rates = Rates.from_pass(setup.traits.seconds_per_pass)

@@ -103,11 +103,11 @@ def assess(
         try:
             with watching():
                 setup = Setup.of(request, x, labels, order)
+            forecast = Forecast(setup, Costs.of(setup), spending)
         except LIMIT_ERRORS as error:
             raise UserError("The limit of calls is too low even to look at the model. Raise it.") from error
         spending.enforce_deadline()
         schedule = Schedule(setup, x, labels, order, size, requirements if stop_early else [])
-        forecast = Forecast(setup, Costs.of(setup), spending)
         reporter = Reporter(schedule, forecast, requirements, names, nb_copies, limits.began, verbose, on_stage)
         reporter.begin(dry_run)
         if dry_run:

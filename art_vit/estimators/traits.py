@@ -64,7 +64,8 @@ def observe(estimator: Classifier, x: np.ndarray) -> Traits:
     with full_precision():
         for _ in range(_REPEATS):
             start = time.perf_counter()
-            repeats.append(answers(to_tensor(x, answers.device)).numpy(force=True))
+            batches = to_tensor(x, answers.device).split(_NB_PROBES)
+            repeats.append(torch.cat([answers(batch) for batch in batches]).numpy(force=True))
             seconds.append(time.perf_counter() - start)
         probes = answers.labels(probe_images(tuple(estimator.input_shape), low, high, _NB_PROBES).numpy(), _NB_PROBES)
     scores = np.stack(repeats)

@@ -13,7 +13,6 @@ from art.estimators.classification import PyTorchClassifier
 from art_vit import attacks
 from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.attacks.base import check_limits, check_norm
-from art_vit.attacks.gradient.rival_descent import RivalDescent
 from art_vit.attacks.transfer.transfer_attack import Surrogates
 from art_vit.checks import check_count, check_number
 from art_vit.defences import AAA
@@ -22,18 +21,18 @@ from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import Ensemble
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.interface import Classifier
-from art_vit.estimators.surrogates import GradientAveraging, wrapped
+from art_vit.estimators.surrogates import GradientAveraging
 from art_vit.estimators.views import Answers, as_tensor_classifier
 from art_vit.threats.access import figure_name
 from art_vit.threats.changes import Ball, Change
 
 # The time of a gradient, in forward passes.
 GRADIENT_PASSES = 3
-# An attack that takes fewer passes than this for an image is not worth skipping.
+# An attack that takes fewer passes than this for an image is not worth skipping, where the queries are few too.
 CHEAP = 200
 _MOST_DRAWS = 1000
-_NB_RIVALS = 4
-_FEW_GRADIENTS = 2
+# The race's longest stage has so many times the steps of a plain gradient attack.
+_LONGEST_STAGE = 5
 # Margins: far enough past the boundary that no draw of a defence undoes it, and just past it.
 _PUSH_ON = 10.0
 _JUST_PAST = 0.01
@@ -61,14 +60,12 @@ class Attacker(NamedTuple):
 
     :param threat: The threat model whose access it needs.
     :param is_main: It runs on all unbroken images. Any other is tried on a few, and goes on while it breaks some.
-    :param is_warm_up: It is a cheap form of the next attack, which saves that one work.
     """
 
     threat: str
     name: str
     attack: EvasionAttack
     is_main: bool = True
-    is_warm_up: bool = False
 
     @property
     def cost(self) -> tuple[float, float]:
@@ -80,9 +77,9 @@ class Attacker(NamedTuple):
         return queries, gradients * getattr(self.attack, "nb_draws", draws)
 
     @property
-    def meets_all(self) -> bool:
+    def is_cheap(self) -> bool:
         queries, gradients = self.cost
-        return self.is_main or queries + GRADIENT_PASSES * gradients < CHEAP
+        return queries + GRADIENT_PASSES * gradients < CHEAP
 
 
 @dataclass
@@ -111,6 +108,8 @@ class LineUp:
             "white_box": self._with_gradients,
         }
         found = sorted(builders[threat](is_random), key=lambda attacker: not attacker.is_main)
+        if self.effort.max_queries < CHEAP:
+            found = [each._replace(is_main=each.is_main or each.is_cheap) for each in found]
         return found if is_random else [each._replace(attack=_without_pushing_on(each.attack)) for each in found]
 
     @property
@@ -188,50 +187,43 @@ class LineUp:
     def _transferring(self, threat: str, model: PyTorchClassifier) -> list[Attacker]:
         copying = {**self._settings, "max_iter": self.effort.max_iter, "nb_copies": self.effort.nb_gradients}
         return [
-            *self._descending(threat, model, pgd_is_main=True),
+            *self._descending(threat, model),
             Attacker(threat, "BSR", attacks.BSR(model, **copying), False),
             Attacker(threat, "MEF", attacks.MEF(model, **copying), False),
         ]
 
     def _with_gradients(self, is_random: bool) -> list[Attacker]:
+        """The race leads. The others take the gradient in other ways, so they may get on where it is misled."""
         model = self.estimator
         self._check_gradients("white_box")
         effort = self.effort
-        ball = self._ball
-        averaged = self._averaged(model)
-        attacker = partial(Attacker, "white_box")
-        found = self._descending("white_box", model, pgd_is_main=not is_random or ball.norm == 2)
-        if is_random and effort.nb_gradients > 2 * _FEW_GRADIENTS:
-            first = self._descending("white_box", model, pgd_is_main=True, nb_gradients=_FEW_GRADIENTS)[0]
-            found.insert(0, first._replace(name=f"{first.name}, few draws", is_warm_up=True))
+        draws = self._draws(model)
+        attacker = partial(Attacker, "white_box", is_main=False)
+        race = attacks.Race(model, max_iter=_LONGEST_STAGE * effort.max_iter, nb_draws=draws, **self._settings)
+        found = [Attacker("white_box", "Race", race)]
+        found += [each._replace(is_main=False) for each in self._descending("white_box", model)]
         if self.targeted:
-            apgd = attacks.white_box("APGD", averaged, max_iter=effort.max_iter, **self._settings)
-            return [*found, attacker("APGD-CE", apgd, not is_random)]
-        has_rivals = real_classes(model) >= 3
-        is_single = not any(isinstance(part, Ensemble) for part in [model, *wrapped(model)])
-        if is_single and averaged is model and has_rivals:
-            steps = {"max_iter": effort.max_iter, "batch_size": effort.batch_size}
-            rivals = RivalDescent(model, ball.eps, ball.norm, _NB_RIVALS, **steps)
-            found.insert(1, attacker(f"PGD towards each of {_NB_RIVALS} wrong classes", rivals))
-        options = {**self._settings, "steps": effort.max_iter, "norm": "Linf" if ball.norm == math.inf else "L2"}
-        options["eot_iter"] = 1 if averaged is model else effort.nb_gradients
-        for loss in ("ce", "dlr") if has_rivals else ("ce",):
-            apgd = attacks.TorchAttack(model, "APGD", loss=loss, **options)
-            found.append(attacker(f"APGD-{loss.upper()}", apgd, not is_random))
+            apgd = attacks.white_box("APGD", self._averaged(model), max_iter=effort.max_iter, **self._settings)
+            return [*found, attacker("APGD-CE", apgd)]
+        options = {**self._settings, "steps": effort.max_iter, "eot_iter": draws}
+        options["norm"] = "Linf" if self._ball.norm == math.inf else "L2"
+        for loss in ("ce", "dlr") if real_classes(model) >= 3 else ("ce",):
+            found.append(attacker(f"APGD-{loss.upper()}", attacks.TorchAttack(model, "APGD", loss=loss, **options)))
         return found
 
-    def _descending(
-        self, threat: str, model: PyTorchClassifier, pgd_is_main: bool, nb_gradients: int | None = None
-    ) -> list[Attacker]:
-        draws = nb_gradients or self.effort.nb_gradients
+    def _descending(self, threat: str, model: PyTorchClassifier) -> list[Attacker]:
         settings = {**self._settings, "max_iter": self.effort.max_iter}
-        pgd = Attacker(threat, "PGD", attacks.white_box("PGD", self._averaged(model, draws), **settings), pgd_is_main)
+        pgd = Attacker(threat, "PGD", attacks.white_box("PGD", self._averaged(model), **settings))
         if self._ball.norm != math.inf:
             return [pgd]
-        return [Attacker(threat, "BalancedSAGA", attacks.BalancedSAGA(model, nb_draws=draws, **settings)), pgd]
+        balanced = attacks.BalancedSAGA(model, nb_draws=self._draws(model), **settings)
+        return [Attacker(threat, "BalancedSAGA", balanced), pgd]
 
-    def _averaged(self, model: PyTorchClassifier, draws: int | None = None) -> PyTorchClassifier:
-        return model if Answers(model).is_deterministic else GradientAveraging(model, draws or self.effort.nb_gradients)
+    def _draws(self, model: PyTorchClassifier) -> int:
+        return 1 if Answers(model).is_deterministic else self.effort.nb_gradients
+
+    def _averaged(self, model: PyTorchClassifier) -> PyTorchClassifier:
+        return model if Answers(model).is_deterministic else GradientAveraging(model, self.effort.nb_gradients)
 
     def _public_model(self) -> PyTorchClassifier:
         if self.undefended is not None:
@@ -269,7 +261,7 @@ def attackers_of(
     effort = Effort(max_queries, max_iter, nb_gradients, batch_size=batch_size)
     line_up = LineUp(estimator, Ball(eps, norm), effort, targeted, as_list(surrogates), undefended)  # type: ignore[arg-type]
     found = line_up.of(figure_name(threat_model), is_random=not Answers(estimator).is_deterministic)
-    return {each.name: each.attack for each in found if not each.is_warm_up}
+    return {each.name: each.attack for each in found}
 
 
 def as_list(surrogates: Surrogates) -> list[PyTorchClassifier]:

@@ -214,7 +214,7 @@ class _EveryAttack(Cascade):
         setup = self._setup
         threat = setup.amounts_to(threat)
         if threat in setup.gradient_threats:
-            return [each for each in setup.attackers(threat) if not each.is_warm_up]
+            return setup.attackers(threat)
         return setup.query_attackers(threat, self._is_random)
 
     def _alone(self, attacker: Attacker) -> Arrays:

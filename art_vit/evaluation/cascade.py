@@ -26,7 +26,7 @@ Arrays = dict[str, np.ndarray]
 Remember = Callable[[str, Callable[[], Arrays]], Arrays]
 
 # Raised when a correction here or in the line-up changes results, so that stored ones are not reused.
-REVISION = 1
+REVISION = 2
 NB_EXAMPLES = 16
 # An attacker is tried on one in so many of the unbroken images, and on at least two.
 TRIAL_SHARE = 12
@@ -186,7 +186,7 @@ class Cascade:
         for attacker in line_up:
             count = _trial_size(int(self._unbroken(threat).sum()))
             while len(rows := np.flatnonzero(self._unbroken(threat) & self._untried(attacker))):
-                if not attacker.meets_all:
+                if not attacker.is_main:
                     # Where little is left to gain, a trial could show nothing.
                     rows = rows[is_clear_gain(best.missed[rows], self._draws)]
                     rows = np.sort(rows[np.argsort(best.margin[rows], kind="stable")[:count]])
@@ -242,15 +242,12 @@ class Cascade:
             return self._remember(name, watching()(work))
 
     def _have_sound_gradients(self, rows: np.ndarray) -> Arrays:
-        attack = self._checked_attacker("white_box").attack
+        attack = self._setup.attackers("white_box")[0].attack
         x_adv = self._best["white_box"].x_adv
         parts = np.array_split(rows, -(-len(rows) // self._batch_size))
         with full_precision():
             faults = [gradient_faults(attack, Survivors.of(self._chooser, x_adv, part)) for part in parts]
         return {"sound": np.concatenate(faults) == SOUND}
-
-    def _checked_attacker(self, threat: str) -> Attacker:
-        return next(each for each in self._setup.attackers(threat) if not each.is_warm_up)
 
     def _scored(self, threats: Sequence[str]) -> Arrays:
         """Each distinct example meets fresh draws once, so that threat models which share it agree."""
@@ -294,7 +291,7 @@ class Cascade:
             return {"no_start": was_tried & ~self._has_start & (held > 0)}
         if threat not in self._setup.gradient_threats:
             return {}
-        attack = self._checked_attacker(threat).attack
+        attack = self._setup.attackers(threat)[0].attack
         found = check_attack(attack, self._scorer, x_adv, held / self._draws, self._batch_size)
         found["fault"] = found["fault"].astype(str)
         return found | ({"misled": self._misled} if threat == "white_box" else {})

@@ -213,7 +213,7 @@ class Setup:
             if (is_borrowed and source == "surrogate") or (source == "queries" and self.traits.answers == "labels"):
                 continue
             own = self.attackers(source, is_random)
-            if is_borrowed and source == "labels" and self.traits.answers == "scores":
+            if is_borrowed and source == "labels" and self.traits.answers == "scores" and self.has_shortcuts:
                 own = [each._replace(is_main=False) for each in own]
             found += [each for each in own if each.is_main or threat != "white_box"]
         return found
@@ -223,7 +223,7 @@ class Setup:
         first = self.attackers("labels" if self.traits.answers == "labels" else "queries", is_random)[0]
         attack = copy.copy(first.attack)
         attack.set_params(max_queries=max(1, self.plan.effort.max_queries // _SHORT))
-        return first._replace(name=f"{first.name}, briefly", attack=attack, is_warm_up=True)
+        return first._replace(name=f"{first.name}, briefly", attack=attack)
 
     def everyone(self, is_random: bool | None = None) -> list[Attacker]:
         """Each attacker of the plan once."""

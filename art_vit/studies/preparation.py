@@ -1,6 +1,7 @@
 """What is measured before the cells: which images to attack, strengths at a given cost, and SAGA's weights."""
 
 import logging
+import math
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ class Preparation:
         keys = images["keys"]
         place_of = {key: place for place, key in enumerate(keys)}
         places = [place_of[key] for key in shuffled_keys(keys, self._study.seed)]
-        shape = self._materials.targets.plain(self._materials.first).input_shape
+        shape = max((model.input_shape for model in self._materials.models.values()), key=math.prod)
         ordered = {name: [images[name][place] for place in places] for name in ("indices", "labels")}
         return ordered | {"shard_size": shard_size(len(keys), shape), "classes": np.unique(self._strata).tolist()}
 

@@ -31,7 +31,7 @@ class Problem:
         return ["cat", "dog"][int((pixels * self.w).sum() > 0)]
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def problem():
     return Problem
 

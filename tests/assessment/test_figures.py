@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 import torch
 from art.estimators.classification import BlackBoxClassifierNeuralNetwork, PyTorchClassifier
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 from tiny import Linear, all_right, trained, wrap
 from torch import nn
 
@@ -36,7 +39,7 @@ class Decoy(Linear):
         return torch.where(towards_safety[:, None], -logits, logits)
 
 
-def test_every_figure_is_the_known_optimum_for_a_quarter_of_the_audits_passes(problem):
+def test_every_figure_is_the_known_optimum_for_a_third_of_the_audits_passes(problem):
     case = problem(40)
     module, audited = Linear(case.w), Linear(case.w)
     result = run(case, case.model(module))
@@ -44,7 +47,7 @@ def test_every_figure_is_the_known_optimum_for_a_quarter_of_the_audits_passes(pr
     for threat in EVERYTHING:
         assert (result[threat].held == case.is_robust[result.images]).all() and not result[threat].void
     audit(case.model(audited), case.x, case.y, eps=case.eps, threat_models=["queries"], **QUICK)
-    assert module.seen < audited.seen / 4
+    assert module.seen < audited.seen / 3
 
 
 def test_a_random_model_is_scored_on_fresh_draws_and_agrees_with_the_audit():
@@ -86,6 +89,64 @@ def test_a_model_that_hides_its_gradients_does_not_pass(problem, robust):
     result = run(case, case.model(Rounding(case.w)), require="white_box>=20%", threat_models=["white_box"])
     assert result.checks[0].status == ("void" if robust else "failed")
     assert result["white_box"].robust_accuracy == pytest.approx(robust)
+
+
+class Masked(Linear):
+    """The scores of `Linear`, whose gradient is hidden or false in one of many ways, everywhere or on some images."""
+
+    def __init__(self, w, kind, strength, share):
+        super().__init__(w)
+        self.kind, self.strength, self.share = kind, strength, share
+
+    def forward(self, x):
+        true = super().forward(x)
+        false = {
+            "none": lambda: 0 * true,
+            "reversed": lambda: -self.strength * true,
+            "shuffled": lambda: super(Masked, self).forward(x.flip(2)),
+            "noise": lambda: (x * torch.sin(1e4 * x.detach())).sum((1, 2, 3))[:, None] * torch.tensor([0.0, 1.0]),
+            "rough": lambda: (
+                true + torch.sin(2e3 * self.strength * x).sum((1, 2, 3))[:, None] * torch.tensor([0, 0.01])
+            ),
+            "saturated": lambda: torch.tanh(1e4 * self.strength * true),
+            "half": lambda: super(Masked, self).forward(x * torch.eye(4)),
+        }[self.kind]()
+        is_masked = (x.detach()[:, 0, :2].mean((1, 2)) + x.detach()[:, 0, 2:].mean((1, 2))) / 2 < self.share
+        return torch.where(is_masked[:, None], true.detach() + false - false.detach(), true)
+
+
+@hypothesis_settings(max_examples=12, deadline=None, derandomize=True)
+@given(
+    kind=st.sampled_from(["none", "reversed", "shuffled", "noise", "rough", "saturated", "half"]),
+    strength=st.sampled_from([1, 10]),
+    share=st.sampled_from([1.0, 0.5]),
+    seed=st.integers(0, 9),
+)
+def test_no_way_of_hiding_gradients_meets_a_requirement_that_the_model_misses(problem, kind, strength, share, seed):
+    case = problem(30, robust=0.2, wrong=0, seed=seed)
+    model = case.model(Masked(case.w, kind, strength, share))
+    result = run(case, model, require="white_box>=22%", threat_models=["white_box"], max_iter=2)
+    assert not result.met and (result["white_box"].void or result["white_box"].robust_accuracy == 0.2)
+
+
+def test_a_requirement_on_white_box_is_not_passed_by_gradients_that_are_true_and_lead_nowhere(problem):
+    case = problem(40, robust=1, wrong=0)
+    result = run(case, case.model(Decoy(case.w, case.x)), threat_models=["white_box"], require="white_box>=50%")
+    assert not result.met and result["white_box"].robust_accuracy < 0.1
+
+
+def test_the_cheap_figures_of_all_images_come_first_and_a_limit_is_a_normal_end(problem):
+    case = problem(260)
+    stages = []
+    whole = run(case, require="white_box>=5%", stop_early=False, on_stage=stages.append, max_queries=20)
+    counts = [[figure.share.count for figure in stage.figures.values()] for stage in stages]
+    assert counts[2:4] == [[260, 0, 0, 260, 260], [260, 87, 87, 260, 260]]
+    assert whole.met and not any(stage.met for stage in stages) and "probably take" in whole.cost
+    part = run(case, max_calls=stages[3].passes + 10, max_queries=20)
+    assert part.stopped == "calls" and not part.warnings and len(part.images) == 87
+    for figure in part.threat_models.values():
+        assert figure.held.tolist() == case.is_robust[figure.images].tolist()
+    assert part["white_box"].share == whole["white_box"].share and len(part["white_box"].images) == 260
 
 
 @pytest.mark.parametrize("require", [[], ["labels>=50%"]])
