@@ -17,8 +17,8 @@ def export(
     model: Annotated[
         str,
         Argument(
-            help="The model: a timm name, a Hugging Face repository, a folder with a model or an ensemble, a function "
-            "that builds it (FILE.py:FUNCTION), or an .onnx file."
+            help="The model: a timm name, a Hugging Face repository, a folder with a model or an ensemble, or a "
+            "function that builds it (FILE.py:FUNCTION)."
         ),
     ],
     out: Annotated[Path, Option(help="The file to write: .onnx, or .pt2 for torch.export.")],
@@ -40,8 +40,6 @@ def export(
     if data is None and (images or chosen != DataFlags()):
         raise UserError("--images, --split and --labels only apply to --data. Give --data too, or leave them out.")
     description = flags.described(model)
-    if out.expanduser().resolve() == Path(description.source or "").resolve():
-        raise UserError(f"{out} is the model itself. Choose another --out.")
     from art_vit.commands.export import run_export
 
     where = None if data is None else {"source": data, **asdict(chosen)}

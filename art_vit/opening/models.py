@@ -58,8 +58,8 @@ def open_model(
     parts = [part for text in defences or [] for part in split_defences(text)]
     if is_url(source) and purpose != Purpose.MEASURE:
         raise UserError(f"{shown(source)} cannot {purpose}: an endpoint gives only answers, and not its weights.")
-    if is_onnx(source) and purpose == Purpose.TRAIN:
-        raise UserError(f"{source} cannot {purpose}: an ONNX file is frozen. Give the PyTorch model behind it.")
+    if is_onnx(source) and purpose in (Purpose.TRAIN, Purpose.EXPORT):
+        raise UserError(f"{source} cannot {purpose}: an ONNX file is a finished export. Give the model behind it.")
     # Nothing can be taken off these, so `none` is refused, while an ONNX file may still get defences on top.
     is_fixed = is_url(source) or is_onnx(source)
     if defences and not (is_fixed and parts):
@@ -76,8 +76,6 @@ def open_model(
         raise UserError(f"{source} cannot {purpose}: it is an ensemble. Give one member's folder, such as member-0.")
     if purpose == Purpose.SURROGATE and not model.has_gradients:
         raise UserError(f"{source} cannot {purpose}: it has no gradients. {model.deployed.why_no_gradients}")
-    if purpose == Purpose.EXPORT and model.deployed is not None:
-        raise UserError(f"{source} cannot {purpose}: it does not convert to a plain PyTorch model.")
     return model.with_defences(lambda side: [make_defence(*part, side) for part in parts]) if parts else model
 
 

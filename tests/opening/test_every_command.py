@@ -115,9 +115,8 @@ def test_assess_and_run_take_every_kind(kind, command):
     assert run.select("clean")[0].value.value == 0.75 and run.select("attack")[0].value.robust_accuracy == 0
 
 
-@pytest.mark.parametrize("kind", ["weights", "onnx"])
-def test_export_takes_other_kinds(kind, command):
-    status, printed = command(f"export {KINDS[kind]} --out exported.onnx")
+def test_export_takes_a_factory_and_its_weights(command):
+    status, printed = command(f"export {KINDS['weights']} --out exported.onnx")
     assert status == 0, printed
     exported = open_onnx("exported.onnx")
     np.testing.assert_allclose(exported.predict(PIXELS), 10 * PIXELS.mean((2, 3)), atol=1e-4)
@@ -146,7 +145,7 @@ def test_a_surrogate_is_of_any_kind_with_gradients(surrogate, command):
         ("finetune --model model.onnx --data images --out out", "cannot be trained: an ONNX file"),
         ("finetune --model own.py:build --size 4 --from-scratch --data images --out out", "factory"),
         ("export http://127.0.0.1:9 --out out.onnx", "cannot be exported"),
-        ("export model.onnx --out model.onnx", "the model itself"),
+        ("export model.onnx --out model.onnx", "cannot be exported: an ONNX file"),
         ("assess model.onnx --data images --surrogate http://127.0.0.1:9", "cannot serve as a surrogate"),
         ("assess model.onnx --data images --defence none", "cannot be replaced or taken off"),
         ("assess model.onnx --data images --classes reds,greens,blues", "--classes"),
