@@ -14,7 +14,7 @@ from common import labelled_images, print_row
 import art_vit
 from art_vit import VisionClassifier, audit
 from art_vit.estimators.runner import Runner
-from art_vit.studies.names import make_defence, split_defences
+from art_vit.opening.defence_names import make_defence, split_defences
 from art_vit.threats import THREAT_MODELS
 
 parser = argparse.ArgumentParser(description=__doc__)

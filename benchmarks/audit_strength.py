@@ -6,7 +6,8 @@ from common import first_correct, hardware, labelled_images
 
 from art_vit import VisionClassifier, audit
 from art_vit.evaluation import strongest_setting
-from art_vit.studies.names import DEFENCES, defence_name, parse_number
+from art_vit.opening.defence_names import DEFENCES, defence_name
+from art_vit.opening.spelling import parse_number
 from art_vit.threats import THREAT_MODELS
 
 parser = argparse.ArgumentParser(description=__doc__)

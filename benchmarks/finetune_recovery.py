@@ -8,8 +8,8 @@ from common import hardware, labelled_images, print_row
 from art_vit import VisionClassifier, finetune
 from art_vit.evaluation import paired_p_value
 from art_vit.evaluation.intervals import share
+from art_vit.opening.defence_names import make_defence, split_defences
 from art_vit.randomness import seeded
-from art_vit.studies.names import make_defence, split_defences
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")

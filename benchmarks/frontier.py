@@ -21,7 +21,7 @@ from art_vit.defences.building import range_of
 from art_vit.evaluation import Evaluation, EvaluationWarning, attackers_of, judge, paired_p_value
 from art_vit.evaluation.strength import clean_accuracy
 from art_vit.models import load_pretrained
-from art_vit.studies.names import defence_kind, make_defence, split_defences
+from art_vit.opening.defence_names import defence_kind, make_defence, split_defences
 
 EPS, MOVES = 8 / 255, "Shift:2+Mirror"
 RADII = {"none": (0, 1, 2, 4), MOVES: (0, 1, 2, 4, 8)}

@@ -11,7 +11,8 @@ from art_vit import VisionClassifier, evaluate
 from art_vit.attacks import BalancedSAGA, ScoreRegression, Square
 from art_vit.evaluation import judge
 from art_vit.evaluation.strength import clean_accuracy, paper_strengths
-from art_vit.studies.names import DEFENCES, make_defence, parse_number, split_defences
+from art_vit.opening.defence_names import DEFENCES, make_defence, split_defences
+from art_vit.opening.spelling import parse_number
 
 SIX = ["SND", "PNI", "R&P", "PRDrop", "PAttnPert", "PRPerm"]
 # What the paper's 100 steps of Square cost.

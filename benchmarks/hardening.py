@@ -12,8 +12,8 @@ from common import hardware, labelled_images, print_row
 
 from art_vit import VisionClassifier, finetune
 from art_vit.models import load_pretrained
+from art_vit.opening.spelling import parse_number
 from art_vit.randomness import seeded
-from art_vit.studies.names import parse_number
 from art_vit.training.watch import Examination
 
 parser = argparse.ArgumentParser(description=__doc__)

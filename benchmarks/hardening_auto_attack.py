@@ -14,7 +14,7 @@ from art_vit import VisionClassifier, evaluate
 from art_vit.attacks import AutoAttack
 from art_vit.evaluation.intervals import share
 from art_vit.models import load_pretrained
-from art_vit.studies.names import parse_number
+from art_vit.opening.spelling import parse_number
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")

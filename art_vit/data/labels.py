@@ -102,9 +102,6 @@ class ModelClasses:
         keys = [composed(text)] * 2 + [loosely(text)] * 3
         return next((table[key] for table, key in zip(self._spellings, keys, strict=True) if key in table), set())
 
-    def _candidates(self, texts: list[str]) -> list[set[int]]:
-        return list(map(self.fitting, texts))
-
     @cached_property
     def wordnet_indices(self) -> dict[str, int]:
         """ImageNet's index for each WordNet id. It is empty where no ImageNet has the model's number of classes."""
@@ -130,7 +127,7 @@ class ModelClasses:
         return tables
 
     def _by_name(self, texts: list[str]) -> tuple[list[int], list[str] | None] | None:
-        candidates = self._candidates(texts)
+        candidates = list(map(self.fitting, texts))
         if any(len(found) != 1 for found in candidates):
             return None
         return [min(found) for found in candidates], self.names
@@ -179,7 +176,7 @@ class ModelClasses:
         return self._by_position(texts, locate)
 
     def _by_position(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None]:
-        candidates = self._candidates(texts)
+        candidates = list(map(self.fitting, texts))
         if self.count in (None, len(texts)) and self._confirms_order(texts):
             return list(range(len(texts))), list(texts)
         text, found = next(pair for pair in zip(texts, candidates, strict=True) if len(pair[1]) != 1)

@@ -53,7 +53,7 @@ def open_dataset(
     model = ModelClasses(names or None, len(names) if names else nb_classes)
     request = Request(split or default_split, labels, model, is_split_given=bool(split))
     dataset = _open(source, request)
-    if split and split != "train" and not request.splits_read and not is_named_as(_absolute(source).stem, split):
+    if split and not request.splits_read and not is_named_as(_absolute(source).stem, split):
         raise DataError(
             f"{source}: has no splits, so it has no {split!r} split. To use all of it, leave the split out."
         )

@@ -43,10 +43,6 @@ class EstimatorSettings(_Record):
         low, high = self.clip_values or (None, None)
         return bool(np.all(np.equal(_numbers(low), 0) & np.equal(_numbers(high), 1)))
 
-    @property
-    def takes_plain_images(self) -> bool:
-        return self.channels_first and self.takes_unit_range
-
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.clip_values is not None and not np.all(np.less(*map(_numbers, self.clip_values))):

@@ -14,6 +14,7 @@ _MAX_FILE_BYTES = 20_000_000
 _FILE_SUFFIXES = (".txt", ".json", ".csv", ".tsv", ".names", ".labels")
 _NUMBERED = re.compile(r"""["']?(\d{1,9})["']?(?:\s*[:,;=|]\s*|\.?\s+)(.+)""")
 _HEADER = re.compile(r"[^\d,;\t]*[,;\t][^\d,;\t]+")
+_ROW_OF_A_TABLE = re.compile(r"^[\d.]+\s*[,;\t]|[,;\t]\s*\d+$")
 _QUOTED = re.compile(r"""["'\u201c\u2018](.*)["'\u201d\u2019]""")
 _FORMS = 'Write the classes as cat,dog or ["cat", "dog"], or name a file with one on each line.'
 
@@ -93,4 +94,8 @@ def _without_numbers(entries: list[str]) -> list[str]:
     numbered = {int(found[1]): found[2] for row in rows if (found := _NUMBERED.fullmatch(row))}
     if len(rows) > 1 and numbered.keys() == set(range(len(rows))):
         entries = [numbered[index] for index in range(len(rows))]
+    elif sum(bool(_ROW_OF_A_TABLE.search(row)) for row in rows) > 1:
+        raise UserError(
+            "A table of classes needs only the rows `0,cat`, `1,dog` and so on, with at most a header above."
+        )
     return [found[1] if (found := _QUOTED.fullmatch(entry)) else entry for entry in entries]

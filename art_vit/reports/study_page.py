@@ -13,6 +13,7 @@ from typing import Any
 import matplotlib
 
 from art_vit.files import replacing
+from art_vit.opening.description import is_url
 from art_vit.reports import study_plots, study_tables
 from art_vit.reports.cautions import cautions, void_cells
 from art_vit.reports.findings import findings, scope
@@ -23,7 +24,6 @@ from art_vit.reports.study_verdict import study_verdict
 from art_vit.reports.tables import Table
 from art_vit.reports.verdict_files import write_verdict_files
 from art_vit.studies import Run, load_run
-from art_vit.studies.deployed import is_url
 from art_vit.studies.model_sources import copy_name
 from art_vit.studies.protocols.attack_work import attack_method
 

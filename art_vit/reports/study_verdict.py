@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from art_vit.evaluation.requirements import Check, Requirement, parse_requirements
+from art_vit.opening.description import is_onnx, is_url
 from art_vit.reports.next_steps import Commands, next_steps
 from art_vit.reports.study_tables import grouped
 from art_vit.reports.verdict import NextStep, Panel, Verdict
 from art_vit.studies import Run
-from art_vit.studies.deployed import is_onnx, is_url
 from art_vit.studies.figures import clean_results, figure_of_clean_images, figures_of
 from art_vit.studies.protocols.attack_work import is_targeted, query_budget
 from art_vit.studies.protocols.audit import must_meet_requirements

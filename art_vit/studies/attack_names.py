@@ -14,8 +14,8 @@ from art_vit.attacks.adapters.stock import declaration_of, stated_declaration
 from art_vit.attacks.declaration import ATTACKS, Declaration, NamedAttack
 from art_vit.checks import suggestion
 from art_vit.errors import UserError
-from art_vit.studies import plug_ins
-from art_vit.studies.spelling import canonical
+from art_vit.opening import plug_ins
+from art_vit.opening.spelling import canonical
 from art_vit.threats.changes import norm_text
 from art_vit.threats.geometry import norm_order
 

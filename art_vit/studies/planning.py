@@ -8,11 +8,11 @@ import numpy as np
 
 from art_vit.defences.building import RangeLike, range_of, strength_argument
 from art_vit.errors import UserError
-from art_vit.studies import plug_ins
-from art_vit.studies.names import defence_kind, defence_reference, make_defence, parsed_strength, split_defences
+from art_vit.opening import plug_ins
+from art_vit.opening.defence_names import defence_kind, defence_reference, make_defence, parsed_strength, split_defences
+from art_vit.opening.opened import OpenedModel
 from art_vit.studies.records import NO_DEFENCE, Cell, DefencePart, DefendedMember, Target, Work
 from art_vit.studies.sections import DefenceSection, Settings
-from art_vit.studies.study_model import StudyModel, saved_defences
 from art_vit.threats.changes import Change, usual_radius
 
 NB_USUAL_STRENGTHS = 5
@@ -40,7 +40,7 @@ class DefendedTarget(NamedTuple):
 class Planner:
     """Without a `tuner`, default settings stand in for those that need measurements."""
 
-    def __init__(self, study: Settings, models: Mapping[str, StudyModel], tuner: Tuner | None = None) -> None:
+    def __init__(self, study: Settings, models: Mapping[str, OpenedModel], tuner: Tuner | None = None) -> None:
         self.study = study
         self.models = models
         self.tuner = tuner
@@ -63,12 +63,12 @@ class Planner:
 
     def saved_setting(self, model: str) -> str:
         """The classes of the defences that a model was saved with."""
-        stored = saved_defences(model, self.models) if model in self.models else []
+        stored = self.models[model].stored_defences if model in self.models else []
         return "+".join(dict.fromkeys(each.name.removeprefix("own:") for each in stored))
 
     def saved_notes(self) -> Iterator[str]:
         for name in self.study.models:
-            if stored := ", ".join(dict.fromkeys(map(str, saved_defences(name, self.models)))):
+            if stored := ", ".join(dict.fromkeys(map(str, self.models[name].stored_defences))):
                 yield (
                     f'{name} was saved with {stored}. That defence is on in every figure of {name} that is marked "as '
                     'saved" or names no defence. A defence that the study names replaces it, and is not added to it.'

@@ -17,10 +17,10 @@ from art_vit.evaluation.cautions import of_copies
 from art_vit.evaluation.faults import knows_one_class
 from art_vit.evaluation.intervals import is_near_chance
 from art_vit.evaluation.sampling import image_keys, shard_size, shuffled_keys
+from art_vit.opening.defence_names import sized_options
 from art_vit.plurals import counted
 from art_vit.randomness import derive_seed, seeded
 from art_vit.runs.guards import within_memory
-from art_vit.studies.names import sized_options
 from art_vit.studies.planning import HeldOutSearch
 from art_vit.studies.records import DefencePart, Target, without_paths
 from art_vit.studies.store import RunFolder

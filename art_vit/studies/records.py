@@ -6,14 +6,9 @@ from typing import Any, Generic, NotRequired, Self, TypedDict, TypeVar
 
 import numpy as np
 
+from art_vit.opening.plug_ins import PlugInStamp
+
 NO_DEFENCE = "none"
-
-
-class PlugInStamp(TypedDict):
-    """Where a user's class lies, and the hash of its code."""
-
-    reference: str
-    code: str
 
 
 class DefencePart(TypedDict):

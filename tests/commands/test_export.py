@@ -43,9 +43,9 @@ def data(tmp_path):
 @pytest.mark.parametrize(
     ("start", "options", "expected"),
     [
-        ("plain", "--defence SND:0.1", []),
+        ("plain", "--defence SND:0.1", ["SmallNoise(sigma=0.1)"]),
         ("plain", "--defence SND:0.1 --save-defences", ["SmallNoise(sigma=0.1)"]),
-        ("plain", "--defence SND:0.1 --eps 0.01", ["SmallNoise(sigma=0.1)"]),
+        ("plain", "--defence SND:0.1 --eps 0.01 --epochs 1", ["SmallNoise(sigma=0.1)"]),
         ("defended", "", ["PatchDrop(rate=0.2, fixed_count=False)"]),
         ("defended", "--defence SND:0.1", ["SmallNoise(sigma=0.1)"]),
         ("defended", "--defence none", []),

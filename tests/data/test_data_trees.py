@@ -310,7 +310,7 @@ def test_a_split_that_the_data_lacks_is_refused(tree, tmp_path):
     (tmp_path / "all.csv").write_text("file,label\ncats/1.png,cats\n")
     for source in ".", "all.npz", "all.csv", "cats/1.png":
         with pytest.raises(DataError, match="has no splits"):
-            open_dataset(tmp_path / source, split="validation")
+            open_dataset(tmp_path / source, split="train")
     assert read(default_split="train") == pets("{cats,dogs}/1.png")
     assert len(open_dataset((tmp_path / "all.npz").rename(tmp_path / "test.npz"), split="test")) == 2
 

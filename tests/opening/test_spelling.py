@@ -53,7 +53,19 @@ def test_numbers_and_commas_that_belong_to_a_name_stay(text, names):
     assert read_class_names(text) == names
 
 
-@pytest.mark.parametrize("text", ["", "red,,blue", "absent.txt", '["red", ', '{"1": "red", "2": "blue"}', "[" * 1000])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "red,,blue",
+        "absent.txt",
+        "red,0\nblue,1",
+        "Title\nindex,name\n0,red\n1,blue",
+        '["red", ',
+        '{"1": "red", "2": "blue"}',
+        "[" * 1000,
+    ],
+)
 def test_classes_that_cannot_be_read_are_refused(text):
     with pytest.raises(UserError):
         read_class_names(text)

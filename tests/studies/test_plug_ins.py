@@ -16,10 +16,11 @@ from art_vit.attacks import white_box
 from art_vit.cli import app
 from art_vit.data import open_dataset
 from art_vit.evaluation import compare_defences, strongest_setting, trade_off
+from art_vit.opening import plug_ins
+from art_vit.opening.defence_names import split_defences
 from art_vit.reports import write_report
 from art_vit.runs.pool import Pool
-from art_vit.studies import dry_run, load_study, plug_ins, run_study
-from art_vit.studies.names import split_defences
+from art_vit.studies import dry_run, load_study, run_study
 
 ROOT = Path(__file__).parents[2]
 UNDECLARED = """

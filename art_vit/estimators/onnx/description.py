@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
-from art_vit.errors import UserError
+from art_vit.errors import UserError, first_problem
 from art_vit.estimators.signature import MeanAndStd, TensorSpec
 from art_vit.models import ModelLoadError
-from art_vit.models.stored import KEY, CropMode, Interpolation, first_problem
+from art_vit.models.stored import KEY, CropMode, Interpolation
 from art_vit.models.transformers_processor import read_processor
 
 if TYPE_CHECKING:

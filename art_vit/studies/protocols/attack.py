@@ -21,8 +21,9 @@ from art_vit.estimators.views import Answers
 from art_vit.evaluation import Evaluation, evaluate
 from art_vit.evaluation.gradient_checks import has_stand_in
 from art_vit.evaluation.verdicts import review
+from art_vit.opening import plug_ins
+from art_vit.opening.spelling import maybe_number
 from art_vit.randomness import derive_seed, seeded
-from art_vit.studies import plug_ins
 from art_vit.studies.attack_names import attack_reference, make_attack, named_attack, plugged_in
 from art_vit.studies.examples import best_example
 from art_vit.studies.model_sources import copy_name, substitute_name
@@ -33,7 +34,6 @@ from art_vit.studies.protocols.attack_work import AttackWork, SubstituteWork
 from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
 from art_vit.studies.records import Cell, Outcome, Stored, plain_target
 from art_vit.studies.sections import Settings, Weights
-from art_vit.studies.spelling import maybe_number
 from art_vit.studies.targets import Targets
 from art_vit.threats.geometry import norm_order
 

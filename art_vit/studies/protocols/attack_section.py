@@ -5,8 +5,8 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 from art_vit.errors import UserError
+from art_vit.opening import plug_ins
 from art_vit.opening.description import base_folder, listed
-from art_vit.studies import plug_ins
 from art_vit.studies.attack_names import attack_name
 from art_vit.studies.sections import Count, DataSource, Names, Radius, Section, Weights
 

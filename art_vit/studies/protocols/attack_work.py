@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NotRequired, TypedDict
 
-from art_vit.studies.records import Cell, PlugInStamp, Stored, Work
+from art_vit.opening.plug_ins import PlugInStamp
+from art_vit.studies.records import Cell, Stored, Work
 
 
 class SubstituteWork(TypedDict):

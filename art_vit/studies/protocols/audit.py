@@ -18,8 +18,8 @@ from art_vit.evaluation.audits import audit_records
 from art_vit.evaluation.plans import Request, Setup
 from art_vit.evaluation.requirements import Requirement, parse_requirements
 from art_vit.evaluation.worst_case import Columns, ThreatFigure, per_image
+from art_vit.opening import plug_ins
 from art_vit.opening.description import listed
-from art_vit.studies import plug_ins
 from art_vit.studies.examples import best_example
 from art_vit.studies.planning import DefendedTarget, Planner, count_settings, labelled
 from art_vit.studies.protocols import base

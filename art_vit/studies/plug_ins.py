@@ -1,3 +1,0 @@
-"""Moved to art_vit.opening.plug_ins."""
-
-from art_vit.opening.plug_ins import *  # noqa: F403

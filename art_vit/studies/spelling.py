@@ -1,3 +1,0 @@
-"""Moved to art_vit.opening.spelling."""
-
-from art_vit.opening.spelling import *  # noqa: F403
