@@ -11,16 +11,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
-import torch
 
 from art_vit.errors import UserError
+from art_vit.estimators.answer_records import ANSWERS_PER_SAMPLE, Record, Spell, distance
 from art_vit.estimators.interface import Classifier
-from art_vit.estimators.scores import same_answers, top_classes
 from art_vit.randomness import seeded
 
 Predict = Callable[[np.ndarray], np.ndarray]
@@ -28,20 +26,14 @@ Predict = Callable[[np.ndarray], np.ndarray]
 # A check is due after so many answers, or later where the last one cost more than this share of the images or calls.
 _ANSWERS_BETWEEN_CHECKS = 512
 _COST = 0.035
-# A check takes one canary and one spell for so many answers.
-_ANSWERS_PER_SAMPLE = 128
 _MOST_SPELLS = 8
-_IMAGES_PER_SPELL = 3
 # The canaries are the first images, then some of other classes, then blends of two classes.
 _NB_FIRST = 10
 _NB_OF_OTHER_CLASSES = 4
 _NB_BLENDS = 16
 _SHORTEST_SPELL = 6
-_KEPT_PER_SPELL = 16
 # Two queries are about one image if they differ by less than this share of what the first images do.
 _SAME_IMAGE = 0.5
-# A share of the largest score. Half precision and 8-bit weights move scores by less from one batch to another.
-_TOLERANCE = 0.02
 # A new answer is a change once it has lasted as long as a random model's would once in so many times. Several images
 # need less, and `_MOST_ROUNDS` at most. Their odds do not multiply, since a batch may share one draw.
 _ODDS_FOR_ONE = 10**6
@@ -57,85 +49,15 @@ class InconsistentModelError(UserError):
     """The model had an outage, or was replaced. Nothing that was stored about it may be used again."""
 
 
-@dataclass(eq=False)
-class _Record:
-    """An image, and the answer that it got `times` in a row, from its first on.
-
-    :param batch: All images of the first call, since they may sway one another's rounding.
-    """
-
-    batch: np.ndarray
-    position: int
-    answer: np.ndarray
-    times: int = 1
-    scores_vary: bool = False
-    has_differed: bool = False
-
-    @property
-    def image(self) -> np.ndarray:
-        return self.batch[self.position]
-
-    @cached_property
-    def label(self) -> int:
-        return int(top_classes(torch.from_numpy(self.answer)))
-
-    def matches(self, first: np.ndarray, second: np.ndarray) -> bool:
-        if self.scores_vary:
-            return top_classes(torch.from_numpy(first)).equal(top_classes(torch.from_numpy(second)))
-        return np.array_equal(first, second) or bool(same_answers(first, second, _TOLERANCE))
-
-    def note(self, answer: np.ndarray) -> bool:
-        """Count one more answer, and return whether it is the known one."""
-        if self.times == 1 and not self.matches(self.answer, answer):
-            self.scores_vary = True
-        agrees = self.matches(self.answer, answer)
-        self.has_differed |= not agrees
-        self.times += not self.has_differed
-        return agrees
-
-    def odds_after(self, rounds: int) -> int:
-        """Independent draws come in any order alike, so only one order in C(times + rounds, times) is this one."""
-        return math.comb(self.times + rounds, rounds)
-
-
-@dataclass
-class _Spell:
-    """Answers in a row that are all the same."""
-
-    answer: bytes = b""
-    length: int = 0
-    surprise: float = 0.0
-    records: list[_Record] = field(default_factory=list)
-    stride: int = 1
-    due: int = 0
-    calls: set[int] = field(default_factory=set)
-
-    def add(self, record: _Record, call: int, least_distance: float) -> None:
-        """Keep a few queries from all over the spell. Those about one image often agree, and are no evidence."""
-        if self.length >= self.due and all(_distance(each, record) > least_distance for each in reversed(self.records)):
-            self.records.append(record)
-            self.due = self.length + self.stride
-        self.length += 1
-        self.calls.add(call)
-        if len(self.records) > _KEPT_PER_SPELL:
-            self.records = self.records[::2]
-            self.stride *= 2
-
-    @property
-    def sample(self) -> list[_Record]:
-        count = _IMAGES_PER_SPELL + self.length // _ANSWERS_PER_SAMPLE
-        return self.records[1 :: math.ceil(len(self.records) / count)]
-
-
 class _Watch:
     """Follows the answers of one black box."""
 
     def __init__(self, estimator: Classifier) -> None:
         self._estimator = estimator
-        self._canaries: dict[int, _Record] = {}
+        self._canaries: dict[int, Record] = {}
         self._has_blends = False
-        self._spell = _Spell()
-        self._spells: list[_Spell] = []
+        self._spell = Spell()
+        self._spells: list[Spell] = []
         self._frequencies: Counter[bytes] = Counter()
         self._batch_size = 1
         self._nb_calls = 0
@@ -156,14 +78,14 @@ class _Watch:
         self._batch_size = max(self._batch_size, len(batch))
         is_asked_alone = self._images_per_call == 1
         for position, answer in enumerate(_rows(answered)):
-            record = _Record(batch[[position]], 0, answer) if is_asked_alone else _Record(batch, position, answer)
+            record = Record(batch[[position]], 0, answer) if is_asked_alone else Record(batch, position, answer)
             self._follow_canaries(record)
             self._follow_spell(record, self._nb_calls + position // self._images_per_call)
         self._nb_calls += self._cost_of(batch)[1]
         self._debt = np.maximum(0, self._debt - _COST * self._cost_of(batch))
         self.nb_unconfirmed += len(batch)
         if self.nb_unconfirmed >= _ANSWERS_BETWEEN_CHECKS and not self._debt.any():
-            self.check(self.nb_unconfirmed // _ANSWERS_PER_SAMPLE)
+            self.check(self.nb_unconfirmed // ANSWERS_PER_SAMPLE)
             self.add_blends()
         return answered
 
@@ -193,12 +115,12 @@ class _Watch:
         self._spells = kept
 
     def start_interval(self) -> None:
-        self._spell = _Spell()
+        self._spell = Spell()
         self._spells = []
         self._frequencies.clear()
         self.nb_unconfirmed = 0
 
-    def _follow_canaries(self, record: _Record) -> None:
+    def _follow_canaries(self, record: Record) -> None:
         key = _key(record.image)
         if key in self._canaries:
             self._canaries[key].note(record.answer)
@@ -207,7 +129,7 @@ class _Watch:
             and sum(each.label == record.label for each in self._canaries.values()) < _ENOUGH_IMAGES
         ):
             if self._canaries and len(self._distances) < _NB_FIRST - 1:
-                self._distances.append(_distance(record, next(reversed(self._canaries.values()))))
+                self._distances.append(distance(record, next(reversed(self._canaries.values()))))
                 self._least_distance = _SAME_IMAGE * float(np.median(self._distances))
             self._canaries[key] = replace(record)
 
@@ -219,11 +141,11 @@ class _Watch:
         if pairs:
             self._has_blends = True
             batch = np.stack([(a.image + b.image) / 2 for a, b in pairs[:: math.ceil(len(pairs) / _NB_BLENDS)]])
-            blends = [_Record(batch, position, answer) for position, answer in enumerate(self._answers(batch))]
+            blends = [Record(batch, position, answer) for position, answer in enumerate(self._answers(batch))]
             self._differing(blends)
             self._canaries |= {_key(each.image): each for each in blends if not each.has_differed}
 
-    def _next_canaries(self, count: int | None) -> list[_Record]:
+    def _next_canaries(self, count: int | None) -> list[Record]:
         """Those whose turn it is, with the classes in alternation. They go to the back of the queue."""
         seen: Counter[int] = Counter()
         ranks = {}
@@ -235,7 +157,7 @@ class _Watch:
             self._canaries[key] = self._canaries.pop(key)
         return [self._canaries[key] for key in keys]
 
-    def _follow_spell(self, record: _Record, call: int) -> None:
+    def _follow_spell(self, record: Record, call: int) -> None:
         answer = record.answer.tobytes()
         if answer != self._spell.answer:
             self._end_spell()
@@ -244,18 +166,18 @@ class _Watch:
 
     def _end_spell(self) -> None:
         spell = self._spell
-        self._spell = _Spell()
+        self._spell = Spell()
         if len(spell.records) >= _SHORTEST_SPELL:
             frequency = (self._frequencies[spell.answer] + 1) / (self._frequencies.total() + 2)
             spell.surprise = -spell.length * math.log(frequency)
             self._spells = sorted([*self._spells, spell], key=lambda each: -each.surprise)[:_MOST_SPELLS]
         self._frequencies[spell.answer] += spell.length
 
-    def _lasting(self, records: list[_Record]) -> set[_Record]:
+    def _lasting(self, records: list[Record]) -> set[Record]:
         """Those that differ twice more. It spares most of the rounds that a random model would cost."""
         return set(self._differing(list(self._differing(records))))
 
-    def _have_changed(self, records: list[_Record]) -> bool:
+    def _have_changed(self, records: list[Record]) -> bool:
         """Ask until the images go back to their known answers, or have kept to new ones beyond doubt."""
         new = self._differing(records)
         for rounds in range(1, _MOST_ROUNDS):
@@ -272,7 +194,7 @@ class _Watch:
             new = {each: answer for each, answer in again.items() if each.matches(new[each], answer)}
         return self._count_changed_in_first_batch(list(new)) >= _ENOUGH_IMAGES
 
-    def _was_no_chance(self, spell: _Spell) -> bool:
+    def _was_no_chance(self, spell: Spell) -> bool:
         """Ask until the spell's answer proves too rare for its images to have met by chance, or common enough."""
         records = spell.records
         hits = np.zeros(len(records))
@@ -288,12 +210,12 @@ class _Watch:
                 return self._count_changed_in_first_batch(records) >= _ENOUGH_IMAGES
         return False
 
-    def _count_changed_in_first_batch(self, records: list[_Record]) -> int:
+    def _count_changed_in_first_batch(self, records: list[Record]) -> int:
         batches = {id(each.batch): each.batch for each in records}
         answers = {key: self._answers(batch) for key, batch in batches.items()}
         return sum(not each.matches(each.answer, answers[id(each.batch)][each.position]) for each in records)
 
-    def _differing(self, records: list[_Record]) -> dict[_Record, np.ndarray]:
+    def _differing(self, records: list[Record]) -> dict[Record, np.ndarray]:
         """Ask again, and return the answers that are not the known ones."""
         answers = self._answers(np.stack([each.image for each in records])) if records else []
         return {each: answer for each, answer in zip(records, answers, strict=True) if not each.note(answer)}
@@ -327,10 +249,6 @@ def _rows(answered: np.ndarray) -> np.ndarray:
 
 def _key(image: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(image).data)
-
-
-def _distance(first: _Record, second: _Record) -> float:
-    return float(np.abs(first.image - second.image).mean())
 
 
 _watches: ContextVar[dict[int, _Watch] | None] = ContextVar("art_vit_watches", default=None)

@@ -58,6 +58,7 @@ SPELLS = {
     "short": range(900, 925),
     "long": range(700, 2000),
     "for good": range(1500, 10**9),
+    "on the verdict, ending during the last check": range(NB_QUERIES - 160, NB_QUERIES + 170),
     "on the last answers": range(NB_QUERIES, 10**9),
 }
 
