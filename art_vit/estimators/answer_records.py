@@ -13,8 +13,8 @@ from art_vit.estimators.scores import same_answers, top_classes
 _TOLERANCE = 0.02
 _IMAGES_PER_SPELL = 3
 _KEPT_PER_SPELL = 16
-# A check takes one canary, one spell, and one more image of a spell, for so many answers.
-ANSWERS_PER_SAMPLE = 128
+# In nats, by how often the spell's answer came before it.
+_SURPRISE_PER_IMAGE = 4
 
 
 @dataclass(eq=False)
@@ -83,7 +83,8 @@ class Spell:
 
     @property
     def sample(self) -> list[Record]:
-        count = _IMAGES_PER_SPELL + self.length // ANSWERS_PER_SAMPLE
+        """The queries to ask again at first. With few classes, some of them are rightly answered so."""
+        count = max(_IMAGES_PER_SPELL, self.surprise / _SURPRISE_PER_IMAGE)
         return self.records[1 :: math.ceil(len(self.records) / count)]
 
 

@@ -17,7 +17,7 @@ from itertools import combinations
 import numpy as np
 
 from art_vit.errors import UserError
-from art_vit.estimators.answer_records import ANSWERS_PER_SAMPLE, Record, Spell, distance
+from art_vit.estimators.answer_records import Record, Spell, distance
 from art_vit.estimators.interface import Classifier
 from art_vit.randomness import seeded
 
@@ -26,6 +26,8 @@ Predict = Callable[[np.ndarray], np.ndarray]
 # A check is due after so many answers, or later where the last one cost more than this share of the images or calls.
 _ANSWERS_BETWEEN_CHECKS = 512
 _COST = 0.035
+# A check takes one canary and one spell for so many answers.
+_ANSWERS_PER_SAMPLE = 128
 _MOST_SPELLS = 8
 # The canaries are the first images, then some of other classes, then blends of two classes.
 _NB_FIRST = 10
@@ -85,7 +87,7 @@ class _Watch:
         self._debt = np.maximum(0, self._debt - _COST * self._cost_of(batch))
         self.nb_unconfirmed += len(batch)
         if self.nb_unconfirmed >= _ANSWERS_BETWEEN_CHECKS and not self._debt.any():
-            self.check(self.nb_unconfirmed // ANSWERS_PER_SAMPLE)
+            self.check(self.nb_unconfirmed // _ANSWERS_PER_SAMPLE)
             self.add_blends()
         return answered
 
