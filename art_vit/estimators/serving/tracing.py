@@ -31,6 +31,7 @@ from art_vit.randomness import RandomStream
 
 _CPU = torch.device("cpu")
 _NB_TRIALS = 4
+_NB_PROBES = 8
 _MOST_ONNX_BYTES = 2**31 - 2**24  # a protocol buffer's limit, less room for the graph
 _CURE = "Serve the module from `to_module()` in PyTorch instead"
 _WRAPPERS = (OnProbabilities, PortedPostprocessor, PortedSqueezing)
@@ -66,10 +67,10 @@ class _Stage(nn.Module):
         parts = [layer for part in parts for layer in _layers_of(part)]
         self.runs_in_numpy = any(not isinstance(part, nn.Module) and not takes_tensors(part) for part in parts)
         self._draws = _GraphsOwnDraws([stream for part in parts for stream in _streams_of(part)])
-        # The first passes prove the defences' sites and learn what the scores are, which must not be traced.
+        # The first two passes prove the defences' sites and learn what the scores are, which must not be traced.
         with torch.no_grad():
-            self(x.clone())
             self.output = self(x.clone())
+            self(x.clone())
         self.networks = nn.ModuleList(network for part in parts for network in _networks_of(part))
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -86,6 +87,8 @@ def exported_file(module: ServedModel, suffix: str, metadata: dict[str, str]) ->
     stages = [stage for each in classifiers if isinstance(each.model, DefendedModel) for stage in _stages_alone(each)]
     for stage in stages:
         _check_draws(stage)
+    for each in classifiers:
+        _ask_every_member(each)
     parts = [part for each in classifiers for part in (each.model, *processors_of(each))]
     whole = _Stage("This model", module.forward, parts, any_images(module.classifier, 2))
     convert = partial(_onnx_file if is_onnx else _pt2_file, metadata=metadata)
@@ -96,6 +99,15 @@ def exported_file(module: ServedModel, suffix: str, metadata: dict[str, str]) ->
     except Exception as error:  # The tracer and the converter share no narrower base.
         name = next((stage.name for stage in stages if _fails(convert, stage)), whole.name)
         raise ExportError(f"{name} cannot be written as {suffix}. {_CURE}. {_root_cause(error)}") from error
+
+
+@torch.no_grad()
+def _ask_every_member(classifier: TensorClassifier) -> None:
+    """A random ensemble's first passes may miss a member, which must have shown whether it gives probabilities."""
+    if not isinstance(classifier.model, DefendedModel):
+        for index in range(len(classifier.model.estimators)):
+            for half in any_images(classifier, _NB_PROBES).chunk(2):  # Two passes, as for a `_Stage`.
+                classifier.model.member_logits(index, half)
 
 
 def _stages_alone(classifier: TensorClassifier) -> list[_Stage]:
