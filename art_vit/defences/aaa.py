@@ -1,7 +1,5 @@
 """AAA, "adversarial attack on attackers" (Chen et al. 2022, https://arxiv.org/abs/2205.12134)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -15,9 +13,9 @@ _LARGEST_EXPONENT = 80  # that float32 holds
 _SUM_TOLERANCE = 1e-4
 
 
-def mirror_margin(margin: Any, period: float) -> Any:
+def mirror_margin(margin: Tensor, period: float) -> Tensor:
     """Reflect a margin about the middle of its period. Doing so twice gives the margin back."""
-    return (2 * (margin // period) + 1) * period - margin
+    return (2 * margin.div(period, rounding_mode="floor") + 1) * period - margin
 
 
 class AAA(DeclaredDefence, TensorPostprocessor):

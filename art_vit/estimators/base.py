@@ -16,9 +16,6 @@ from art_vit.checks import check_count
 from art_vit.defences.base import postprocess
 from art_vit.errors import UserError
 from art_vit.estimators.gradients import (
-    GradientError,
-    MissingGradientError,
-    NonFiniteGradientError,
     differentiating,
     input_gradient,
     leaving_weights_out,
@@ -33,7 +30,6 @@ from art_vit.estimators.inputs import (
     real_classes,
     to_tensor,
 )
-from art_vit.estimators.interface import Classifier
 from art_vit.estimators.preprocessing import as_given, in_torch, preprocess
 from art_vit.estimators.repeatability import nb_probes, probe_images, repeats_itself
 from art_vit.estimators.scores import check_scores
@@ -41,16 +37,6 @@ from art_vit.estimators.single_score import BINARY_LOSSES, CLASS_LOSSES
 from art_vit.models import Pretrained
 from art_vit.models.shapes import check_input_shape
 from art_vit.models.stored import StoredEnsemble
-
-__all__ = [
-    "Classifier",
-    "GradientError",
-    "MissingGradientError",
-    "NonFiniteGradientError",
-    "TensorClassifier",
-    "has_own_predict",
-    "input_gradient",
-]
 
 _PICKLE_KEY = "art_vit"
 _PICKLE_VERSION = 1
@@ -288,16 +274,16 @@ class TensorClassifier(PyTorchClassifier):
         return _ArtWrapper(model)
 
     def __getstate__(self) -> dict[str, Any]:
-        return _packed(vars(self))
+        return _packed(self.__dict__)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attributes = dict(state) if _PICKLE_KEY in state else _packed(_migrated(state))
         stored = attributes.pop(_PICKLE_KEY)
         if stored["version"] > _PICKLE_VERSION:
             raise UserError(f"This {type(self).__name__} was pickled by a newer art-vit. Upgrade it to load the file.")
-        vars(self).update(attributes)  # A subclass's `_check_params` may need them.
+        self.__dict__.update(attributes)  # A subclass's `_check_params` may need them.
         TensorClassifier.__init__(self, **stored["arguments"])
-        vars(self).update(attributes)
+        self.__dict__.update(attributes)
 
 
 def _packed(attributes: dict[str, Any]) -> dict[str, Any]:

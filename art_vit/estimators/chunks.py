@@ -62,8 +62,9 @@ class Chunks:
         """Only on a large model whose insides are known, and that nobody is watching or tracing."""
         if type(x) is not Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():
             return False
-        is_watched = torch_module._global_forward_hooks or any(map(_has_hooks, self._modules[1:]))
-        return self._keeps_images_apart and self.is_large(x.shape[1:]) and not is_watched
+        if not self._keeps_images_apart or not self.is_large(x.shape[1:]):
+            return False
+        return not torch_module._global_forward_hooks and not any(map(_has_hooks, self._modules[1:]))
 
     def size(self, x: Tensor, dtype: torch.dtype) -> int:
         if len(x) < 2:

@@ -189,7 +189,7 @@ class VisionClassifier(ShippableClassifier):
 
     @property
     def layer_names(self) -> list[str]:
-        return list(self._uncompiled._modules)
+        return list(self._uncompiled._modules.keys())  # TorchScript's table is no dict.
 
     @property
     def _uncompiled(self) -> nn.Module:

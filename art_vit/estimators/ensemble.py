@@ -19,8 +19,8 @@ from art_vit.estimators.composed import ComposedClassifier, ComposedModule, outp
 from art_vit.estimators.inputs import REJECTED, real_classes
 from art_vit.estimators.scores import AsLogits, top_classes
 from art_vit.estimators.views import as_tensor_classifier
-from art_vit.models.loading import ModelLoadError, stored_in
-from art_vit.models.stored import StoredEnsemble, member_folder
+from art_vit.models.loading import ModelLoadError, member_folders, stored_in
+from art_vit.models.stored import StoredEnsemble
 from art_vit.randomness import RandomStream, derive_seed
 
 RULES = ("random", "majority", "consensus")
@@ -30,7 +30,8 @@ def resized(x: Tensor, shape: Sequence[int], channels_first: bool) -> Tensor:
     """Bilinear, differentiable, and inside the range of `x`."""
     if tuple(x.shape[1:]) == tuple(shape):
         return x
-    axis, size = (1, shape[1:]) if channels_first else (3, shape[:2])
+    axis = 1 if channels_first else 3
+    size = shape[1:] if channels_first else shape[:2]
     return F.interpolate(x.movedim(axis, 1), tuple(size), mode="bilinear", antialias=True).movedim(1, axis)
 
 
@@ -143,10 +144,7 @@ class Ensemble(ComposedClassifier):
         if models is not None and len(models) != stored.nb_members:
             raise UserError(f"`models` needs a module or None for each of the {stored.nb_members} members.")
         members = []
-        for index in range(stored.nb_members):
-            member = folder / member_folder(index)
-            if not member.is_dir() or member.resolve().parent != folder.resolve():
-                raise ModelLoadError(f"{member} is missing, or is a link that leaves the ensemble's folder.")
+        for index, member in enumerate(member_folders(folder, stored)):
             own = None if models is None else models[index]
             own_seed = None if seed is None else derive_seed(seed, "member", index)
             members.append(load_classifier(member, model=own, seed=own_seed, **kwargs))

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from art_vit.checks import check_count
 from art_vit.defences import InputDefence
 from art_vit.errors import UserError
-from art_vit.estimators.base import Classifier, TensorClassifier
+from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.composed import ComposedClassifier, ComposedModule
 from art_vit.estimators.ensemble import check_compatible, resized
+from art_vit.estimators.interface import Classifier
 from art_vit.estimators.preprocessing import as_given, preprocess
 from art_vit.estimators.scores import AsLogits
 from art_vit.estimators.single_score import BINARY_LOSSES

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from art_vit.checks import check_count
 from art_vit.errors import UserError
-from art_vit.estimators.base import Classifier, TensorClassifier, has_own_predict
+from art_vit.estimators.base import TensorClassifier, has_own_predict
 from art_vit.estimators.black_box import QueryOnlyClassifier
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier
 from art_vit.estimators.consistency import watched
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.inputs import REJECTED, to_tensor
+from art_vit.estimators.interface import Classifier
 from art_vit.estimators.meter import counted_call, relayed
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import nb_probes, watching_draws

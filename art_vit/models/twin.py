@@ -18,6 +18,8 @@ from art_vit.models.families import UnsupportedModelError
 
 _WEIGHTS = ("_parameters", "_buffers")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# The flag is set for each pass, and torch never replaces its tables of hooks.
+_UNWATCHED = {"training", *(name for name in vars(nn.Module()) if "_hook" in name)}
 
 _locks: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 _cast_weights: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()
@@ -71,17 +73,18 @@ class Snapshot:
         self.modules = list(module.modules())
         names = ("_modules", *_WEIGHTS, *_HOOKS)
         stores = [store for each in self.modules for store in (vars(each), *map(vars(each).get, names))]
-        self._stores = [store for store in stores if isinstance(store, dict)]
-        self._values = self._present_values()
-        self._matters = [name != "training" for store in self._stores for name in store]
+        # This is checked before every pass, so the many empty stores are only tested for being empty.
+        self._empty = [store for store in stores if isinstance(store, dict) and not store]
+        self._filled = [store for store in stores if isinstance(store, dict) and store]
+        self._matters = [name not in _UNWATCHED for store in self._filled for name in store]
+        self._values = list(self._present_values())
 
     def is_outdated(self) -> bool:
-        values = self._present_values()
-        are_same = map(operator.is_, values, self._values)
-        return len(values) != len(self._values) or not all(itertools.compress(are_same, self._matters))
+        has_other_sizes = any(self._empty) or sum(map(len, self._filled)) != len(self._matters)
+        return has_other_sizes or not all(map(operator.is_, self._present_values(), self._values))
 
-    def _present_values(self) -> list[object]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._stores)))
+    def _present_values(self) -> Iterator[object]:
+        return itertools.compress(itertools.chain.from_iterable(map(dict.values, self._filled)), self._matters)
 
 
 class WeightCopies:

@@ -70,6 +70,12 @@ def test_reading_and_converting():
     assert outer.float()(x.float()).dtype == module[0].weight.dtype == torch.float32
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_torchscript_module_is_taken():
+    found, expected = (wrap(module).loss_gradient(X, Y) for module in (torch.jit.script(tiny_cnn()), tiny_cnn()))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
 def test_layers_keep_the_mode_that_they_are_given():
     def use(classifier):
         model = classifier.model

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 from art_vit import Ensemble, VisionClassifier
 from art_vit.defences import PatchDrop, SmallNoise
-from art_vit.estimators.base import GradientError
+from art_vit.estimators.gradients import GradientError
 from art_vit.estimators.views import Answers
 from art_vit.randomness import seeded
 

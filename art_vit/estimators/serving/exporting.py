@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from art_vit.checks import import_extra
 from art_vit.errors import UserError
-from art_vit.estimators.base import Classifier
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
+from art_vit.estimators.interface import Classifier
 from art_vit.estimators.onnx.description import Description
 from art_vit.estimators.serving.checking import ExportCheck, ExportError, check_file
 from art_vit.estimators.serving.tracing import exported_file
