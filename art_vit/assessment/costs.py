@@ -101,7 +101,7 @@ class Forecast:
         if is_early:
             return np.zeros(2)
         traits = self.setup.traits
-        right = traits.accuracy
+        right = 1.0
         robust = 0.0
         if white_box is not None and len(white_box.held):
             right = white_box.clean_accuracy
