@@ -35,7 +35,7 @@ class Geometry(NamedTuple):
 
 def geometry_of(model: object) -> Geometry:
     """That of a classifier or a checkpoint, which has each setting as an attribute."""
-    return Geometry(**{name: getattr(model, name, default) for name, default in Geometry._field_defaults.items()})
+    return Geometry._make(getattr(model, name, default) for name, default in Geometry._field_defaults.items())
 
 
 def prepare_image(image: Image.Image, shape: Shape, **geometry: Any) -> np.ndarray:
@@ -55,7 +55,7 @@ def fit_picture(picture: Image.Image | np.ndarray, shape: Shape, geometry: Geome
         picture = Image.fromarray((picture[..., 0] if picture.shape[2] == 1 else picture).astype(np.uint8))
     image = _as_displayed(picture)
     if image.mode == "F":
-        return _fit_floats(np.atleast_3d(image), shape, geometry)
+        return _fit_floats(np.atleast_3d(np.asarray(image)), shape, geometry)
     pixels = _resized(image.convert("L" if shape[0] == 1 else "RGB"), shape, geometry) / 255
     return np.atleast_3d(pixels).transpose(2, 0, 1).copy()
 
@@ -68,7 +68,7 @@ def _fit_floats(pixels: np.ndarray, shape: Shape, geometry: Geometry) -> np.ndar
     unfilled = geometry._replace(crop_fill=(0.0,))
     fitted = [
         _resized(Image.fromarray(plane - fill), shape, unfilled) + fill
-        for plane, fill in zip(planes, np.resize(np.float32(geometry.crop_fill), shape[0]), strict=True)
+        for plane, fill in zip(planes, np.resize(np.array(geometry.crop_fill, np.float32), shape[0]), strict=True)
     ]
     return np.stack(fitted).clip(0, 1)  # Cubic filters overshoot.
 
@@ -139,10 +139,10 @@ def _white(image: Image.Image) -> int:
     """The value that stands for white. Files of 32-bit numbers do not say, and hold the ranges of smaller types."""
     if not image.mode.startswith(("I", "F")):
         # Pillow keeps only the upper 8 bits of colour.
-        if SIXTEEN_BITS in image.info and np.max(image.convert("RGB")) <= _BRIGHTEST_OF_12_BITS >> 8:
+        if SIXTEEN_BITS in image.info and np.asarray(image.convert("RGB")).max() <= _BRIGHTEST_OF_12_BITS >> 8:
             raise _unknown_depth()
         return 255
-    brightest = float(np.max(image))
+    brightest = float(np.asarray(image).max())
     if image.mode == "F":
         # Up to 2 is more likely 0..1 that overshot, and is refused, than 0..255 that is all but black.
         return 1 if brightest < 2 else 255

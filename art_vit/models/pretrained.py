@@ -82,8 +82,10 @@ class Pretrained:
         with without_transformers_bars():
             self.module.save_pretrained(folder)
         order = tuple(range(self.input_shape[0]))
-        geometry = (self.crop_pct, self.interpolation, self.crop_mode)
-        settings = ImageSettings(self.input_shape[1:], *self._for_unit_range(), order, *geometry)
+        mean, std = self._for_unit_range()
+        settings = ImageSettings(
+            self.input_shape[1:], mean, std, order, self.crop_pct, self.interpolation, self.crop_mode
+        )
         write_json(folder / "preprocessor_config.json", processor_config(settings))
         config = json.loads((folder / CONFIG).read_bytes())
         config.pop(KEY, None)

@@ -40,7 +40,7 @@ def open_endpoint(description: ModelDescription, data: Mapping[str, Any], like: 
     """What neither the user nor the server says of the classes and the size comes from `like` or `data`."""
     url = str(description.source)
     options = {"max_calls": DEFAULT_MAX_CALLS, **_options(description, RemoteClassifier, "an endpoint")}
-    names = description.class_names or (like and like.class_names)
+    names = description.class_names or (like.class_names if like else None)
     count = None if names or like is None else max(2, like.nb_classes)
     images = open_dataset(**data, class_names=names, nb_classes=count)
     if count and len(images.class_names or []) != count:
@@ -63,7 +63,7 @@ def open_endpoint(description: ModelDescription, data: Mapping[str, Any], like: 
 
 
 def open_onnx_file(description: ModelDescription, device: str | None) -> OpenedModel:
-    options = _options(description, open_onnx, "an ONNX file") | {"device": device}
+    options: dict[str, Any] = _options(description, open_onnx, "an ONNX file") | {"device": device}
     classifier = open_onnx(str(description.source), description.input_shape, description.class_names, **options)
     opened = _opened(classifier, description)
     # A plain module would forget that the file rounds its images, or that its last score is a rejection.

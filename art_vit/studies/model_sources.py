@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from art_vit.data import DataError, open_dataset
 from art_vit.errors import UserError
 from art_vit.models import ModelLoadError
 from art_vit.opening import plug_ins
@@ -50,6 +52,7 @@ def load_models(
             models[own_name] = model
             sections[own_name] = section
     check_same_classes({name: models[name] for name in named})
+    _drop_needless_squashing(list(models.values()), data)
     nb_classes = next(iter(models.values())).nb_classes
     for name, section in {substitute_name(section): section for section in substitutes}.items():
         models.update(_with_members(name, _open(name, section, purpose=Purpose.TRAIN)))
@@ -58,6 +61,18 @@ def load_models(
             with seeded(0, "new head"):
                 models[name].replace_head(nb_classes)
     return models, sections
+
+
+def _drop_needless_squashing(models: list[OpenedModel], where: dict[str, Any]) -> None:
+    """From a square to a square, squashing is cropping, so cells that were stored for a crop keep their keys."""
+    squashing = [each for each in models if each.crop_mode == "squash" and each.input_shape[1] == each.input_shape[2]]
+    if not squashing:
+        return
+    with suppress(DataError):  # It is reported where the data is used.
+        data = open_dataset(**where, class_names=squashing[0].class_names, nb_classes=squashing[0].nb_classes)
+        if all(height == width for _, height, width in map(data.stored_shape, range(len(data)))):
+            for model in squashing:
+                model.crop_mode = "center"
 
 
 def _rank(source: str) -> int:
@@ -80,7 +95,7 @@ def _with_members(name: str, model: OpenedModel) -> Iterator[tuple[str, OpenedMo
     """The model, after its members, under the names by which cells know them."""
     if model.estimator is not None and not model.estimator.channels_first:
         raise UserError(f"A study's images are (C, H, W), but {name} was saved with channels_first=False.")
-    members = {}
+    members: dict[str, OpenedModel] = {}
     for index, member in enumerate(model.members.values()):
         found = list(_with_members(f"{name} (member {index})", member))
         members.update(found[-1:])

@@ -1,8 +1,13 @@
+import json
+import shutil
+
+import numpy as np
 import pytest
 import torch
 from tiny import tiny_vit
 
-from art_vit.studies import run_study
+from art_vit.studies import load_study, run_study
+from art_vit.studies.validation import validated
 
 ARCHITECTURE = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_heads": 2, "num_classes": 5}
 FACTORY = f"""
@@ -65,3 +70,15 @@ def test_an_edit_to_a_layer_beside_the_factory_is_noticed(quick, tmp_path):
     (tmp_path / "my_layers.py").write_text(layers.replace("...", "forward = lambda self, x: -x.flatten(1)"))
     with pytest.raises(ValueError, match="factory of mine"):
         run_study(quick, tmp_path / "run")
+
+
+@pytest.mark.parametrize("width", [24, 48])
+def test_squashing_changes_a_models_fingerprint_only_where_it_changes_an_image(quick, materials, tmp_path, width):
+    config = shutil.copytree(materials / "vit", tmp_path / "squashing") / "config.json"
+    content = json.loads(config.read_text())
+    content["pretrained_cfg"]["crop_mode"] = "squash"
+    config.write_text(json.dumps(content))
+    np.savez(tmp_path / "x.npz", x=np.zeros((2, 24, width, 3), np.uint8), y=[0, 1])
+    quick |= {"models": [str(materials / "vit"), str(config.parent)], "data": tmp_path / "x.npz"}
+    cropping, squashing = validated(load_study(quick), "cpu").fingerprints.values()
+    assert (cropping == squashing) == (width == 24)
