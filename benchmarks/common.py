@@ -3,8 +3,11 @@
 import copy
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +16,7 @@ from torch import Tensor, nn
 
 from art_vit.data import open_dataset
 from art_vit.data.streams import ImageStream
+from art_vit.estimators.runner import Runner
 from art_vit.estimators.views import Answers
 
 VIT, CNN = "google/vit-base-patch16-224", "timm/resnet50.a1_in1k"
@@ -31,6 +35,20 @@ class ClassTokenOnly(nn.Module):
         q, k, v = attention.qkv(block.norm1(x)).unflatten(2, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
         x = x[:, :1] + attention.proj(F.scaled_dot_product_attention(q[:, :, :1], k, v).transpose(1, 2).flatten(2))
         return x + block.mlp(block.norm2(x))
+
+
+@contextmanager
+def counting_passes() -> Iterator[SimpleNamespace]:
+    """Count the images that go through any model, in `count`. A gradient costs two more."""
+    passes = SimpleNamespace(count=0)
+    run = Runner.__call__
+
+    def counting(self: Runner, x: Tensor, *more: Any, **options: Any) -> Tensor:
+        passes.count += len(x) * (3 if torch.is_grad_enabled() and x.requires_grad else 1)
+        return run(self, x, *more, **options)
+
+    with mock.patch.object(Runner, "__call__", counting):
+        yield passes
 
 
 def hardware(device: torch.device) -> str:
