@@ -219,7 +219,9 @@ class _Watch:
 
     def _differing(self, records: list[Record]) -> dict[Record, np.ndarray]:
         """Ask again, and return the answers that are not the known ones."""
-        answers = self._answers(np.stack([each.image for each in records])) if records else []
+        if not records:
+            return {}
+        answers = self._answers(np.stack([each.image for each in records]))
         return {each: answer for each, answer in zip(records, answers, strict=True) if not each.note(answer)}
 
     def _answers(self, x: np.ndarray) -> np.ndarray:

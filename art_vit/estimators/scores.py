@@ -87,10 +87,11 @@ def top_classes(scores: Tensor) -> Tensor:
 
 def same_answers(first: Tensor | np.ndarray, second: Tensor | np.ndarray, tolerance: float = ROUNDING) -> Tensor:
     """For each row, whether both name one class, with scores that differ by at most a share of the row's largest."""
-    first, second = torch.broadcast_tensors(torch.as_tensor(first), torch.as_tensor(second))
-    largest = first.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
-    are_close = (first == second) | ((first - second).abs() <= tolerance * largest)
-    return are_close.all(-1) & (top_classes(first) == top_classes(second))
+    known = torch.as_tensor(first)
+    new = torch.as_tensor(second)
+    largest = known.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+    are_close = (known == new) | ((known - new).abs() <= tolerance * largest)
+    return are_close.all(-1) & (top_classes(known) == top_classes(new))
 
 
 def are_labels(scores: np.ndarray) -> bool:
