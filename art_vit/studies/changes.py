@@ -9,6 +9,7 @@ from art_vit.data import select_balanced
 from art_vit.data.streams import ImageStream
 from art_vit.errors import UserError
 from art_vit.estimators.views import Answers
+from art_vit.opening.description import is_onnx
 from art_vit.randomness import seeded
 from art_vit.runs.identity import (
     behaves_as_recorded,
@@ -105,9 +106,16 @@ class Changes:
         section = materials.sections[name]
         own = materials.fingerprints[name]
         # A checkpoint's weights are the same to the bit everywhere. What a factory computes is not.
-        description = digest(description_of(materials.models[name], section), None if section.factory else own)
+        said = description_of(materials.models[name], section)
+        description = digest(said, None if section.factory else own)
+        accepted = [description]
+        if is_onnx(section.source or ""):
+            # The second release hashed its own conversion of the file, so only the answers can vouch for its records.
+            description = digest(said, own, "onnx")
+            accepted = [description, digest(said, before)]
         weights = weight_sketch(materials.models[name].module) if section.factory else np.zeros((0, 2))
-        for fingerprint, record in folder.probe_records(description, first=before):
+        records = (found for each in accepted for found in folder.probe_records(each, first=before))
+        for fingerprint, record in records:
             if weigh_alike(record["weights"], weights) and behaves_as_recorded(estimator, record):
                 return fingerprint
         if before == own and not folder.probe_path(own).is_file() and not self._repeats_its_stored_answers(name):

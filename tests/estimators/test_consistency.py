@@ -1,7 +1,5 @@
 """An outage or a redeployment is refused, a healthy model never is, and the watch costs a few per cent."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 import torch
@@ -113,13 +111,18 @@ def test_no_figure_is_made_through_an_outage(figure):
         FIGURES[figure](served(Model(spell=range(600, 1400))))
 
 
-@pytest.mark.parametrize("max_calls", [None, 25])
-def test_nothing_from_an_outage_is_replayed(tmp_path, max_calls):
-    """With the limit, the first start ends during the outage, before any check has seen it."""
+@pytest.mark.parametrize(("stop", "error"), [(10**9, InconsistentModelError), (700, KeyboardInterrupt)])
+def test_nothing_from_an_outage_is_replayed(tmp_path, stop, error):
+    """Ctrl-C ends the first start during the outage, before any check has seen it."""
     model = Model(spell=range(600, 10**9))
-    with pytest.raises(InconsistentModelError) if max_calls is None else nullcontext():
-        assess(served(model), X, Y, out=tmp_path, max_calls=max_calls, **SETTINGS)
-    assert model.seen > 600
+
+    def stopping(x):
+        if model.seen > stop:
+            raise KeyboardInterrupt
+        return model(x)
+
+    with pytest.raises(error):
+        assess(served(stopping), X, Y, out=tmp_path, **SETTINGS)
     resumed = assess(served(Model()), X, Y, out=tmp_path, **SETTINGS)["labels"]
     np.testing.assert_array_equal(resumed.held, assess(served(Model()), X, Y, **SETTINGS)["labels"].held)
 
