@@ -6,6 +6,7 @@ import warnings
 from common import first_correct, hardware, labelled_images, print_row
 
 from art_vit import Ensemble, VisionClassifier, evaluate
+from art_vit.attacks.declaration import ATTACKS
 from art_vit.evaluation import attackers_of, judge, paired_p_value, strongest_setting
 from art_vit.opening.defence_names import DEFENCES, make_defence, split_defences
 from art_vit.opening.spelling import parse_number
@@ -15,7 +16,9 @@ parser.add_argument("data")
 parser.add_argument("--models", nargs="+", required=True, help="several are also attacked as a random ensemble")
 parser.add_argument("--defences", nargs="+", default=["none"], help="such as PRPerm:0.3")
 parser.add_argument("--max-drop", type=parse_number, help="find the strengths that cost this much clean accuracy")
-parser.add_argument("--attacks", nargs="+", default=["LabelRegression", "RayS"], help="as the audit names them")
+parser.add_argument(
+    "--attacks", nargs="+", default=["LabelRegression", "RayS"], help="as the audit or a study names them"
+)
 parser.add_argument("--images", type=int, default=128)
 parser.add_argument("--queries", type=int, default=2000)
 parser.add_argument("--eps", type=parse_number, default="8/255")
@@ -58,7 +61,10 @@ for defence in map(at_its_cost, arguments.defences) if arguments.max_drop else a
         }
         first = None
         for title in arguments.attacks:
-            result = evaluate(target, attackers[title], x, y, seed=0, **settings)
+            attack = attackers.get(title) or ATTACKS[title].make(
+                target, max_queries=arguments.queries, verbose=False, **settings
+            )
+            result = evaluate(target, attack, x, y, seed=0, **settings)
             figures = (result.shares[figure] for figure in ("robust_accuracy", "robust_accuracy_attacker_view"))
             p = "" if first is None else f"{paired_p_value(first.held, result.held):.2g}"
             print_row(name, defence, title, *figures, f"{result.records['queries'].mean():.0f}", p)

@@ -61,6 +61,7 @@ ATTACKS = {
     "ScoreRegression": _small(attacks.ScoreRegression, **_QUERIES),
     "SimBA": _small(attacks.SimBA, **_QUERIES),
     "Square": _small(attacks.Square, **_QUERIES),
+    "StateRegression": _small(attacks.StateRegression, **_QUERIES),
     "StockGeoDA": _small(attacks.StockGeoDA, max_iter=260, sub_dim=4),
     "SubstituteAttack": _small(_substitute, max_iter=2, nb_rounds=1, nb_epochs=1, seed=0),
     "TorchAttack": _small(attacks.TorchAttack, attack="PGD", steps=2, seed=0),

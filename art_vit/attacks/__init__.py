@@ -23,6 +23,7 @@ from art_vit.attacks.query.rays import RayS
 from art_vit.attacks.query.score_regression import ScoreRegression
 from art_vit.attacks.query.simba import SimBA
 from art_vit.attacks.query.square import Square
+from art_vit.attacks.query.state_regression import StateRegression
 from art_vit.attacks.transfer.bsr import BSR
 from art_vit.attacks.transfer.mef import MEF
 from art_vit.attacks.transfer.substitute import SubstituteAttack
@@ -53,6 +54,7 @@ __all__ = [
     "ScoreRegression",
     "SimBA",
     "Square",
+    "StateRegression",
     "StockGeoDA",
     "SubstituteAttack",
     "TorchAttack",

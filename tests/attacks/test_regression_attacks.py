@@ -1,4 +1,4 @@
-"""LabelRegression and ScoreRegression, against linear models whose best example is known."""
+"""The attacks by regression, against linear models whose best example is known."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from tiny import Linear, images, wrap
 from torch import nn
 
 from art_vit import Ensemble
-from art_vit.attacks import LabelRegression, RayS, ScoreRegression
+from art_vit.attacks import LabelRegression, RayS, ScoreRegression, StateRegression
 from art_vit.attacks.query.patch_waves import PatchWaves
 from art_vit.attacks.query.sensitivity import Sensitivity
 from art_vit.defences import SmallNoise
@@ -147,3 +147,58 @@ def test_a_targeted_attack_walks_in_from_an_image_of_the_target_class():
 def test_says_so_where_no_answer_was_ever_wrong():
     with pytest.warns(UserWarning, match="no adversarial point at any distance for 4 of 4"):
         make(LabelRegression, linear(1000.0), max_queries=50).generate(X, Y)
+
+
+class FewStates:
+    """A black box that adds one of a few large offsets to linear logits. Class 1 is nearest, but class 2 is easiest."""
+
+    shape = (3, 8, 8)
+    ramp = np.linspace(-1, 1, 8, dtype=np.float32)
+    weights = np.stack([np.zeros((3, 8, 8)), 0.2 * np.ones((3, 8, 1)) * ramp, np.ones((3, 1, 8)) * ramp[:, None]])
+
+    def __init__(self, nb_states, spread=3.0, seen=lambda x: x):
+        self.rng = np.random.default_rng(0)
+        self.offsets = self.rng.normal(size=(nb_states, 3)) * spread - [0, 20, 22]
+        self.seen = seen
+        self.nb_asked = 0
+        self.estimator = BlackBoxClassifier(self, self.shape, 3, clip_values=(0, 1))
+
+    def __call__(self, x):
+        self.nb_asked += len(x)
+        return np.tensordot(self.seen(x) - 0.5, self.weights, ([1, 2, 3], [1, 2, 3])) + self.rng.choice(
+            self.offsets, len(x)
+        )
+
+
+GREY = np.full((4, *FewStates.shape), 0.5, np.float32)
+
+
+@pytest.mark.parametrize("nb_states", [2, 20])
+@pytest.mark.parametrize(("norm", "eps", "dual"), [(np.inf, 0.05, 1), (2, 0.5, 2)])
+def test_sorting_by_state_finds_the_best_example_for_the_easiest_class(nb_states, norm, eps, dual):
+    model = FewStates(nb_states)
+    attack = make(StateRegression, model.estimator, eps, 400, norm=norm)
+    x_adv = attack.generate(GREY, Y)
+    assert gains(x_adv, model.weights[2]).min() > 0.95 * eps * np.linalg.norm(model.weights[2].ravel(), dual)
+    assert nb_states / 2 < attack.nb_states < 2 * nb_states
+    assert model.nb_asked == attack.queries.sum() and attack.queries.max() <= 400
+
+
+def test_sorting_by_state_takes_a_target_and_a_mask():
+    model = FewStates(5)
+    mask = np.arange(8) < 6
+    x_adv = make(StateRegression, model.estimator, 0.05, 400, targeted=True).generate(GREY, Y + 1, mask=mask)
+    assert gains(x_adv, model.weights[1]).min() > 0.8 * 0.05 * np.abs(model.weights[1] * mask).sum()
+    np.testing.assert_array_equal(x_adv[..., 6:], GREY[..., 6:])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [FewStates(1), FewStates(100_000, 0.3), FewStates(5, 0.3, lambda x: x + 0.05 * np.sin(1e5 * x))],
+    ids=["one state", "endless states", "rough at a small scale"],
+)
+def test_where_sorting_by_state_cannot_work_large_probes_take_over(model):
+    attack = make(StateRegression, model.estimator, 0.05, 600)
+    x_adv = attack.generate(GREY, Y)
+    assert attack.nb_states == np.inf and attack.queries.max() <= 600
+    assert np.maximum(*(gains(x_adv, w) / (0.05 * np.abs(w).sum()) for w in model.weights[1:])).mean() > 0.5

@@ -39,3 +39,10 @@ def confirm(
     search.best[ids[rows]] = points[rows]
     search.done.index_fill_(0, ids[rows], True)
     return first_was_wrong
+
+
+def confirm_clean(search: Search, fools: Callable[[Tensor, Tensor], Tensor], batch_size: int) -> None:
+    """Take up again each image that was finished by its first answer, unless that was no luck."""
+    ids = (search.done & (search.left() > 0)).nonzero()[:, 0]
+    search.done.index_fill_(0, ids, False)
+    confirm(search, ids, search.clean[ids], fools, batch_size)

@@ -56,7 +56,7 @@ class GuidedSearch(ScoreSearch):
         parts = [model.gradient(batch, partial(torch.mul, mix))[1] for batch, mix in batches]
         return self.on_free_pixels(ids, torch.cat(parts).movedim(self._channel_axis, 1).contiguous())
 
-    def _loss(self, ids: Tensor, logits: Tensor) -> Tensor:
+    def loss(self, ids: Tensor, logits: Tensor) -> Tensor:
         # A column for rejections is no class of the surrogates.
         self.latest_logits = logits[:, : self.nb_classes]
-        return super()._loss(ids, logits)
+        return super().loss(ids, logits)

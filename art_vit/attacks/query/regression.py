@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from art_vit.attacks.base import DEFAULT_EPS
-from art_vit.attacks.query.confirmation import confirm
+from art_vit.attacks.query.confirmation import confirm, confirm_clean
 from art_vit.attacks.query.patch_waves import PatchWaves, usual_patch_size
 from art_vit.attacks.query.query_attack import QueryAttack
 from art_vit.attacks.query.search import Search
@@ -122,10 +122,7 @@ class Regression(ABC):
         """The example of each image."""
         search = self.search
         nb_probes = min(4 * max(1, round(math.sqrt(self.budget) / 4)), _MOST_PROBES)
-        # One wrong answer to a clean image may be luck.
-        wrong_at_once = (search.done & (search.left() > 0)).nonzero()[:, 0]
-        search.done.index_fill_(0, wrong_at_once, False)
-        confirm(search, wrong_at_once, search.clean[wrong_at_once], self._fools, self._batch_size)
+        confirm_clean(search, self._fools, self._batch_size)
         nb_images = len(search.clean)
         for index in rounds:
             self._before_round(index)
@@ -189,7 +186,7 @@ class Regression(ABC):
         return search.clip(search.clean[ids].add_(steepest(self._directions[ids], self._order), alpha=search.eps))
 
     def _offsets(self, ids: Tensor) -> Tensor:
-        """Changes of length `eps` to probe around. Pixels whose sign is in doubt move less than in the example."""
+        """Return changes of length `eps` to probe around. Pixels whose sign is in doubt move less than that."""
         direction = self._directions[ids]
         if self._order == math.inf:
             direction = direction.mul_(math.sqrt(direction[0].numel())).clamp_(-1, 1)

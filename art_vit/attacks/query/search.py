@@ -55,6 +55,7 @@ class Search:
         self.span = float((problem.high - problem.low).max())
         self.eps = problem.eps or 0.0
         self.grain = problem.grain
+        self.reject_class = problem.reject_class
         self.noise_drowns_rounding = problem.noise_drowns_rounding
         self.mask: Tensor | None = None
         self.best = problem.clean.clone()
@@ -255,7 +256,11 @@ class ScoreSearch(Search):
     def probe(self, ids: Tensor, points: Tensor, *, within_budget: bool = False) -> Tensor:
         """The loss at points that are no candidates. It is infinite where the budget has run out."""
         allowed, logits = self._oracle.logits(ids, points, within_budget=within_budget)
-        return self._spread(allowed, self._loss(ids if len(logits) == len(ids) else ids[allowed], logits.mean(1)))
+        return self._spread(allowed, self.loss(ids if len(logits) == len(ids) else ids[allowed], logits.mean(1)))
+
+    def logits(self, ids: Tensor, points: Tensor) -> Tensor:
+        """All the scores at points that are no candidates, for images that have the queries `left`."""
+        return self._oracle.logits(ids, points, within_budget=True)[1].mean(1)
 
     def attempt(self, ids: Tensor, points: Tensor, *, within_budget: bool = False) -> Tensor:
         """The loss at one candidate for each image."""
@@ -280,12 +285,13 @@ class ScoreSearch(Search):
             finished = hit & (self._margins(ids, logits[:, 0]) <= -self._margin)
             put(self.best, ids, finished, points)
             self.done[ids] |= finished
-        return self._loss(ids, logits[:, 0])
+        return self.loss(ids, logits[:, 0])
 
     def _margins(self, ids: Tensor, logits: Tensor) -> Tensor:
         return self._undo(margins(logits, self.labels[ids], self._problem.targeted, self._problem.reject_class))
 
-    def _loss(self, ids: Tensor, logits: Tensor) -> Tensor:
+    def loss(self, ids: Tensor, logits: Tensor) -> Tensor:
+        """What the attack lowers. It is negative where the goal is met."""
         margin = self._margins(ids, logits)
         if not self._odds or self._problem.reject_class is not None:
             return margin
