@@ -72,7 +72,7 @@ class DrawWatch:
 
 
 @contextmanager
-def watching_draws(model: object = None, undo: bool = True) -> Iterator[DrawWatch]:
+def watching_draws(model: object = None) -> Iterator[DrawWatch]:
     """Tell whether the block moves a global generator, a private stream, or a generator of `model`.
 
     Afterwards they are all as if it had not run. Fresh entropy moves none, and shows only in repeated passes.
@@ -88,8 +88,7 @@ def watching_draws(model: object = None, undo: bool = True) -> Iterator[DrawWatc
             watch.drew = streams.have_moved()
             if states.have_moved():
                 watch.drew = True
-                if undo:
-                    states.restore()
+                states.restore()
 
 
 def nb_probes(values_per_image: int) -> int:

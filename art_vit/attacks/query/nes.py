@@ -106,7 +106,7 @@ class NES(ScoreAttack):
             step = (self.eps_step or search.eps / 4) * steepest(self._enlarged(search, ids, momentum[ids]), order)
             current[ids] = stepped = search.clip(project(current[ids] - step, search.clean[ids], search.eps, order))
             # Asking `is_deterministic` would spend queries, so the first attempt is watched instead.
-            with watching_draws(undo=False) if watch is None else nullcontext(watch) as watch:
+            with watching_draws(self.estimator) if watch is None else nullcontext(watch) as watch:
                 loss = search.attempt(ids, stepped, within_budget=True)
             put(best, ids, loss < lowest[ids], stepped)
             lowest[ids] = torch.minimum(loss, lowest[ids])
