@@ -16,7 +16,8 @@ from art.preprocessing import expectation_over_transformation as eot
 from tiny import enliven, images
 from torch import nn
 
-from art_vit import VisionClassifier
+from art_vit import Ensemble, VisionClassifier, assess, evaluation, finetune
+from art_vit.attacks import Square, white_box
 from art_vit.defences import RandomMirror, SmallNoise
 from art_vit.randomness import seeded
 
@@ -362,3 +363,35 @@ def test_arts_own_gradient_path_takes_a_torch_preprocessor_beside_a_numpy_one():
     assert (
         classifier.compute_loss(attack.generate(X, labels), labels).mean() > classifier.compute_loss(X, labels).mean()
     )
+
+
+def square(estimator):
+    return Square(estimator, eps=0.1, max_queries=5, verbose=False)
+
+
+FIGURES = {
+    "evaluate": lambda c, x: evaluation.evaluate(c, square(c), x, Y),
+    "judge": lambda c, x: evaluation.judge(c, x, x, Y, eps=0.1),
+    "audit": lambda c, x: evaluation.audit(c, x, Y, eps=0.1),
+    "assess": lambda c, x: assess(c, x, Y, eps=0.1),
+    "strongest_setting": lambda c, x: evaluation.strongest_setting(c, SmallNoise, x, Y, max_drop=0.1),
+    "trade_off": lambda c, x: evaluation.trade_off(c, SmallNoise, square, X, Y, clean=(x, Y)),
+    "transfer_matrix": lambda c, x: evaluation.transfer_matrix({"a": c, "b": c}, x, Y, eps=0.1),
+    "compare_ensemble_attacks": lambda c, x: evaluation.compare_ensemble_attacks(Ensemble([c, c]), x, Y, eps=0.1),
+    "white_box": lambda c, x: white_box("PGD", c, 0.1, **SHORT).generate(x),
+    "finetune": lambda c, x: finetune(c, x, Y, nb_epochs=1, **QUIET),
+}
+
+
+@pytest.mark.parametrize("name", FIGURES)
+def test_no_figure_is_made_of_normalised_images(name):
+    with pytest.raises(ValueError, match="look normalised"):
+        FIGURES[name](maker(VisionClassifier)(), X * 4 - 2)
+
+
+def test_our_apgd_leaves_the_weights_gradients_alone():
+    classifier = maker(VisionClassifier)()
+    weight = next(classifier.model.parameters())
+    weight.grad = torch.ones_like(weight)
+    white_box("APGD", classifier, 0.1, **SHORT).generate(X)
+    assert weight.grad is not None and (weight.grad == 1).all()

@@ -279,7 +279,7 @@ class VisionClassifier(ShippableClassifier):
         # A loss of the user's own may take several labels.
         if np.ndim(y) == 2 and self._reduce_labels:
             check_one_label_each(np.asarray(y))
-        with self.in_mode(True), differentiating(), fitting(self.model.plain, None):
+        with self.in_mode(True), differentiating(), fitting(self.model.plain):
             super().fit(checked_images(self, x), y, *args, **kwargs)
 
     def fit_generator(
@@ -294,7 +294,7 @@ class VisionClassifier(ShippableClassifier):
             NeuralNetworkMixin.fit_generator(self, generator, nb_epochs=nb_epochs)
             return
         checking = self._model.register_forward_pre_hook(lambda _, inputs: check_pixels(self, inputs[0]))
-        with checking, self.in_mode(True), differentiating(), fitting(self.model.plain, None):
+        with checking, self.in_mode(True), differentiating(), fitting(self.model.plain):
             super().fit_generator(generator, nb_epochs, verbose, **kwargs)
 
     def reset(self) -> None:

@@ -214,11 +214,21 @@ def test_a_file_holds_every_random_defence(name, tmp_path):
         assert np.abs(files.mean(0) - ours.mean(0)).mean() < 0.4 * spread, defence
 
 
+class MakesTensors(PreprocessorPyTorch):
+    def forward(self, x, y=None):
+        ramp = (
+            torch.linspace(0, 1, 16) * torch.full((16,), 0.5) + torch.arange(16) / 32 + torch.zeros(x.shape[0], 1, 1, 1)
+        )
+        return x * ramp.to(x.device) + torch.tensor([0.1, 0.2, 0.3], device=x.device).view(3, 1, 1), y
+
+
 def test_a_pt2_file_runs_on_another_device(tmp_path, monkeypatch):
     monkeypatch.setattr("art_vit.estimators.serving.exporting.check_file", lambda *_: None)
-    first = vit(RANDOM[0], RANDOM[1], RANDOM[3], FIXED[2], PatchDrop(0.2), AAA())
-    export_model(Ensemble([first, wrap(tiny_cnn())], "random"), tmp_path / "model.pt2")
-    module = torch.export.load(tmp_path / "model.pt2").module().to("meta")
+    model = wrap(tiny_cnn(), defences=[MakesTensors(), SmallNoise(0), defences.RandomShift(0), FIXED[2], AAA()])
+    export_model(Ensemble([model, model], "random"), tmp_path / "model.pt2")
+    module = torch.export.load(tmp_path / "model.pt2").module()
+    np.testing.assert_allclose(answer(module), model.predict(X), atol=1e-4)
+    module.to("meta")
     used = set()
 
     class Watch(TorchFunctionMode):
