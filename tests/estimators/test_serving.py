@@ -3,6 +3,7 @@ import io
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,6 +108,17 @@ def test_an_ensembles_rule(rule):
 def test_a_single_score(end, loss):
     model = wrap(nn.Sequential(tiny_vit(num_classes=1), end), nb_classes=2, loss=loss)
     np.testing.assert_allclose(answer(model.to_module()), model.predict(X), atol=1e-4)
+
+
+def test_modules_that_release_aa1961b_pickled_give_their_answers():
+    """The file holds images, and for each module the answers that it gave under `seeded(1)`."""
+    stored = torch.load(Path(__file__).parents[1] / "release/aa1961b/modules.pt", weights_only=False)
+    for name, (module, expected) in stored["modules"].items():
+        for each in module, copy.deepcopy(module):
+            with seeded(1):
+                torch.testing.assert_close(each(stored["x"]), expected, atol=1e-4, rtol=0, msg=name)
+    defended = stored["modules"]["defended"][0]
+    assert defended.class_names == list("abc") and not torch.equal(defended(stored["x"]), defended(stored["x"]))
 
 
 class NumpyNoise(InputDefence):
