@@ -11,7 +11,7 @@ from art_vit.data.selection import select_balanced
 from art_vit.randomness import derive_seed
 
 # A class of a few images would otherwise be learnt by heart.
-_MOST_REPEATS = 10
+MOST_REPEATS = 10
 
 
 def limited(classes: np.ndarray, max_images: int | None, seed: int) -> np.ndarray:
@@ -55,7 +55,7 @@ class Batches:
         """As many positions, in which a rare class repeats and a common one is sampled, by systematic resampling."""
         sizes = np.bincount(classes)
         order = generator.permutation(len(classes))
-        ends = np.minimum(sizes.max() / sizes[classes[order]], _MOST_REPEATS).cumsum()
+        ends = np.minimum(sizes.max() / sizes[classes[order]], MOST_REPEATS).cumsum()
         marks = (np.arange(len(classes)) + 0.5) * ends[-1] / len(classes)
         return self._positions[order[np.searchsorted(ends, marks)]]
 

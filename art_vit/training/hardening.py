@@ -4,20 +4,22 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from art_vit.attacks import Race
 from art_vit.data.selection import select_balanced
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.inputs import checked_images, to_tensor
 from art_vit.estimators.training import Trainer
 from art_vit.estimators.views import Answers
-from art_vit.evaluation import Evaluation, attackers_of, judge
+from art_vit.evaluation import judge
 from art_vit.randomness import seeded
 from art_vit.threats import Ball
+from art_vit.training.batches import MOST_REPEATS
 from art_vit.training.images import TrainingImages
 from art_vit.training.losses import Losses
 from art_vit.training.parts import copied_weights, reading_features, with_weights
@@ -29,7 +31,7 @@ _NB_CHECKS = 4
 _LEAST_STEPS_BETWEEN_CHECKS = 20
 _MOST_IMAGES_BETWEEN_CHECKS = 10_000
 _NB_CHECKED_IMAGES = 48
-_CHECK_STEPS = 6
+_CHECK_STEPS = 10
 _CHECK_DRAWS = 2
 _MORE_STEPS_AFTER_A_COLLAPSE = 2
 
@@ -72,7 +74,7 @@ class Hardener:
         else:
             # A model that has had no time to learn must not let go of any image.
             share = min(self._share_of_radius(step + 1), (step + 1) / recipe.giving_up_steps)
-            loss = losses.fast(x, labels, share * recipe.giving_up)
+            loss = losses.fast(x, labels, share * recipe.giving_up, self._offsets)
         return self._trainer.descend(loss)
 
     @cached_property
@@ -88,15 +90,17 @@ class Hardener:
         x, labels, right_at_first = self._checked
         losses = self._losses(nb_steps)
         ball = losses.ball
-        settings = {"max_iter": _CHECK_STEPS, "nb_gradients": _CHECK_DRAWS, "batch_size": self._recipe.batch_size}
-        with seeded(self._seed, "check", nb_steps):
-            attack, *_ = attackers_of("white_box", self._classifier, eps=ball.eps, norm=ball.norm, **settings).values()
-            result = self._judged(x, attack.generate(x, labels), labels, ball)
-            parts = [
-                slice(start, start + self._recipe.batch_size) for start in range(0, len(x), self._recipe.batch_size)
-            ]
-            short = torch.cat([losses.misclassified(*self._tensors(x[part], labels[part])) for part in parts])
-            in_training = self._judged(x, short.numpy(force=True), labels, ball).robust_accuracy
+        batch_size = self._recipe.batch_size
+        draws = 1 if self._classifier.is_deterministic else _CHECK_DRAWS
+        effort = {"max_iter": _CHECK_STEPS, "nb_rivals": 1, "nb_draws": draws, "batch_size": batch_size}
+        with seeded(self._seed, "check", nb_steps), quietly():
+            attack = Race(self._classifier, ball.eps, norm=ball.norm, verbose=False, **effort)
+            judged = partial(judge, self._classifier, x, y=labels, change=ball, draws=draws, batch_size=batch_size)
+            result = judged(attack.generate(x, labels), seed=self._seed)
+            device = self._classifier.device
+            batches = (each.to(device).split(batch_size) for each in (torch.tensor(x), torch.tensor(labels)))
+            short = torch.cat([losses.misclassified(*batch) for batch in zip(*batches, strict=True)])
+            in_training = judged(short.numpy(force=True), seed=self._seed).robust_accuracy
         watch.checks.append(Check(nb_steps, result.clean_accuracy, result.robust_accuracy))
         if has_collapsed(result, max(in_training, watch.peak)) or has_forgotten(result, right_at_first):
             watch.nb_collapses += 1
@@ -127,14 +131,12 @@ class Hardener:
         ball = Ball(self._share_of_radius(nb_steps) * self._ball.eps, self._ball.norm)
         return Losses(self._trainer, ball, self.attack_steps)
 
-    def _tensors(self, x: np.ndarray, labels: np.ndarray) -> tuple[Tensor, Tensor]:
-        return to_tensor(x, self._classifier.device), torch.from_numpy(labels).to(self._classifier.device)
-
-    def _judged(self, x: np.ndarray, x_adv: np.ndarray, labels: np.ndarray, ball: Ball) -> Evaluation:
-        draws = 1 if self._classifier.is_deterministic else _CHECK_DRAWS
-        with quietly():
-            options = {"draws": draws, "seed": self._seed, "batch_size": self._recipe.batch_size}
-            return judge(self._classifier, x, x_adv, labels, change=ball, **options)
+    @cached_property
+    def _offsets(self) -> Tensor:
+        """A handicap for each rare class in training, since its few images are soon learnt by heart."""
+        sizes = np.bincount(self._images.classes[self._images.training], minlength=self._classifier.nb_classes)
+        shares = np.where(sizes > 0, np.maximum(sizes / sizes.max(), 1 / MOST_REPEATS), 1)
+        return to_tensor(self._recipe.rarity_margin * np.log(shares), self._classifier.device)
 
     @cached_property
     def _checked(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -51,7 +51,7 @@ class Training:
         self.classifier = classifier
         self.settings = settings
         self.verbose = verbose
-        method = settings.chosen_method(y is not None)
+        settings.chosen_method(y is not None)  # Refuses what needs labels, before any image is read.
         self.images = TrainingImages(classifier, x, y, settings, verbose)
         self.ball = None if settings.eps is None else Ball(settings.eps, settings.norm)  # type: ignore[arg-type]
         if self.ball:
@@ -59,8 +59,7 @@ class Training:
             constraint.check_for_verdict()
             constraint.check_units(np.asarray(self.images.x[self.images.held_out]))
         self._weights = trainable_weights(classifier, settings.last_blocks)
-        nb_weights = sum(weight.numel() for weight in self._weights)
-        self.recipe = recipe_for(classifier, settings, method, len(self.images.training), nb_weights)
+        self.recipe = recipe_for(classifier, settings, self.images, self._weights)
         self.identity = {**asdict(settings), "data": self.images.digest, **_setup_of(classifier)}
         self.start: str | None = digest_of(classifier.model.state_dict())
         self.losses: list[float] = []
@@ -141,7 +140,7 @@ class Training:
         if self.recipe.optimizer == "muon":
             optimizer: torch.optim.Optimizer = Muon(classifier.model.plain, classifier.nb_classes, decay)
         else:
-            optimizer = adamw(self._weights, decay)
+            optimizer = adamw(self._weights, decay, self.recipe.stem_rate, is_adversarial=self.ball is not None)
         trainer = Trainer(classifier, optimizer, _LONGEST_GRADIENT if self.ball else None)
         if self._stored:
             optimizer.load_state_dict(self._stored.optimizer)
@@ -182,7 +181,7 @@ class Training:
         classifier = self.classifier
         recipe = self.recipe
         for group in trainer.optimizer.param_groups:
-            group["lr"] = learning_rate_at(step, self.total, recipe.learning_rate)
+            group["lr"] = learning_rate_at(step, self.total, recipe.learning_rate) * group.get("factor", 1)
         positions = self._batches.at(step)
         with seeded(self.settings.seed, "fine-tuning", step):
             x = to_tensor(self.images.x[positions], classifier.device)

@@ -31,16 +31,19 @@ class Losses:
     ball: Ball
     attack_steps: int
 
-    def fast(self, x: Tensor, labels: Tensor, q: float) -> Tensor:
+    def fast(self, x: Tensor, labels: Tensor, q: float, offsets: Tensor | float = 0) -> Tensor:
         """Training on the examples alone. Madry et al. 2018, https://arxiv.org/abs/1706.06083
 
         Cross-entropy spends the model on images that it will never hold. With `q` above 0 the loss is the bounded
         (1 − p^q) / q, which lets go of them. Zhang and Sabuncu 2018, https://arxiv.org/abs/1805.07836
+
+        :param offsets: Added to the logits in that loss. Menon et al. 2021, https://arxiv.org/abs/2007.07314
         """
         outputs = self.trainer.outputs(self.misclassified(x, labels))
         if not q:
             return self.trainer.loss(outputs, labels)
-        return -torch.expm1(-q * F.cross_entropy(self.trainer.as_logits(outputs), labels, reduction="none")).mean() / q
+        logits = self.trainer.as_logits(outputs) + offsets
+        return -torch.expm1(-q * F.cross_entropy(logits, labels, reduction="none")).mean() / q
 
     def trades(self, x: Tensor, labels: Tensor, weight: float) -> Tensor:
         """Right on the clean image, and the same answer on its example. https://arxiv.org/abs/1901.08573"""

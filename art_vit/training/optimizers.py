@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 _WARM_UP = 0.05
+# The gradients grow with the radius, so their scale needs a short memory.
+_QUICK_BETAS = (0.9, 0.95)
 # The root mean square of a typical step of AdamW, at a learning rate of 1.
 _ADAM_STEP = 0.2
 _NEWTON_SCHULZ_STEPS = 5
@@ -19,8 +21,15 @@ def learning_rate_at(step: int, total: int, peak: float) -> float:
     return peak * min(1, (step + 1) / (_WARM_UP * total)) * math.cos(step / total * math.pi / 2) ** 2
 
 
-def adamw(weights: Sequence[Tensor], weight_decay: float) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(_groups(weights, weight_decay))
+def adamw(
+    weights: Sequence[Tensor], weight_decay: float, stem_rate: float, is_adversarial: bool
+) -> torch.optim.Optimizer:
+    """The first convolution's group has `stem_rate` as its `factor`, by which its learning rate is to be multiplied."""
+    stem = next((weight for weight in weights if weight.dim() == 4 and stem_rate != 1), None)
+    groups = _groups([weight for weight in weights if weight is not stem], weight_decay)
+    if stem is not None:
+        groups.append({"params": [stem], "weight_decay": weight_decay, "factor": stem_rate})
+    return torch.optim.AdamW(groups, betas=_QUICK_BETAS) if is_adversarial else torch.optim.AdamW(groups)
 
 
 class Muon(torch.optim.AdamW):
@@ -38,7 +47,7 @@ class Muon(torch.optim.AdamW):
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         matrices = {"params": [weight for weight in weights if weight in hidden], "weight_decay": weight_decay}
         others = _groups([weight for weight in weights if weight not in hidden], weight_decay)
-        super().__init__([matrices, *others], betas=(0.9, 0.95))
+        super().__init__([matrices, *others], betas=_QUICK_BETAS)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

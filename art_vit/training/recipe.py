@@ -1,30 +1,40 @@
 """The recipe: the user's settings, with every gap filled from the model and the data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
+from art_vit.data.selection import select_balanced
 from art_vit.estimators.classifier import VisionClassifier
+from art_vit.estimators.inputs import checked_images
+from art_vit.estimators.views import Answers
+from art_vit.randomness import seeded
+from art_vit.training.images import TrainingImages
 from art_vit.training.settings import Settings
 
 _PLAIN_BATCH_SIZE = 64
 _PLAIN_LEARNING_RATE = 1e-4
-_BATCH_SIZE = 32
-_LEARNING_RATE = 3e-4
 # A random start tells TRADES and FARE nothing of the direction, so their attacks need more steps.
 _ATTACK_STEPS = {"fast": 2, "trades": 3, "fare": 3}
 _TRADES_WEIGHT = 6.0
-_RADIUS_WARM_UP = 0.5
 _GIVING_UP = 0.7
+_RARITY_MARGIN = 0.5
+# The epochs fall with the square root of the number of images.
 _EPOCHS_OF_ONE_IMAGE = 400
 _MOST_EPOCHS = 30
 # With fewer epochs, no image is seen often enough to be learnt by heart.
-_EPOCHS_TO_SHIFT = 6
+_EPOCHS_TO_AUGMENT = 6
 _SHIFTS_IN_A_SIDE = 8
 # On smaller images a shift of one pixel already hides much.
 _LEAST_SIDE_TO_SHIFT = 16
+_NB_MIRRORED = 128
+_LEAST_KEPT_IF_MIRRORED = 0.6
 _STOCK_LOSSES = (nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss, nn.BCEWithLogitsLoss)
+_WEIGHTS_OF_A_LARGE_MODEL = 1_000_000
+_STEPS_FOR_THE_FULL_RATE = 100
 
 
 @dataclass(frozen=True)
@@ -32,11 +42,13 @@ class Recipe:
     """A checkpoint stores these fields, so a new one needs a default that leaves earlier recipes as they were.
 
     :param shift: The most pixels by which an image is moved.
+    :param stem_rate: A factor on the learning rate of the first convolution, which in a ViT embeds the patches.
     :param method: None for plain fine-tuning.
     :param radius_warm_up: The share of the steps over which the radius grows from zero.
     :param giving_up: The q of the generalised cross-entropy. With 0, the loss is the classifier's own.
     :param giving_up_steps: The fewest steps over which q grows from zero.
     :param even_classes: Show each class equally often.
+    :param rarity_margin: The τ of logit adjustment, which asks for a wider margin on the images of a rare class.
     """
 
     nb_epochs: int
@@ -45,6 +57,7 @@ class Recipe:
     shift: int = 0
     mirror: bool = False
     optimizer: str = "adamw"
+    stem_rate: float = 1.0
     method: str | None = None
     attack_steps: int = 0
     trades_weight: float = 0.0
@@ -52,13 +65,14 @@ class Recipe:
     giving_up: float = 0.0
     giving_up_steps: int = 1
     even_classes: bool = False
+    rarity_margin: float = 0.0
 
 
 def recipe_for(
-    classifier: VisionClassifier, settings: Settings, method: str | None, nb_images: int, nb_weights: int
+    classifier: VisionClassifier, settings: Settings, images: TrainingImages, weights: Sequence[Tensor]
 ) -> Recipe:
-    """`nb_images` and `nb_weights` count those that train."""
-    side = shorter_side(classifier)
+    """The recipe for training these `weights`."""
+    method = settings.chosen_method(images.has_labels)
     plain = Recipe(
         settings.nb_epochs or 1,
         settings.batch_size or _PLAIN_BATCH_SIZE,
@@ -68,25 +82,65 @@ def recipe_for(
     )
     if method is None:
         return plain
-    nb_epochs = settings.nb_epochs or min(_MOST_EPOCHS, math.ceil(_EPOCHS_OF_ONE_IMAGE / math.sqrt(nb_images)))
-    needs_shift = settings.augment is None and nb_epochs >= _EPOCHS_TO_SHIFT and side >= _LEAST_SIDE_TO_SHIFT
+    nb_images = len(images.training)
     loss = classifier.loss
     # torch's losses keep their class weights as buffers.
     weighs_classes = isinstance(loss, nn.Module) and bool(list(loss.buffers()))
     is_usual_loss = type(loss) in _STOCK_LOSSES and not weighs_classes and not getattr(loss, "label_smoothing", 0)
-    return replace(
+    recipe = replace(
         plain,
-        nb_epochs=nb_epochs,
-        batch_size=settings.batch_size or _BATCH_SIZE,
-        learning_rate=settings.learning_rate or _learning_rate(nb_weights),
-        shift=usual_shift(classifier) if needs_shift else plain.shift,
+        nb_epochs=settings.nb_epochs or min(_MOST_EPOCHS, math.ceil(_EPOCHS_OF_ONE_IMAGE / math.sqrt(nb_images))),
         method=method,
         attack_steps=settings.attack_steps or _ATTACK_STEPS[method],
         trades_weight=settings.trades_weight or _TRADES_WEIGHT,
-        radius_warm_up=_RADIUS_WARM_UP,
         giving_up=_GIVING_UP if is_usual_loss else 0.0,
         even_classes=method != "fare" and not weighs_classes,
+        rarity_margin=_RARITY_MARGIN if is_usual_loss else 0.0,
     )
+    if settings.augment is None and recipe.nb_epochs >= _EPOCHS_TO_AUGMENT:
+        shift = usual_shift(classifier) if shorter_side(classifier) >= _LEAST_SIDE_TO_SHIFT else 0
+        recipe = replace(recipe, shift=shift, mirror=mirroring_keeps_classes(classifier, images, settings.seed))
+    nb_weights = sum(weight.numel() for weight in weights)
+    if nb_weights < _WEIGHTS_OF_A_LARGE_MODEL:
+        recipe = _for_small_model(recipe, nb_weights, nb_images)
+    else:
+        recipe = _for_large_model(recipe, nb_weights, classifier)
+    return replace(
+        recipe,
+        batch_size=settings.batch_size or recipe.batch_size,
+        learning_rate=settings.learning_rate or recipe.learning_rate,
+    )
+
+
+def _for_small_model(recipe: Recipe, nb_weights: int, nb_images: int) -> Recipe:
+    """Muon, whose own work is slight on small matrices. A short run has no time to recover from large steps."""
+    nb_steps = recipe.nb_epochs * math.ceil(nb_images / recipe.batch_size)
+    rate = 0.015 * min(1, 20_000 / nb_weights) ** 0.4 * min(1, nb_steps / _STEPS_FOR_THE_FULL_RATE) ** 0.5
+    return replace(recipe, optimizer="muon", learning_rate=rate, radius_warm_up=0.3, giving_up_steps=200)
+
+
+def _for_large_model(recipe: Recipe, nb_weights: int, classifier: VisionClassifier) -> Recipe:
+    """AdamW, at 4e-4 for ViT-tiny and 1e-4 for ViT-B. Batch normalisation lets a model take larger steps."""
+    has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in classifier.model.plain.modules())
+    rate = (4 if has_batch_norm else 1) * 4e-4 * (5.4e6 / nb_weights) ** 0.5
+    return replace(recipe, batch_size=32, learning_rate=rate, stem_rate=1 if has_batch_norm else 4, radius_warm_up=0.5)
+
+
+def mirroring_keeps_classes(classifier: VisionClassifier, images: TrainingImages, seed: int) -> bool:
+    """Whether the model knows every class, mirrored as well. It does not with digits, or with arrows on road signs."""
+    if not images.has_labels:
+        return False
+    classes = images.classes[images.training]
+    chosen = select_balanced(classes, max(_NB_MIRRORED, len(np.unique(classes))), seed)
+    right = np.zeros((2, classifier.nb_classes))
+    with seeded(seed, "mirroring"):
+        for part in np.array_split(chosen, math.ceil(len(chosen) / _NB_MIRRORED)):
+            x = checked_images(classifier, images.x[images.training[part]])
+            for row, batch in enumerate([x, np.flip(x, 3 if classifier.channels_first else 2).copy()]):
+                is_right = Answers(classifier).labels(batch, _PLAIN_BATCH_SIZE) == classes[part]
+                right[row] += np.bincount(classes[part], is_right, classifier.nb_classes)
+    as_given, mirrored = right[:, np.unique(classes)]
+    return bool(as_given.sum() > len(chosen) / 2 and (mirrored > _LEAST_KEPT_IF_MIRRORED * as_given).all())
 
 
 def shorter_side(classifier: VisionClassifier) -> int:
@@ -96,7 +150,3 @@ def shorter_side(classifier: VisionClassifier) -> int:
 
 def usual_shift(classifier: VisionClassifier) -> int:
     return shorter_side(classifier) // _SHIFTS_IN_A_SIDE
-
-
-def _learning_rate(nb_weights: int) -> float:
-    return _LEARNING_RATE * min(30, (5e6 / nb_weights) ** 0.5)

@@ -15,7 +15,7 @@ from art_vit.threats import Ball
 from art_vit.training.parts import Weights, with_weights
 from art_vit.training.watch import Watch, is_clearly_less
 
-EFFORT = {"max_iter": 10, "nb_gradients": 8, "max_queries": 20}
+EFFORT = {"max_iter": 6, "nb_gradients": 8, "max_queries": 200}
 _MOST_CLASSES_SHOWN = 20
 
 
