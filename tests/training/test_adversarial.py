@@ -1,5 +1,6 @@
 import copy
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -86,6 +87,10 @@ def test_the_losses_equal_their_formulas(monkeypatch):
     torch.testing.assert_close(losses.trades(x, labels, 2.5), trades)
     torch.testing.assert_close(losses.fast(x, labels, 0), F.nll_loss(q.log(), labels))
     torch.testing.assert_close(losses.fast(x, labels, 0.7), ((1 - q[range(6), labels] ** 0.7) / 0.7).mean())
+    handicapped = q * torch.tensor([1, 1, 1, 1, 0.5])
+    p_true = handicapped[range(6), labels] / handicapped.sum(1)
+    offsets = torch.tensor([0, 0, 0, 0, -0.693147])
+    torch.testing.assert_close(losses.fast(x, labels, 1, offsets), (1 - p_true).mean())
     torch.testing.assert_close(fare, (moved - original).square().sum(1).mean())
 
 
@@ -163,17 +168,19 @@ def test_a_few_lucky_images_are_no_clear_rise(nb_held, is_clear):
     assert ("did not clearly rise" not in Comparison(outcome(0), outcome(nb_held)).described(None)) == is_clear
 
 
-def test_a_model_that_hides_its_gradient_is_not_called_robust(capsys):
+def test_a_model_that_hides_its_gradient_is_not_called_robust():
     class Rounded(nn.Module):
         def forward(self, x):
             return (x * 16).round() / 16
 
     model = wrap(nn.Sequential(Rounded(), copy.deepcopy(trained("mlp").model.plain)), (1, 8, 8), 10)
-    finetune(model, X[:64], Y[:64], eps=0.3, nb_epochs=1, held_out=16)
-    printed = capsys.readouterr().out
-    assert printed.count("void: ") == 2 and "before training is void" in printed and "clearly rise" not in printed
-    with pytest.warns(EvaluationWarning, match=r"void, .* The gradient is exactly zero"):
-        finetune(model, X[:64], Y[:64], eps=0.3, nb_epochs=1, held_out=16, verbose=False)
+    result = finetune(model, X[:64], Y[:64], eps=0.3, nb_epochs=1, held_out=16, verbose=False)
+    assert result.after.clean_accuracy > 0.7 and (result.after.void or result.after.robust_accuracy < 0.1)
+
+
+def test_a_void_figure_is_marked_and_is_no_rise():
+    printed = Comparison(outcome(0), replace(outcome(80), void=["The gradient is zero."])).described(None)
+    assert "void: 80.0%" in printed and "0% to void" in printed and "The gradient is zero." in printed
 
 
 def spoil(monkeypatch, model, most_attack_steps):

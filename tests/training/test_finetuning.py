@@ -104,7 +104,7 @@ def test_class_weights_decide_which_class_is_favoured(kind, nb_outputs, weighted
     shares = []
     for weight in 0.02, 50.0:
         model = wrap(linear(nb_outputs), (1, 8, 8), 2, loss=weighted(weight))
-        finetune(model, X[:200], np.arange(200) % 2, **SHORT, **kind)
+        finetune(model, X[:200], np.arange(200) % 2, nb_epochs=3, learning_rate=0.1, verbose=False, **kind)
         shares.append(model.logits(torch.from_numpy(TEST_X)).argmax(1).float().mean())
     assert shares[0] < 0.1 and shares[1] > 0.9
 

@@ -2,14 +2,16 @@ import numpy as np
 import pytest
 import timm
 import torch
-from tiny import enliven, images, tiny_cnn, tiny_vit, wrap
+from tiny import Linear, digits, enliven, images, tiny_cnn, tiny_vit, trained, wrap
 
 from art_vit import finetune
 from art_vit.defences import PatchPermutation
 from art_vit.models import CifarResNet
 from art_vit.training import TrainingFailed
 from art_vit.training.batches import Batches
+from art_vit.training.loop import Training
 from art_vit.training.parts import copied_weights
+from art_vit.training.settings import Settings
 
 LABELS = np.arange(10) % 5
 THIN = {"img_size": 16, "patch_size": 8, "embed_dim": 12, "depth": 1, "num_heads": 1, "num_classes": 5}
@@ -101,3 +103,28 @@ def test_hardening_shows_the_classes_equally_often_within_a_limit():
     shown = np.concatenate([batches.at(step) for step in range(10 * batches.per_epoch)])
     np.testing.assert_allclose(np.bincount(classes[shown]) / len(shown), np.array([10, 10, 1]) / 21, atol=0.02)
     assert len(set(shown)) == 121
+
+
+def test_images_are_mirrored_only_where_that_keeps_their_class():
+    def is_mirrored(model, x, y, **settings):
+        return Training(model, x, y, Settings(eps=0.01, **settings), verbose=False).recipe.mirror
+
+    x, left_against_right = images(200), np.ones((3, 16, 16)) * np.repeat([1, -1], 8)
+    for w, expected in (np.ones((3, 16, 16)), True), (left_against_right, False):
+        module = torch.nn.Sequential(Linear(w), torch.nn.Linear(2, 2))
+        module[1].load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
+        model = wrap(module, nb_classes=2)
+        y = model.predict(x).argmax(1)
+        assert is_mirrored(model, x, y) == expected and not is_mirrored(model, x, y, augment=False)
+    assert not is_mirrored(trained("mlp"), *digits()[:2])
+
+
+def test_a_large_models_patch_embedding_takes_larger_steps():
+    module = timm.create_model("vit_tiny_patch16_224", **THIN | {"embed_dim": 300})
+    model = wrap(module)
+    before = copied_weights(model)
+    options = {"nb_epochs": 1, "learning_rate": 1e-5, "weight_decay": 0, "held_out": 1, "verbose": False}
+    finetune(model, images(10), LABELS, eps=0.001, **options)
+    # AdamW's first step moves a weight by the learning rate.
+    for name, rate in ("patch_embed.proj.weight", 4e-5), ("head.weight", 1e-5):
+        assert (module.get_parameter(name) - before[name]).abs().max().item() == pytest.approx(rate, rel=0.01)
