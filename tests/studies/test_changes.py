@@ -3,7 +3,6 @@
 import json
 import os
 
-import numpy as np
 import pytest
 from PIL import Image
 
@@ -160,7 +159,7 @@ def test_a_run_inside_its_data_resumes_once_a_truncated_image_is_removed(project
 
 def test_torn_files_are_named_and_lose_no_figure(project, caplog):
     first = keys(project.run())
-    (chosen,), (example,) = project.out.glob("prepared/attacked-*"), project.out.glob("cells/*/*.example.npz")
+    (chosen,), (example,) = project.out.glob("prepared/*attacked-*"), project.out.glob("cells/*/*.example.npz")
     for path in (chosen, example):
         path.write_bytes(path.read_bytes()[:30])
     again = project.run()
@@ -208,10 +207,11 @@ def test_a_report_that_cannot_be_written_names_the_place_and_the_cure(project):
 
 
 def test_warnings_about_the_data_reach_the_report_of_a_resumed_run_too(project):
-    Image.fromarray(np.full((8, 8), 200, np.uint16)).save(project.photos / "0/dim.png")
-    with pytest.warns(DataWarning, match="dim.png"):
-        project.run()
-    assert any("dim.png" in text for text in cautions(project.run()))
+    (project.photos / "some.csv").write_text("file,label\n0/20.png,0\n1/240.png,1\n")
+    data = {"source": project.photos, "labels": "some.csv"}
+    with pytest.warns(DataWarning, match="left out"):
+        project.run(data=data)
+    assert any("some.csv names 2 of the 8" in text for text in cautions(project.run(data=data)))
 
 
 def test_a_radius_under_one_grey_level_is_warned_of_in_every_kind_of_cell(project):
