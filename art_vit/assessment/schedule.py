@@ -64,13 +64,16 @@ class Schedule:
         try:
             if out is not None:
                 self._check_earlier_work(journal)
-            with progress(total=len(self.order), title="Images", unit="image", verbose=verbose, miniters=0) as bar:
+            with progress(total=len(self.order), title="Attacks", unit="image", verbose=verbose, miniters=0) as bar:
                 # A shard may take an hour, in which the count of images stands still.
                 forecast.spending.meter.on_count = partial(_show_passes, bar)
                 while wave := self._next_wave(workers.count, forecast, journal):
-                    with forecast.measuring(sum(len(shard.x) for shard in wave), wave[0].is_early):
+                    is_early = wave[0].is_early
+                    bar.set_description_str("First figures" if is_early else "Attacks", refresh=False)
+                    bar.update(wave[0].start - bar.n)
+                    with forecast.measuring(sum(len(shard.x) for shard in wave), is_early):
                         self._run_wave(wave, workers)
-                    bar.update(self.nb_images(self.nb_complete) - bar.n)
+                    bar.update(self.nb_images(len(self.finished) if is_early else self.nb_complete) - bar.n)
                     on_stage()
         except LIMIT_ERRORS as error:
             return limit_behind(error)

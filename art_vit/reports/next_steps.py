@@ -87,7 +87,7 @@ def _hardening(panel: Panel, commands: Commands) -> NextStep:
     eps = str(panel.change).partition(" ")[2]
     words = ["art-vit", "finetune", "--model", commands.trainable or "MODEL", "--data", "TRAINING_IMAGES", "--eps", eps]
     words += ["--norm", "2"] if panel.change.norm == 2 else []
-    words += ["--epochs", "3", "--out", _unused_folder(commands.trainable)]
+    words += ["--out", _unused_folder(commands.trainable)]
     what = "the model" if commands.trainable else "the PyTorch model behind it"
     return NextStep(
         f"Harden {what} by training it on attacked images at this radius, and then assess it again. Hardening costs "

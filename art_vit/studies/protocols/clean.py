@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from art_vit.estimators.inputs import checked_images
 from art_vit.evaluation import Goal, Share
 from art_vit.evaluation.intervals import share
 from art_vit.evaluation.judging import drawn_labels
@@ -24,7 +25,8 @@ class Clean(Protocol[Section, Work]):
             yield from map(planner.clean_cell, planner.all_settings(model))
 
     def compute(self, work: Work, shard: Shard) -> Outcome:
-        answers = drawn_labels(shard.targets.estimator(work["target"]), shard.x, work["draws"], shard.batch_size)
+        estimator = shard.targets.estimator(work["target"])
+        answers = drawn_labels(estimator, checked_images(estimator, shard.x), work["draws"], shard.batch_size)
         return Outcome({"clean_correct": Goal(shard.task.labels).correct(answers).sum(0)})
 
     def read(self, stored: Stored[Work]) -> Share:
