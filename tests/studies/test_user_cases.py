@@ -100,7 +100,7 @@ def test_a_constant_model_ends_every_query_attack_within_its_budget(run):
 
 
 def test_answers_that_flip_at_random_are_no_weakness(run):
-    levels = np.repeat([10, 245], 10)
+    levels = np.r_[5:15, 240:250]
     found = run(grey(levels=levels), levels // 128, args={"form": "flipping"}, attacks=["Square", "RayS"], draws=40)
     for result in found.select("attack"):
         assert result.value.robust_accuracy == pytest.approx(0.9, abs=0.04)
