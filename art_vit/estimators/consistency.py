@@ -280,16 +280,16 @@ def watching() -> Iterator[None]:
     try:
         with _in_watches(watches):
             yield
+        for watch in watches.values():
+            if watch.nb_unconfirmed:
+                watch.check()
+                if outer is not None:
+                    watch.add_blends()
     except Exception:
         # Nothing is made of these answers, and a limit that was reached leaves no calls to confirm them.
         for key in watches.keys() - unconfirmed:
             watches[key].start_interval()
         raise
-    for watch in watches.values():
-        if watch.nb_unconfirmed:
-            watch.check()
-            if outer is not None:
-                watch.add_blends()
 
 
 def confirm_models() -> None:

@@ -10,7 +10,7 @@ from art_vit import RemoteClassifier, assess, audit, evaluate
 from art_vit.attacks import RayS
 from art_vit.estimators.consistency import InconsistentModelError, answers_are_confirmed, watching
 from art_vit.estimators.inputs import REJECTED
-from art_vit.estimators.meter import Meter
+from art_vit.estimators.meter import LimitReachedError, Meter
 from art_vit.estimators.scores import AsLogits, goal_reached, margins, top_classes
 from art_vit.estimators.views import Answers
 
@@ -165,3 +165,10 @@ def test_a_row_of_zeros_or_of_nan_is_a_rejection(rows, declined):
 def test_a_single_score_of_zero_is_the_first_class():
     model = BlackBoxClassifier(lambda x: (x[:, 0, 0, :1] > 0.5).astype(np.float32), SHAPE, 2)
     np.testing.assert_array_equal(Answers(model).labels(X, 1), X[:, 0, 0, 0] > 0.5)
+
+
+def test_a_limit_that_cuts_off_a_check_leaves_nothing_for_the_outer_block_to_confirm():
+    model = Model()
+    with watching(), Meter(len(X)).running(), pytest.raises(LimitReachedError), watching():
+        Answers(model.estimator).labels(X, 32)
+    assert model.seen == len(X)
