@@ -169,7 +169,7 @@ class LineUp:
         shape = tuple(self.estimator.input_shape)
         if not models:
             raise UserError("The threat model 'surrogate' needs other models for the same task, as `surrogates=[...]`.")
-        copies = {"transfer_steps": self.effort.max_iter, "nb_copies": self.effort.nb_gradients}
+        copies: dict[str, Any] = {"transfer_steps": self.effort.max_iter, "nb_copies": self.effort.nb_gradients}
         period = _aaa_period(self.estimator)
         guided = attacks.GFCS(self.estimator, models, aaa_period=period, **copies, **self._query_settings)
         channels = 0 if models[0].channels_first else -1

@@ -84,6 +84,7 @@ class Cascade:
         self._trusted = np.zeros(len(x), bool)
         self._misled = np.zeros(len(x), bool)
         self._has_start = np.zeros(len(x), bool)
+        self._lacks_start = np.zeros(len(x), bool)
         self._under_gradients = np.zeros(len(x), np.int64)
 
     @watching()
@@ -211,6 +212,7 @@ class Cascade:
         self._is_random |= bool(found["varied"])
         if attacker.threat == "labels":
             self._has_start[rows] |= ~found["no_start"]
+            self._lacks_start[rows] |= found["no_start"]
         if attacker.threat in QUERY_THREATS:
             self._misled[rows] |= is_clear_gain(self._under_gradients[rows] - found["missed"], self._draws)
         for threat, best in self._best.items():
@@ -287,8 +289,7 @@ class Cascade:
         """The columns that `void_reasons` and the requirements read."""
         threat = self._setup.amounts_to(threat)
         if threat == "labels" or (threat == "queries" and self._setup.traits.answers == "labels"):
-            was_tried = np.any([rows for (kind, _), rows in self._tried.items() if kind == "labels"] or [False], axis=0)
-            return {"no_start": was_tried & ~self._has_start & (held > 0)}
+            return {"no_start": self._lacks_start & ~self._has_start & (held > 0)}
         if threat not in self._setup.gradient_threats:
             return {}
         attack = self._setup.attackers(threat)[0].attack

@@ -128,7 +128,7 @@ class Judge:
 
     def _held(self, x_adv: np.ndarray, answers: np.ndarray) -> np.ndarray:
         changed = (x_adv != self.x).any(tuple(range(1, x_adv.ndim)))
-        return self.goal.held(answers, self.clean_correct.any(-2, keepdims=True), changed)
+        return self.goal.held(answers, self.clean_correct.sum(-2, keepdims=True) > 0, np.asarray(changed))
 
 
 def commonest(answers: np.ndarray) -> np.ndarray:

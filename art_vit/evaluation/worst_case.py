@@ -82,7 +82,7 @@ class ThreatFigure(Evaluation):
         if not others:
             return self
         names = np.array([self.attack, *([name] * len(self.attack) for name, _ in others)], object)
-        held = np.stack([each.records["held"] for _, each in [("", self), *others]])
+        held = np.stack([self.records["held"], *(each.records["held"] for _, each in others)])
         images = np.arange(held.shape[1])
         choice = held.argmin(0) if np.isin(held, (0, self.draws)).all() else np.full_like(images, held.sum(1).argmin())
         records = self.records | {"held": held[choice, images], "attack": names[choice, images]}

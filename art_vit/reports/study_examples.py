@@ -34,7 +34,7 @@ def _row_of_example(result: CellResult, run: Run) -> int | None:
     if not (example := result.example):
         return None
     image = example.get("image", run.manifest["image_sets"]["attacked"]["indices"][int(example["row"])])
-    return next(iter(np.flatnonzero(result.columns["image"] == image)), None)
+    return next(iter(np.flatnonzero(result.columns["image"] == image).tolist()), None)
 
 
 def _row(run: Run, result: CellResult) -> tuple[str, list[Picture]]:
