@@ -152,8 +152,10 @@ class LineUp:
         found = [attacker("Square", attacks.Square(model, **self._query_settings), not (is_random or period))]
         if is_random or period:
             found.append(attacker("Square, re-reading and pushing on", square(reread=True), not is_random))
+        if is_random:
+            found.append(attacker("StateRegression", attacks.StateRegression(model, **aware)))
         found += [
-            attacker("ScoreRegression", attacks.ScoreRegression(model, **aware)),
+            attacker("ScoreRegression", attacks.ScoreRegression(model, **aware), not is_random),
             attacker("NES, probes of ε on a fine grid", nes(sigma=probe, tile=max(1, side // 32)), False),
             attacker("NES, probes of ε on a coarse grid", nes(sigma=probe, tile=max(1, side // 16)), False),
         ]
