@@ -30,8 +30,8 @@ def test_an_endpoint_is_a_model_whose_limit_and_changes_are_noticed(small, mater
         assert [check.status for check in study_verdict(run, []).checks] == ["not_measured"]
         small["models"]["live"]["args"] = {}
         run = run_study(small, tmp_path / "run", verbose=False)
-        assert run.is_complete and len(run.select("attack")) == 4
-        assert run.select("clean")[0].value.value == 1 and run.select("attack", attack="RayS")[0].value.held.sum() == 0
+        assert run.is_complete and len(run.select("attack")) == 1
+        assert run.select("clean")[0].value.value == 1 and run.select("attack")[0].value.held.sum() == 0
         assert "Not met: the requirement failed." in write_report(run).read_text(encoding="utf-8")
         server.answer = lambda request: "0"
         with pytest.raises(ValueError, match="have changed"):
