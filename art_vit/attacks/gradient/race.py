@@ -48,11 +48,11 @@ class Stage:
 
 
 _STAGES = (
-    Stage(0.08, width=6, hope=1.0, leader_hope=math.inf),
-    Stage(0.3, width=3, hope=0.25, leader_hope=0.5),
-    Stage(1.0, width=2, hope=0.05, leader_hope=0.1),
-    Stage(0.3, width=2, hope=0.1, leader_hope=0.2, restarts=True),
-    Stage(0.3, width=2, hope=0.1, leader_hope=0.2, restarts=True),
+    Stage(0.08, width=5, hope=0.7, leader_hope=math.inf),
+    Stage(0.3, width=3, hope=0.15, leader_hope=0.3),
+    Stage(1.0, width=2, hope=0.04, leader_hope=0.06),
+    Stage(0.3, width=2, hope=0.06, leader_hope=0.12, restarts=True),
+    Stage(0.3, width=2, hope=0.06, leader_hope=0.12, restarts=True),
 )
 # Every draw that goes wrong counts, so the best pair goes on while any might.
 _RANDOM_STAGES = (
@@ -65,8 +65,8 @@ _FIRST_DRAWS = 0.25
 _MOMENTUM = 0.5
 # Where the steps close far less than the gradient promised, more may be had. So the closed gap counts as at least this.
 _LEAST_CLOSED = 0.5
-# A pair also goes on if gains like that of its last stage would close its gap this many times over.
-_STAGES_AHEAD = 2.0
+# A pair also goes on if this many gains like that of its last stage would close its gap.
+_STAGES_AHEAD = 3.0
 # A random model's gap counts as smaller by this many standard deviations.
 _LUCKY_DEVIATIONS = 2.0
 _COMPARING_DRAWS = 32

@@ -91,7 +91,7 @@ class Boundary(BoundaryWalk, BoundaryAttack):
                 break
             samples[drawing] = self._on_sphere(search, drawing, current[drawing], delta[drawing])
             # `places` and `moving` count through all samples of all images. `position` finds them among `points`.
-            points = samples.flatten(0, 1)[places]
+            points = samples.flatten(0, 1).index_select(0, places)
             position = asked.flatten().cumsum(0) - 1
             owners = moving // self.sample_size
             nearer = points[position[moving]].lerp_(search.clean[owners], per_image(epsilon[owners], points))

@@ -279,25 +279,29 @@ class ScoreSearch(Search):
         return self._spread(allowed, self._judge(ids, points, logits, trusted))
 
     def _judge(self, ids: Tensor, points: Tensor, logits: Tensor, trusted: Tensor | None = None) -> Tensor:
+        """Record the candidates that meet the goal, and return their losses."""
+        loss = self.loss(ids, logits[:, 0])
+        # Most steps fool no image. The log-odds cannot tell that, but the margin can.
+        if reads_are_free(loss) and not self._odds and not (loss <= 0).any():
+            return loss
         hit = self._reached(ids, logits) if trusted is None else self._reached(ids, logits) & trusted
         if not reads_are_free(hit) or hit.any():
             self.record(ids, points, hit)
             finished = hit & (self._margins(ids, logits[:, 0]) <= -self._margin)
             put(self.best, ids, finished, points)
             self.done[ids] |= finished
-        return self.loss(ids, logits[:, 0])
+        return loss
 
     def _margins(self, ids: Tensor, logits: Tensor) -> Tensor:
         return self._undo(margins(logits, self.labels[ids], self._problem.targeted, self._problem.reject_class))
 
     def loss(self, ids: Tensor, logits: Tensor) -> Tensor:
         """What the attack lowers. It is negative where the goal is met."""
-        margin = self._margins(ids, logits)
         if not self._odds or self._problem.reject_class is not None:
-            return margin
+            return self._margins(ids, logits)
         # The log-odds rise and fall with the label's probability, and do not round to 1.
         odds = log_odds(logits, self.labels[ids])
-        return torch.where(rejections(logits), margin, -odds if self._problem.targeted else odds)
+        return (-odds if self._problem.targeted else odds).masked_fill_(rejections(logits), torch.inf)
 
     def _spread(self, allowed: Tensor, losses: Tensor) -> Tensor:
         if len(losses) == len(allowed):

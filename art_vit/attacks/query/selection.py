@@ -16,7 +16,8 @@ def put(target: Tensor, ids: Tensor, chosen: Tensor, values: Tensor, *, by_id: b
     """`target[ids[chosen]] = values[chosen]`, for distinct `ids`. With `by_id`, `values` has a row for every image."""
     if reads_are_free(target):
         rows = chosen.nonzero()[:, 0]
-        target[ids[rows]] = values[ids[rows] if by_id else rows]
+        if len(rows):
+            target.index_copy_(0, ids[rows], values.index_select(0, ids[rows] if by_id else rows))
     else:
         target[ids] = torch.where(per_image(chosen, values), values[ids] if by_id else values, target[ids])
 

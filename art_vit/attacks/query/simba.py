@@ -91,7 +91,7 @@ class SimBA(ScoreAttack, evasion.SimBA):
             wave = self.epsilon * rows[index // W % H, :, None] * columns[index % W, None, :]
             if search.mask is not None:
                 wave *= search.mask[ids, index // (H * W)]
-            candidates = base[ids]
+            candidates = base.index_select(0, ids)
             candidates[torch.arange(len(ids), device=search.device), index // (H * W)] += sign[:, None, None] * wave
             new_loss = search.attempt(ids, search.clip(candidates), within_budget=True)
             kept = (new_loss < loss[ids]) | (sign == 0)

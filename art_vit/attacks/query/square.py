@@ -80,8 +80,8 @@ class Square(ScoreAttack, SquareAttack):
             if not len(ids):
                 break
             area = self.p_init / 2 ** bisect.bisect_left(_HALVE_AREA_AT, step / nb_steps) * H * W
-            clean = search.clean[ids]
-            used = pattern[ids] if redraw is _redraw_square else (current[ids] - clean) / search.eps
+            clean = search.clean.index_select(0, ids)
+            used = pattern.index_select(0, ids) if redraw is _redraw_square else (current[ids] - clean) / search.eps
             proposal = redraw(search, used, round(math.sqrt(area)))
             candidates = search.clip(clean.add_(proposal, alpha=search.eps))
             new_loss = search.attempt(ids, candidates, within_budget=True)
@@ -107,7 +107,8 @@ def _redraw_square(search: ScoreSearch, pattern: Tensor, side: int) -> Tensor:
     rows, columns = (
         torch.arange(size, device=search.device) - search.integers(size - side + 1, n, 1) for size in (H, W)
     )
-    inside = ((rows >= 0) & (rows < side))[:, None, :, None] & ((columns >= 0) & (columns < side))[:, None, None, :]
+    down, across = (((each >= 0) & (each < side)).to(torch.int8) for each in (rows, columns))
+    inside = down[:, None, :, None] * across[:, None, None, :]
     signs = search.signs(n, C, 1, 1).to(torch.int8)
     change = (signs - pattern).mul_(inside)
     # A square that is there already would ask the last question again, so it is turned round.
