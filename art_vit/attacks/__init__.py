@@ -1,7 +1,6 @@
 """ART evasion attacks. Importing one here registers it for studies."""
 
 from art_vit.attacks.adapters.auto_attack import AutoAttack
-from art_vit.attacks.adapters.fmn import FMN
 from art_vit.attacks.adapters.presets import white_box
 from art_vit.attacks.adapters.stock_geoda import StockGeoDA
 from art_vit.attacks.adapters.torchattacks_bridge import TorchAttack
@@ -10,6 +9,7 @@ from art_vit.attacks.gradient.arc import ARC
 from art_vit.attacks.gradient.auto_saga import AutoSAGA
 from art_vit.attacks.gradient.balanced_saga import BalancedSAGA
 from art_vit.attacks.gradient.ensemble_attack import EnsembleAttack
+from art_vit.attacks.gradient.fmn import FMN
 from art_vit.attacks.gradient.race import Race
 from art_vit.attacks.gradient.saga import SAGA
 from art_vit.attacks.query.boundary import Boundary

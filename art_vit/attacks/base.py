@@ -112,7 +112,7 @@ def known_labels(answers: Labels) -> Labels:
 
 
 def attack_seed(attack: EvasionAttack) -> int:
-    """With no seed of its own, an attack follows NumPy's global generator, as ART's attacks do."""
+    """Derive the seed of one run. An attack with none follows NumPy's global generator, as ART's attacks do."""
     seed = int(np.random.randint(2**31)) if attack.seed is None else attack.seed
     return derive_seed(seed, "attack", type(attack).__name__)
 

@@ -68,7 +68,7 @@ class Declaration:
 
     @property
     def takes_gradients(self) -> bool:
-        """Of the estimator that it is built on."""
+        """Whether it differentiates the estimator that it is built on."""
         return "gradients" in self.needs or self.needs == ("surrogate",)
 
     def averages_draws(self, attack: Any) -> bool:

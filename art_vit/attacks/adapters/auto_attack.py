@@ -37,7 +37,7 @@ def auto_attack(model: nn.Module, eps: float, norm: str, version: str, n_classes
 
 @register_attack("AutoAttack")
 class AutoAttack(TorchAttack):
-    """At the reference's settings: 100 steps, where torchattacks' own class takes 10, and up to 9 target classes.
+    """AutoAttack at its authors' settings: 100 steps, where torchattacks' class takes 10, and up to 9 target classes.
 
     :param version: `"standard"` is APGD-CE, APGD-T, FAB-T and Square. `"rand"`, for random models, is APGD-CE and
         APGD-DLR on means of 20 gradients, and returns the point that is wrong on the most fresh draws.

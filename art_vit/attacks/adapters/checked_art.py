@@ -53,14 +53,14 @@ class _Watched:
 
 
 class _WatchedWithoutPredictions(_Watched):
-    """Given labels and one start, ART's PGD predicts only for a line in its log, which costs as much as a step."""
+    """Skips the predictions that ART's PGD, given labels and one start, makes only for a line in its log."""
 
     def predict(self, x: np.ndarray, **kwargs: Any) -> np.ndarray:
         return np.zeros((len(x), self._estimator.nb_classes), np.float32)
 
 
 class _WatchedInUnitRange(_Watched):
-    """For ART's L∞ C&W, whose thresholds are written for pixels in 0…1. It asks for two classes' gradients a step."""
+    """Shows pixels in 0…1 to ART's L∞ C&W, whose thresholds assume them. It asks for two classes' gradients a step."""
 
     def __init__(self, estimator: Any, watch: GradientWatch, targeted: bool) -> None:
         super().__init__(estimator, watch, targeted)
@@ -100,12 +100,12 @@ def _flat_rows(gradient: np.ndarray | Tensor) -> np.ndarray:
 
 
 def art_norm(norm: Any) -> Any:
-    """ART takes any number, but no spelling such as `"L2"`."""
+    """The norm as ART takes it: any number, but no spelling such as `"L2"`."""
     return norm_order(norm) if isinstance(norm, str) and norm != "inf" else norm
 
 
 class CheckedAttack(EvasionAttack):
-    """Comes before an ART class among the bases.
+    """Checks the images and the gradients of the ART class that follows it among the bases.
 
     :ivar steps_for: From the attack's `eps` and `max_iter` to the settings that follow them.
     """
@@ -176,7 +176,7 @@ class AutoProjectedGradientDescent(CheckedAttack, evasion.AutoProjectedGradientD
 
 
 class CarliniLInfMethod(CheckedAttack, evasion.CarliniLInfMethod):
-    """Upstream's has no radius. `eps` is the one at which it is judged."""
+    """ART's L∞ C&W, with the radius `eps` at which it is judged."""
 
     declaration = replace(
         declaration_of(evasion.CarliniLInfMethod), has_radius=True, cost=lambda attack: Cost(gradients=attack.max_iter)

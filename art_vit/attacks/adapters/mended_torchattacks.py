@@ -43,9 +43,9 @@ class MostOftenWrong:
 
 
 class APGD(torchattacks.APGD):
-    """On a random model, upstream averages only the gradient: one draw picks the best point and declares success.
+    """APGD that picks its best point, and declares success, on a mean over the draws of a random model.
 
-    Here every such choice is made on a mean over draws. On any other model this is upstream's attack.
+    Upstream averages only the gradient. On a model that is not random this is upstream's attack.
     """
 
     def forward(self, images: Tensor, labels: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class _AveragedRun(torchattacks.APGD):
 
 
 class APGDT(torchattacks.APGDT):
-    """Its DLR loss divides by a spread of four logits. With fewer classes, this takes the plain difference."""
+    """Targeted APGD that takes the plain difference of two logits where there are too few classes for DLR."""
 
     def dlr_loss_targeted(self, logits: Tensor, labels: Tensor, targets: Tensor) -> Tensor:
         if logits.shape[1] >= _CLASSES_FOR_DLR:
@@ -134,7 +134,7 @@ class AutoAttack(torchattacks.AutoAttack):
 
 
 class CW(torchattacks.CW):
-    """Upstream, here and in `UPGD`, indexes a CPU matrix of classes × classes with labels that may be on a GPU."""
+    """C&W with a margin that runs on a GPU. Upstream, here and in `UPGD`, indexes a CPU matrix with the labels."""
 
     def f(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return margins(outputs, labels, self.targeted).clamp_min(-self.kappa)

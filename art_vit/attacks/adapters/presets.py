@@ -76,7 +76,7 @@ def white_box(
 
 
 def _step_sizes(name: str, span: float, eps: float, steps: int) -> dict[str, float]:
-    """ART's default is a step of 0.1 whatever the radius."""
+    """The step sizes that suit the radius. ART's default is 0.1 whatever the radius."""
     if name == "CW":
         return {"learning_rate": eps / span / 8}
     return {"eps_step": {"FGSM": eps, "MIM": eps / steps, "PGD": min(eps, 2.5 * eps / steps), "APGD": 2 * eps}[name]}

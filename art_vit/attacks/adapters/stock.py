@@ -34,7 +34,7 @@ def _eot_iter(attack: Any) -> int:
 
 
 def rand_revision(options: Mapping[str, Any]) -> int:
-    """AutoAttack's: only its version for random models has been corrected."""
+    """AutoAttack's revision. Only its version for random models has been corrected."""
     return int(options.get("version") == "rand")
 
 
@@ -104,7 +104,7 @@ _BY_CLASS = {
 
 
 def stated_declaration(attack: Any) -> Declaration | None:
-    """That of an attack or its class: its own, or else the table's."""
+    """The declaration of an attack or its class: its own, or else the table's."""
     own = getattr(attack, "declaration", None)
     if isinstance(own, Declaration):
         return own
@@ -114,7 +114,7 @@ def stated_declaration(attack: Any) -> Declaration | None:
 
 
 def declaration_of(attack: Any) -> Declaration:
-    """Where none is stated, what ART's contract tells: the estimators that the attack takes, and its `eps`."""
+    """The stated declaration, or else one inferred from the estimators that the attack takes and from its `eps`."""
     if stated := stated_declaration(attack):
         return stated
     required = [kind for kind in attack._estimator_requirements or () if inspect.isclass(kind)]

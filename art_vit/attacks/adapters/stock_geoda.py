@@ -10,7 +10,7 @@ from art.attacks import evasion
 
 from art_vit.attacks.adapters.checked_art import art_norm
 from art_vit.attacks.base import refuse_unknown
-from art_vit.attacks.query.dct import cosine_waves
+from art_vit.attacks.dct import cosine_waves
 
 
 class StockGeoDA(evasion.GeoDA):

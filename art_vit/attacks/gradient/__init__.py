@@ -1,1 +1,1 @@
-"""White-box attacks of our own, which take gradients of every member of an ensemble."""
+"""White-box attacks that take the gradients of a model, or of each member of an ensemble, themselves."""

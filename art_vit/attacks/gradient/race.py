@@ -76,7 +76,7 @@ _VALUES_IN_A_GROUP = 2**26
 
 
 def _cost(attack: "Race") -> Cost:
-    """On one model that repeats its answers. An image that is far from the boundary takes a tenth of it."""
+    """The most gradients of an image, on one model that repeats its answers. Most images take a small part of it."""
     nb_pairs = 1 + attack.nb_rivals
     later = sum(min(stage.width, nb_pairs) * attack.steps_of(stage) for stage in _STAGES)
     return Cost(gradients=_FIRST_STEPS * nb_pairs + later)

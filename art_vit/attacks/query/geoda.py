@@ -9,8 +9,8 @@ import torch
 from art.attacks import evasion
 from torch import Tensor
 
+from art_vit.attacks.dct import cosine_waves
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.query.dct import cosine_waves
 from art_vit.attacks.query.query_attack import BoundaryWalk
 from art_vit.attacks.query.search import LabelSearch
 from art_vit.attacks.query.selection import add_rows, probe_batches

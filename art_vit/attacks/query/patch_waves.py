@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from art_vit.attacks.query.dct import cosine_waves
+from art_vit.attacks.dct import cosine_waves
 
 _WAVES_IN_A_PATCH = 4
 
 
 def usual_patch_size(height: int, width: int) -> int:
-    """That of most ViTs for such images: 4 at 32 px, and 16 from 128 px."""
+    """The patch size of most ViTs for such images: 4 at 32 px, and 16 from 128 px."""
     return min(16, 2 ** max(0, int(math.log2(min(height, width) / 8))))
 
 

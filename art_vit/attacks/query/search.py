@@ -82,11 +82,11 @@ class Search:
         return (~self.done & (self.left() > 0) & among).nonzero()[:, 0]
 
     def on_free_pixels(self, ids: Tensor, change: Tensor) -> Tensor:
-        """In place: zero where the mask holds a pixel fixed."""
+        """Zero the change, in place, where the mask holds a pixel fixed."""
         return change if self.mask is None else change.mul_(self.mask[ids])
 
     def clip(self, points: Tensor) -> Tensor:
-        """In place."""
+        """Clamp the points to the pixel range, in place."""
         return points.clamp_(self._problem.low, self._problem.high)
 
     def distances(self, ids: Tensor, points: Tensor) -> Tensor:

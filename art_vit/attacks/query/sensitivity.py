@@ -87,7 +87,7 @@ class Sensitivity:
         self._guess = self._guess.lerp(self._covariance, lessons / self._confidence)
 
     def _probe_variances(self, pattern_variances: Tensor) -> Tensor:
-        """For each band and pattern: about equal for the strongest, and falling below them."""
+        """The probes' variance in each band and pattern: about equal for the strongest, and falling below them."""
         strength = self._strengths[:, None] * pattern_variances
         weakest = strength[self.waves.band].flatten().topk(self._nb_unknowns).values[-1]
         variances = (strength / (strength + weakest)) ** 2

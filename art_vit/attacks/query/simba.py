@@ -8,8 +8,8 @@ from art.attacks import evasion
 from torch import Tensor
 
 from art_vit.attacks.base import OfRange
+from art_vit.attacks.dct import cosine_waves
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.query.dct import cosine_waves
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.attacks.query.selection import put

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from art_vit.attacks.query.dct import cosine_waves
+from art_vit.attacks.dct import cosine_waves
 
 # Larger images are treated at this side, and all lengths and frequencies below are in its pixels.
 _SIDE = 32

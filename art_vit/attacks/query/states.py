@@ -19,7 +19,7 @@ _COUNT_ERROR = 3
 _NB_CLASSES = 32
 
 
-def count_states(ask: Callable[[], Tensor], most_states: int, most_calls: int) -> float:
+def count_states(ask: Callable[[], Tensor], most_states: float, most_calls: int) -> float:
     """Estimate among how many answers a model draws, from how often two are equal. Infinite if there are too many.
 
     :param ask: Returns a new loss for each image.
