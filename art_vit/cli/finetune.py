@@ -107,7 +107,8 @@ def finetune(
     out = out.expanduser()
     if any(out.resolve() == Path(source).resolve() for source in (description.source, description.weights) if source):
         raise UserError(f"{out} is the model itself, which would be lost. Choose another --out.")
-    options = asdict(training) | {"eps": None if training.eps is None else parse_number(training.eps)}
+    options = asdict(training)
+    options["eps"] = None if training.eps is None else parse_number(training.eps)
     test_labels = test_labels or (labels if test_data == data else None)
     from art_vit.commands.finetune import run_finetune
     from art_vit.training.settings import Settings

@@ -59,7 +59,9 @@ def run_finetune(
     if has_files and not (out / _CHECKPOINT).exists() and not (out / _RECEIPT).exists():
         raise UserError(f"{out} is not empty and holds no checkpoint to resume. Choose another folder.")
     seed = settings.seed
-    opened = open_model(description, purpose=Purpose.TRAIN, defences=defences, pretrained=not from_scratch, seed=seed)
+    # With a new head, the names are those of its classes.
+    base = description.model_copy(update={"class_names": None}) if new_head or from_scratch else description
+    opened = open_model(base, purpose=Purpose.TRAIN, defences=defences, pretrained=not from_scratch, seed=seed)
     if save_defences and not opened.defences:
         raise UserError("There is no defence to save. Give --defence, or leave out --save-defences.")
     train = _training_images(opened, description, data, settings, new_head or from_scratch or not opened.nb_classes)

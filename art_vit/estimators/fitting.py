@@ -8,7 +8,7 @@ from torch import nn
 
 
 @contextmanager
-def fitting(module: nn.Module, _: None = None) -> Iterator[None]:
+def fitting(module: nn.Module) -> Iterator[None]:
     """Inside the block, the frozen normalisation layers of `module` run as in evaluation."""
     layers = list(_frozen_norms(module, module.training))
     modes: list[bool] = []

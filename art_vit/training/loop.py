@@ -173,9 +173,14 @@ class Training:
                 bar.set_postfix(loss=f"{np.mean(losses[-_STEPS_IN_THE_SHOWN_LOSS:] or [0]):.3f}", refresh=False)
                 bar.update(len(losses) - bar.n)
                 if self._path and (is_due or time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS):
-                    states = (each.state_dict() for each in (self.classifier.model, trainer.optimizer, trainer.scaler))
-                    Checkpoint(self.identity, self.start, self.recipe, losses, *states, watch=watch).save(self._path)
+                    self._checkpoint(trainer, watch).save(self._path)
                     saved_at = time.monotonic()
+
+    def _checkpoint(self, trainer: Trainer, watch: Watch | None) -> Checkpoint:
+        model = self.classifier.model.state_dict()
+        optimizer = trainer.optimizer.state_dict()
+        scaler = trainer.scaler.state_dict()
+        return Checkpoint(self.identity, self.start, self.recipe, self.losses, model, optimizer, scaler, watch)
 
     def _step(self, trainer: Trainer, hardener: Hardener | None, step: int) -> float:
         classifier = self.classifier
@@ -213,7 +218,11 @@ class Training:
                 "`learning_rate` or `eps`."
             )
         held_out = self.images.held_out
-        options = {"batch_size": self.recipe.batch_size, "seed": self.settings.seed, "verbose": self.verbose}
+        options: dict[str, Any] = {
+            "batch_size": self.recipe.batch_size,
+            "seed": self.settings.seed,
+            "verbose": self.verbose,
+        }
         figures = compared(self.classifier, watch.start, *hardener.labelled(held_out), self.ball, **options)
         if figures.only_harmed:
             raise TrainingFailed(

@@ -20,7 +20,7 @@ _PLAIN_LEARNING_RATE = 1e-4
 # A random start tells TRADES and FARE nothing of the direction, so their attacks need more steps.
 _ATTACK_STEPS = {"fast": 2, "trades": 3, "fare": 3}
 _TRADES_WEIGHT = 6.0
-_GIVING_UP = 0.7
+_MOST_GIVING_UP = 0.7
 _RARITY_MARGIN = 0.5
 # The epochs fall with the square root of the number of images.
 _EPOCHS_OF_ONE_IMAGE = 400
@@ -87,13 +87,15 @@ def recipe_for(
     # torch's losses keep their class weights as buffers.
     weighs_classes = isinstance(loss, nn.Module) and bool(list(loss.buffers()))
     is_usual_loss = type(loss) in _STOCK_LOSSES and not weighs_classes and not getattr(loss, "label_smoothing", 0)
+    # An image at chance keeps a weight of 1/e or more. With less, the hard classes among many would be dropped.
+    giving_up = min(_MOST_GIVING_UP, 1 / math.log(max(2, len(np.unique(images.classes)))))
     recipe = replace(
         plain,
         nb_epochs=settings.nb_epochs or min(_MOST_EPOCHS, math.ceil(_EPOCHS_OF_ONE_IMAGE / math.sqrt(nb_images))),
         method=method,
         attack_steps=settings.attack_steps or _ATTACK_STEPS[method],
         trades_weight=settings.trades_weight or _TRADES_WEIGHT,
-        giving_up=_GIVING_UP if is_usual_loss else 0.0,
+        giving_up=giving_up if is_usual_loss else 0.0,
         even_classes=method != "fare" and not weighs_classes,
         rarity_margin=_RARITY_MARGIN if is_usual_loss else 0.0,
     )

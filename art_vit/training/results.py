@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from art_vit.threats import Ball
 from art_vit.training.parts import Weights, with_weights
 from art_vit.training.watch import Watch, is_clearly_less
 
-EFFORT = {"max_iter": 6, "nb_gradients": 8, "max_queries": 200}
+EFFORT: dict[str, Any] = {"max_iter": 6, "nb_gradients": 8, "max_queries": 200}
 _MOST_CLASSES_SHOWN = 20
 
 

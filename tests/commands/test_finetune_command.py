@@ -169,3 +169,11 @@ def test_a_dry_run_gives_the_plan_and_writes_nothing(saved_model, train, tmp_pat
     )
     assert "on 36 images for 30 epochs" in printed and "should take about" in printed
     assert not (tmp_path / "out").exists()
+
+
+def test_the_given_classes_order_a_new_head(train, tmp_path):
+    for name in "cat", "dog":
+        (tmp_path / "pets" / name).mkdir(parents=True)
+        Image.new("RGB", (16, 16), (ord(name[0]), 0, 0)).save(tmp_path / "pets" / name / "0.png")
+    train("--data pets --new-head --classes dog,cat")
+    assert VisionClassifier.from_pretrained("out").class_names == ["dog", "cat"]

@@ -128,3 +128,10 @@ def test_a_large_models_patch_embedding_takes_larger_steps():
     # AdamW's first step moves a weight by the learning rate.
     for name, rate in ("patch_embed.proj.weight", 4e-5), ("head.weight", 1e-5):
         assert (module.get_parameter(name) - before[name]).abs().max().item() == pytest.approx(rate, rel=0.01)
+
+
+def test_one_image_out_of_range_is_refused_before_training_though_it_is_read_lazily():
+    x = Recorded(100)
+    x.x[77] *= 255
+    with pytest.raises(ValueError, match="clip_values"):
+        finetune(wrap(tiny_cnn()), x, np.arange(100) % 5, verbose=False)
