@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 
 from art_vit.checks import check_number
-from art_vit.defences.base import DeclaredDefence, TensorPostprocessor, describe, is_largest, sum_to_one
+from art_vit.defences.base import (
+    DeclaredDefence,
+    TensorPostprocessor,
+    check_score_per_class,
+    describe,
+    is_largest,
+    rejections,
+    sum_to_one,
+)
 from art_vit.errors import UserError
 
 _LEAST_GAP = 1e-4  # between two ranks, in logits
@@ -37,8 +45,10 @@ class AAA(DeclaredDefence, TensorPostprocessor):
         self._check_params()
 
     def forward(self, scores: Tensor) -> Tensor:
-        if not torch.compiler.is_exporting():
-            _check_logits(scores)
+        check_score_per_class(self, scores)
+        is_telling = not torch.compiler.is_exporting() and scores.shape[1] > 2 and len(scores) > 0
+        if is_telling and sum_to_one(scores, _SUM_TOLERANCE):
+            raise UserError("AAA works on logits, but the model returns probabilities. Remove its final softmax.")
         top = scores.amax(1, keepdim=True)
         is_top = is_largest(scores)
         others = (scores - top).masked_fill(is_top, -torch.inf)
@@ -52,8 +62,7 @@ class AAA(DeclaredDefence, TensorPostprocessor):
             missing_odds = ((wanted_odds - second).clamp_max(_LARGEST_EXPONENT).exp() - 1).clamp_min(_LEAST_ODDS)
             shift = second + missing_odds.log() - rest.logsumexp(1, keepdim=True)
             rest = rest + torch.minimum(shift, second - rest.amax(1, keepdim=True) - _LEAST_GAP)
-        is_rejection = (scores == 0).all(1, keepdim=True)
-        return torch.where(is_top | is_rejection, scores, top + torch.where(is_second, second, rest))
+        return torch.where(is_top | rejections(scores)[:, None], scores, top + torch.where(is_second, second, rest))
 
     def _check_params(self) -> None:
         check_number("period", self.period, above=True)
@@ -61,10 +70,3 @@ class AAA(DeclaredDefence, TensorPostprocessor):
 
     def __repr__(self) -> str:
         return describe(self, self.params)
-
-
-def _check_logits(scores: Tensor) -> None:
-    if scores.shape[1] < 2:
-        raise UserError("AAA needs a logit for each class, but the model returns one score. Use CrossEntropyLoss.")
-    if scores.shape[1] > 2 and len(scores) and sum_to_one(scores, _SUM_TOLERANCE):
-        raise UserError("AAA works on logits, but the model returns probabilities. Remove its final softmax.")

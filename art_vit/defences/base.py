@@ -124,6 +124,19 @@ def is_largest(scores: Tensor) -> Tensor:
     return torch.arange(scores.shape[1], device=scores.device) == scores.argmax(1, keepdim=True)
 
 
+def rejections(scores: Tensor) -> Tensor:
+    """Which rows are all zeros. By such a row a model declines to answer, among logits too."""
+    return (scores == 0).all(-1)
+
+
+def check_score_per_class(defence: object, scores: Tensor) -> None:
+    if scores.shape[1] < 2:
+        raise UserError(
+            f"{type(defence).__name__} needs a logit for each class, but the model returns one score. Use "
+            "CrossEntropyLoss."
+        )
+
+
 def sum_to_one(scores: Tensor, tolerance: float) -> Tensor:
     """Whether all rows are distributions. It is a tensor, so that an exported graph can choose by it."""
     return (scores >= 0).all() & ((scores.sum(1) - 1).abs() <= tolerance).all()

@@ -10,7 +10,14 @@ from art.defences.postprocessor import Postprocessor
 from art.defences.preprocessor.preprocessor import PreprocessorPyTorch
 from torch import Tensor
 
-from art_vit.defences.base import TensorPostprocessor, is_largest, postprocess, sum_to_one
+from art_vit.defences.base import (
+    TensorPostprocessor,
+    check_score_per_class,
+    is_largest,
+    postprocess,
+    rejections,
+    sum_to_one,
+)
 from art_vit.defences.strength import StrengthRange
 from art_vit.randomness import seeded
 
@@ -41,7 +48,8 @@ class ClassLabels(TensorPostprocessor, postprocessor.ClassLabels):
     """ART's own marks, in every row, the labels of all the images in the batch."""
 
     def forward(self, scores: Tensor) -> Tensor:
-        return is_largest(scores).to(scores.dtype)
+        check_score_per_class(self, scores)
+        return (is_largest(scores) & ~rejections(scores)[:, None]).to(scores.dtype)
 
 
 class OnProbabilities(TensorPostprocessor):
@@ -52,7 +60,12 @@ class OnProbabilities(TensorPostprocessor):
         self.inner = inner
 
     def forward(self, scores: Tensor) -> Tensor:
-        return postprocess(self.inner, torch.where(sum_to_one(scores, _SUM_TOLERANCE), scores, scores.softmax(1)))
+        check_score_per_class(self.inner, scores)
+        rejected = rejections(scores)[:, None]
+        filled = torch.where(rejected, 1 / scores.shape[1], scores)
+        probabilities = torch.where(sum_to_one(filled, _SUM_TOLERANCE), filled, filled.softmax(1))
+        changed = postprocess(self.inner, probabilities)
+        return changed.masked_fill(rejected.to(changed.device), 0)
 
 
 class StandInGradient(PreprocessorPyTorch):
@@ -64,11 +77,11 @@ class StandInGradient(PreprocessorPyTorch):
 
     def forward(self, x: Tensor, y: Any = None) -> tuple[Tensor, Any]:
         with torch.no_grad():
-            result, labels = self.inner.forward(x.detach(), y)
+            result, labels = self.inner.forward(x.detach().clone(), y)  # It may work in place.
         if not (torch.is_grad_enabled() and x.requires_grad):
             return result, labels
         has_estimate = type(self.inner).estimate_forward is not PreprocessorPyTorch.estimate_forward
-        stand_in = self.inner.estimate_forward(x, y) if has_estimate else x
+        stand_in = self.inner.estimate_forward(x.clone(), y) if has_estimate else x
         return result + (stand_in - stand_in.detach()), labels
 
 

@@ -30,16 +30,14 @@ from art_vit.estimators.inputs import (
     real_classes,
     to_tensor,
 )
+from art_vit.estimators.interface import Estimator
 from art_vit.estimators.preprocessing import as_given, in_torch, preprocess
 from art_vit.estimators.repeatability import nb_probes, probe_images, repeats_itself
 from art_vit.estimators.scores import check_scores
 from art_vit.estimators.single_score import BINARY_LOSSES, CLASS_LOSSES
-from art_vit.models import Pretrained
 from art_vit.models.shapes import check_input_shape
-from art_vit.models.stored import StoredEnsemble
 
-_PICKLE_KEY = "art_vit"
-_PICKLE_VERSION = 1
+PREDICT_STEPS = ("predict", "_apply_preprocessing", "_apply_postprocessing")
 
 
 class _ArtWrapper(nn.Module):
@@ -70,15 +68,10 @@ class _ArtWrapper(nn.Module):
         """ART does this before each gradient of the images, which here leaves the weights' `.grad` alone."""
 
 
-class TensorClassifier(PyTorchClassifier):
+class TensorClassifier(Estimator, PyTorchClassifier):
     """A `PyTorchClassifier` that copies each batch to the device once, and computes no gradients of weights."""
 
-    reject_class: int | None = None
-    class_names: list[str] | None = None
-    crop_pct = 1.0
-    interpolation = "bicubic"
-    crop_mode = "center"
-    crop_fill: tuple[float, ...] = (0.0,)
+    quantised = False
 
     def __init__(self, model: nn.Module, *args: Any, device: torch.device, **kwargs: Any) -> None:
         super().__init__(model, *args, **kwargs)
@@ -193,18 +186,16 @@ class TensorClassifier(PyTorchClassifier):
         if self._device.type == "mps":
             self.all_framework_preprocessing = False
 
-    def _describe_like(self, source: "TensorClassifier | Pretrained | StoredEnsemble") -> None:
-        self.class_names = source.class_names
-        self.crop_pct = source.crop_pct
-        self.interpolation = source.interpolation
-        self.crop_mode = source.crop_mode
-        self.crop_fill = source.crop_fill
-
     def _prepared(self, x: Tensor) -> Tensor:
-        return preprocess(self.preprocessing_operations, x.to(self._device), None, fit=False)[0]
+        return self._preprocessed(x, None)[0]
+
+    def _preprocessed(self, x: Tensor, labels: Tensor | None) -> tuple[Tensor, Any]:
+        if overrides(self, "_apply_preprocessing"):
+            return self._apply_preprocessing(x, labels, fit=False, no_grad=not torch.is_grad_enabled())
+        return preprocess(self.preprocessing_operations, x.to(self._device), labels, fit=False)
 
     def _postprocessed(self, scores: Tensor) -> Tensor:
-        if type(self)._apply_postprocessing is not PyTorchClassifier._apply_postprocessing:
+        if overrides(self, "_apply_postprocessing"):
             return torch.tensor(self._apply_postprocessing(scores.numpy(force=True), fit=False))
         for step in self.postprocessing_defences or []:
             if step.apply_predict:
@@ -226,7 +217,7 @@ class TensorClassifier(PyTorchClassifier):
         return self.model.single_score.paired(outputs) if outputs.shape[1] == 1 else outputs
 
     def _outputs_and_labels(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Any]:
-        prepared, prepared_labels = preprocess(self.preprocessing_operations, images, labels, fit=False)
+        prepared, prepared_labels = self._preprocessed(images, labels)
         return self._outputs(prepared), prepared_labels
 
     def _loss_of(self, outputs: Tensor, labels: Tensor, loss: nn.Module) -> Tensor:
@@ -273,37 +264,25 @@ class TensorClassifier(PyTorchClassifier):
     def _make_model_wrapper(self, model: nn.Module) -> nn.Module:
         return _ArtWrapper(model)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return _packed(self.__dict__)
+    def _pop_arguments(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        names = [*PyTorchClassifier.estimator_params, "device"]
+        arguments = {name: attributes.pop(f"_{name}" if f"_{name}" in attributes else name) for name in names}
+        return {**arguments, "model": arguments["model"]._model}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        attributes = dict(state) if _PICKLE_KEY in state else _packed(_migrated(state))
-        stored = attributes.pop(_PICKLE_KEY)
-        if stored["version"] > _PICKLE_VERSION:
-            raise UserError(f"This {type(self).__name__} was pickled by a newer art-vit. Upgrade it to load the file.")
-        self.__dict__.update(attributes)  # A subclass's `_check_params` may need them.
-        TensorClassifier.__init__(self, **stored["arguments"])
-        self.__dict__.update(attributes)
+    def _build(self, **arguments: Any) -> None:
+        TensorClassifier.__init__(self, **arguments)
 
 
-def _packed(attributes: dict[str, Any]) -> dict[str, Any]:
-    """The version, the module and the constructor's arguments, beside the other attributes, such as a subclass's."""
-    others = dict(attributes)
-    names = [*PyTorchClassifier.estimator_params, "device"]
-    arguments = {name: others.pop(f"_{name}" if f"_{name}" in others else name) for name in names}
-    arguments["model"] = arguments["model"]._model
-    return {**others, _PICKLE_KEY: {"version": _PICKLE_VERSION, "arguments": arguments}}
-
-
-def _migrated(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A pickle without a version holds the attributes as they were."""
-    renamed = {"_added": "added_processors", "_true": "estimator"}
-    return {renamed.get(name, name): value for name, value in attributes.items()}
+def overrides(estimator: object, *methods: str) -> bool:
+    """Whether a subclass or the instance has replaced one of these methods of ours, or of ART's class for torch."""
+    stock = TensorClassifier if isinstance(estimator, TensorClassifier) else PyTorchClassifier
+    return any(
+        name in vars(estimator) or getattr(type(estimator), name) is not getattr(stock, name) for name in methods
+    )
 
 
 def has_own_predict(estimator: object) -> bool:
-    """Whether `predict` is other than ours or ART's for torch. It may hold a defence or a counter."""
-    stock = TensorClassifier if isinstance(estimator, TensorClassifier) else PyTorchClassifier
-    return (
-        not isinstance(estimator, stock) or type(estimator).predict is not stock.predict or "predict" in vars(estimator)
-    )
+    """Whether `predict` does other things than our tensor path would. It may hold a defence or a counter."""
+    if isinstance(estimator, TensorClassifier):
+        return overrides(estimator, "predict")
+    return not isinstance(estimator, PyTorchClassifier) or overrides(estimator, *PREDICT_STEPS)

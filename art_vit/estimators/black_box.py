@@ -12,6 +12,7 @@ from art_vit.checks import check_count
 from art_vit.errors import UserError
 from art_vit.estimators.consistency import watched
 from art_vit.estimators.inputs import check_shape
+from art_vit.estimators.interface import Estimator
 
 # Attacks probe a little outside 0…1, but never this far.
 _FAR_TOO_BRIGHT = 20
@@ -32,15 +33,10 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
-class QueryOnlyClassifier(ClassifierMixin, NeuralNetworkMixin, BaseEstimator):
+class QueryOnlyClassifier(Estimator, ClassifierMixin, NeuralNetworkMixin, BaseEstimator):
     """Takes images (N, C, H, W) in 0…1. ART's Square and SimBA ask for the `NeuralNetworkMixin`."""
 
     estimator_params = ["preprocessing_defences", "postprocessing_defences"]
-    class_names: list[str] | None = None
-    crop_pct = 1.0
-    interpolation = "bicubic"
-    crop_mode = "center"
-    crop_fill: tuple[float, ...] = (0.0,)
     device = torch.device("cpu")
     dtype = torch.float32
 

@@ -17,7 +17,7 @@ from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 
 from art_vit.estimators.precision import cpu_has_bfloat16
-from art_vit.models.twin import Mode, held_in_mode
+from art_vit.models.twin import Mode, has_hooks, held_in_mode
 from art_vit.randomness import seeded
 
 # For each thread, in the widest layer. Small chunks were fastest on CPUs with bfloat16, but a fifth slower on an older
@@ -64,7 +64,7 @@ class Chunks:
             return False
         if not self._keeps_images_apart or not self.is_large(x.shape[1:]):
             return False
-        return not torch_module._global_forward_hooks and not any(map(_has_hooks, self._modules[1:]))
+        return not torch_module._global_forward_hooks and not any(map(has_hooks, self._modules[1:]))
 
     def size(self, x: Tensor, dtype: torch.dtype) -> int:
         if len(x) < 2:
@@ -105,7 +105,3 @@ def _keeps_images_apart(module: nn.Module) -> bool:
     draws = type(module).__module__.startswith("torchvision.transforms") and type(module).__name__ != "Normalize"
     is_stock = type(module).__module__.startswith(_LIBRARIES) and "forward" not in vars(module)
     return is_stock and not uses_batch_statistics and not draws
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)

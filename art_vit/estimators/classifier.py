@@ -32,7 +32,7 @@ from art_vit.models import ModelLoadError, Pretrained, load_pretrained
 from art_vit.models.attention import AttentionRecorder
 from art_vit.models.backbone import known_models
 from art_vit.models.shapes import check_input_shape
-from art_vit.models.twin import lock_of
+from art_vit.models.twin import lock_of, uncompiled
 from art_vit.randomness import seeded
 
 
@@ -99,16 +99,8 @@ class VisionClassifier(ShippableClassifier):
         if isinstance(model, DefendedModel):
             inside = [*model.defences, *inside]
             model = model.plain
-        defended = DefendedModel(
-            model,
-            inside,
-            nb_classes=nb_classes,
-            device=device,
-            precision=resolve_precision(precision, device),
-            seed=seed,
-            compile_options=dict(compile) if isinstance(compile, Mapping) else {} if compile or cuda_graphs else None,
-            cuda_graphs=cuda_graphs,
-        )
+        chosen = resolve_precision(precision, device)
+        defended = DefendedModel(model, inside, nb_classes=nb_classes, device=device, precision=chosen, seed=seed)
         super().__init__(
             defended,
             nn.CrossEntropyLoss() if loss is None else loss,
@@ -134,6 +126,10 @@ class VisionClassifier(ShippableClassifier):
         self._layer_names = self.layer_names  # ART's trainers read this.
         if added or self.precision != "float32":
             try_out(self, may_fall_back=precision == "auto")
+        # Only now, so that the trial compiles nothing.
+        if isinstance(compile, Mapping) or compile or cuda_graphs:
+            defended.compile_options = dict(compile) if isinstance(compile, Mapping) else {}
+        defended.cuda_graphs = cuda_graphs
 
     @classmethod
     def from_pretrained(
@@ -189,11 +185,7 @@ class VisionClassifier(ShippableClassifier):
 
     @property
     def layer_names(self) -> list[str]:
-        return list(self._uncompiled._modules.keys())  # TorchScript's table is no dict.
-
-    @property
-    def _uncompiled(self) -> nn.Module:
-        return getattr(self.model.plain, "_orig_mod", self.model.plain)
+        return list(uncompiled(self.model.plain)._modules.keys())  # TorchScript's table is no dict.
 
     @property
     def defences(self) -> list[Defence]:
@@ -229,7 +221,7 @@ class VisionClassifier(ShippableClassifier):
             "cuda_graphs": self.model.cuda_graphs,
         }
         classifier = VisionClassifier(**{**settings, **changes}, defences=defences)
-        classifier._describe_like(self)
+        classifier._describe_like(self, "reject_class", "quantised")
         return classifier
 
     def logits_and_rollout(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -263,7 +255,7 @@ class VisionClassifier(ShippableClassifier):
         if not isinstance(layer, int | str):
             raise TypeError("`layer` must be a layer's name or its index in `layer_names`.")
         name = self.layer_names[layer] if isinstance(layer, int) else layer
-        paths = [path for path, _ in self._uncompiled.named_modules()]
+        paths = [path for path, _ in uncompiled(self.model.plain).named_modules()]
         if name not in paths:
             raise UserError(f"The model has no layer {name!r}; see `layer_names`.{suggestion(name, paths)}")
         if framework:
@@ -324,7 +316,7 @@ class VisionClassifier(ShippableClassifier):
         if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model):
             raise UserError("A hook on `model` would be lost. Remove it, or register it on `model.plain`.")
         with lock_of(model.plain):
-            plain = copy.deepcopy(self._uncompiled, copies)
+            plain = copy.deepcopy(uncompiled(model.plain), copies)
         unseeded = DefendedModel(plain, copy.deepcopy(model.defences), nb_classes=self.nb_classes, device=model.device)
         unseeded.pairs_single_score = model.pairs_single_score
         unseeded.single_score = copy.copy(model.single_score)

@@ -19,6 +19,7 @@ import numpy as np
 from art_vit.errors import UserError
 from art_vit.estimators.answer_records import Record, Spell, distance
 from art_vit.estimators.interface import Classifier
+from art_vit.models.switches import holding
 from art_vit.randomness import seeded
 
 Predict = Callable[[np.ndarray], np.ndarray]
@@ -73,7 +74,7 @@ class _Watch:
     def ask(self, predict: Predict, x: np.ndarray) -> np.ndarray:
         self._predict = predict
         batch = np.array(x)
-        with _in_watches(None):
+        with holding(_watches, None):
             answered = predict(x)
         if not len(batch) or len(answered) != len(batch):
             return answered
@@ -229,7 +230,7 @@ class _Watch:
         self._debt += self._cost_of(x)
         starts = range(0, len(x), self._batch_size)
         # A model that runs in this process must not use up the draws that a seed holds for the figure.
-        with _in_watches(None), seeded(0, "consistency", self._nb_rounds):
+        with holding(_watches, None), seeded(0, "consistency", self._nb_rounds):
             return np.concatenate([_rows(self._predict(x[at : at + self._batch_size].copy())) for at in starts])
 
     def _cost_of(self, x: np.ndarray) -> np.ndarray:
@@ -259,15 +260,6 @@ _watches: ContextVar[dict[int, _Watch] | None] = ContextVar("art_vit_watches", d
 
 
 @contextmanager
-def _in_watches(watches: dict[int, _Watch] | None) -> Iterator[None]:
-    token = _watches.set(watches)
-    try:
-        yield
-    finally:
-        _watches.reset(token)
-
-
-@contextmanager
 def watching() -> Iterator[None]:
     """Raise `InconsistentModelError` if a black box that is asked inside the block does not answer consistently.
 
@@ -278,7 +270,7 @@ def watching() -> Iterator[None]:
     watches = {} if outer is None else outer
     unconfirmed = {key for key, watch in watches.items() if watch.nb_unconfirmed}
     try:
-        with _in_watches(watches):
+        with holding(_watches, watches):
             yield
         for watch in watches.values():
             if watch.nb_unconfirmed:

@@ -23,10 +23,11 @@ from art_vit.estimators.single_score import SingleScore
 from art_vit.models.last_block import may_have_unread_tokens, skipping_is_allowed
 from art_vit.models.rollout import with_rollout
 from art_vit.models.switches import without_compiling
-from art_vit.models.twin import Mode, Snapshot, lock_of
+from art_vit.models.twin import Mode, Snapshot, lock_of, uncompiled
 from art_vit.randomness import RandomStream
 
-_ARGUMENTS = ("plain", "defences", "nb_classes", "device", "precision", "compile_options", "cuda_graphs")
+_ARGUMENTS = ("plain", "defences", "nb_classes", "device", "precision")
+_SETTINGS = ("compile_options", "cuda_graphs", "streams", "single_score", "pairs_single_score")
 
 
 class DefendedModel(ModuleProxy):
@@ -46,8 +47,6 @@ class DefendedModel(ModuleProxy):
         device: torch.device,
         precision: str = "float32",
         seed: int | None = None,
-        compile_options: Mapping[str, Any] | None = None,
-        cuda_graphs: bool = False,
     ) -> None:
         super().__init__()
         if sum(isinstance(defence, PatchDrop) for defence in defences) > 1:
@@ -56,13 +55,12 @@ class DefendedModel(ModuleProxy):
         self.nb_classes = nb_classes
         self.device = device
         self.precision = precision
-        self.compile_options = compile_options
-        self.cuda_graphs = cuda_graphs
+        self.compile_options: Mapping[str, Any] | None = None
+        self.cuda_graphs = False
         self.pairs_single_score = False
         self.single_score = SingleScore()
         self.streams = [RandomStream(seed, "defence", type(d).__name__, i) for i, d in enumerate(defences)]
-        # A user's own defence may change weights in place. Its first pass, on copies of them, shows whether it does.
-        self._changes_weights: bool | None = False if all(map(is_built_in, defences)) else None
+        self._are_built_in = all(map(is_built_in, defences))
         self._runners: dict[tuple[torch.dtype, bool, bool], Runner] = {}
         self._weight_dtype = weight_dtype(plain)
         self._snapshot = Snapshot(plain)
@@ -80,7 +78,7 @@ class DefendedModel(ModuleProxy):
             return self._paired(self._runner(self._weight_dtype)(x, Mode()).float())
         with self._one_pass():
             mode = self._mode_for(x)
-            if mode.weight_gradients and self._changes_weights is not False:
+            if mode.weight_gradients and not self._are_built_in:
                 runner = self._new_runner(self._weight_dtype)
                 assert runner.copies is not None
                 runner.copies.link_to_originals(mode.training)
@@ -92,7 +90,8 @@ class DefendedModel(ModuleProxy):
             if self.cuda_graphs and not is_tracked:
                 options = {**(options or {}), "mode": "reduce-overhead"}
             dtype = self._dtype()
-            if not self._allows_shortcuts(x):
+            # A user's own defence may draw once for a whole batch.
+            if not (self._are_built_in and self._chunks.allow_shortcuts(x)):
                 return self._run(self._runner(dtype), x, mode, options, skips=skipping_is_allowed())
             skips = (is_tracked or skipping_is_allowed()) and may_have_unread_tokens(self.plain)
             chunk_size = self._chunks.size(x, dtype) if self.device.type == "cpu" else None
@@ -117,10 +116,6 @@ class DefendedModel(ModuleProxy):
         dtype = current_dtype(self.precision)
         return torch.float64 if (dtype, self._weight_dtype) == (torch.float32, torch.float64) else dtype
 
-    def _allows_shortcuts(self, x: Tensor) -> bool:
-        # A user's own defence may draw once for a whole batch.
-        return all(map(is_built_in, self.defences)) and self._chunks.allow_shortcuts(x)
-
     def with_rollout(self, x: Tensor, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
         """The logits, and the attention rollout (B, 1, *size) of the same pass."""
         with self._one_pass():
@@ -133,8 +128,8 @@ class DefendedModel(ModuleProxy):
         outputs: list[Any] = []
         with self._one_pass(), without_compiling():
             runner = self._runner(torch.float32)
-            root = getattr(runner.module, "_orig_mod", runner.module)
-            with root.get_submodule(layer).register_forward_hook(lambda _, __, output: outputs.append(output)):
+            watched = uncompiled(runner.module).get_submodule(layer)
+            with watched.register_forward_hook(lambda _, __, output: outputs.append(output)):
                 self._run(runner, x, Mode(), None)
         if not outputs:
             raise UserError(f"The model never calls its layer {layer!r}. Name one of that layer's children.")
@@ -169,9 +164,6 @@ class DefendedModel(ModuleProxy):
         if runner.dtype == torch.float16 and torch.is_grad_enabled() and x.requires_grad and not mode.weight_gradients:
             run = partial(with_scaled_gradients, run)
         logits = self.single_score.observed(run, x.to(self.device)) if observed else run(x.to(self.device))
-        if self._changes_weights is None and runner.copies is not None and not mode.weight_gradients:
-            self._changes_weights = runner.copies.were_changed()
-            self._runners = self._runners if self._changes_weights else {}
         is_double = logits.dtype == x.dtype == torch.float64
         return self._paired(self._checked(logits).to(x.device, torch.float64 if is_double else torch.float32))
 
@@ -217,8 +209,7 @@ class DefendedModel(ModuleProxy):
     def _new_runner(self, dtype: torch.dtype, **options: bool) -> Runner:
         generators = [partial(stream.generator, self.device) for stream in self.streams]
         defences = list(zip(self.defences, generators, strict=True))
-        copies = self._changes_weights is not False
-        return Runner(self.plain, defences, dtype, self.nb_classes, copies=copies, **options)
+        return Runner(self.plain, defences, dtype, self.nb_classes, **options)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -236,14 +227,14 @@ class DefendedModel(ModuleProxy):
         return partial(_without_images, name, value) if self.defences and inspect.ismethod(value) else value
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        state = {name: getattr(self, name) for name in (*_ARGUMENTS, "streams", "single_score", "pairs_single_score")}
+        state = {name: getattr(self, name) for name in (*_ARGUMENTS, *_SETTINGS)}
         hooks = {name: copy.copy(value) for name, value in vars(self).items() if "_hook" in name or name == "forward"}
         return object.__new__, (type(self),), state | hooks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         DefendedModel.__init__(self, **{name: state[name] for name in _ARGUMENTS})
         state = {"streams": state.get("_streams"), **state}  # The name in pickles without a version.
-        kept = ("streams", "single_score", "pairs_single_score", "forward")
+        kept = (*_SETTINGS, "forward")
         vars(self).update({name: value for name, value in state.items() if name in kept or "_hook" in name})
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Self
 
@@ -46,6 +47,9 @@ def check_compatible(members: Sequence[PyTorchClassifier]) -> None:
     for name, values in traits.items():
         if any(value != values[0] for value in values):
             raise UserError(f"The models must share their images and labels, but they have different {name}: {values}.")
+    named = [list(names) for member in members if (names := getattr(member, "class_names", None)) is not None]
+    if any(first != second and sorted(first) == sorted(second) for first, second in combinations(named, 2)):
+        raise UserError("The models must share their labels, but one has the classes of another in another order.")
 
 
 def tally(logits: Tensor, rule: str) -> Tensor:
@@ -73,7 +77,9 @@ class _EnsembleModule(ComposedModule):
     def member_logits(self, index: int, x: Tensor) -> Tensor:
         member = self.estimators[index]
         scores = outputs(member, resized(x, member.input_shape, member.channels_first))
-        return self._as_logits[index](scores).to(x.device)
+        # A gradient skips the postprocessors, so its scores say nothing about the kind that queries get.
+        as_logits = AsLogits() if scores.requires_grad and member.postprocessing_defences else self._as_logits[index]
+        return as_logits(scores).to(x.device)
 
     def forward(self, x: Tensor) -> Tensor:
         M = len(self.estimators)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import torch
 from torch import nn
+
+from art_vit.models.switches import without_compiling
 
 
 @contextmanager
@@ -30,7 +31,7 @@ def fitting(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def hooked() -> Iterator[ExitStack]:
     """A stack for the handles of hooks. Nothing runs compiled meanwhile, since a graph would not call them."""
-    with torch.compiler.set_stance("force_eager"), ExitStack() as hooks:
+    with without_compiling(), ExitStack() as hooks:
         yield hooks
 
 

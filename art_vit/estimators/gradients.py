@@ -1,7 +1,7 @@
 """Gradients with respect to the images, and when a pass also needs those of the weights."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from art_vit.errors import UserError
 from art_vit.models.recomputation import graph_of
+from art_vit.models.switches import holding
 
 _weights_left_out: ContextVar[bool] = ContextVar("art_vit_weights_left_out", default=False)
 
@@ -50,14 +51,9 @@ def input_gradient(objective: Tensor, x: Tensor, retain_graph: bool = False) -> 
     return gradient
 
 
-@contextmanager
-def leaving_weights_out() -> Iterator[None]:
+def leaving_weights_out() -> AbstractContextManager[None]:
     """Inside the block, no pass in eval mode records gradients of weights."""
-    token = _weights_left_out.set(True)
-    try:
-        yield
-    finally:
-        _weights_left_out.reset(token)
+    return holding(_weights_left_out, True)
 
 
 def wants_weight_gradients(x: Tensor) -> bool:

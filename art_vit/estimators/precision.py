@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from art_vit.checks import check_choice
-from art_vit.models.switches import SharedSwitch
+from art_vit.models.switches import SharedSwitch, holding
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -53,12 +53,8 @@ def _without_tf32() -> Iterator[None]:
 @contextmanager
 def full_precision(enabled: bool = True) -> Iterator[None]:
     """Inside the block, every estimator of this package runs in true float32, with TF32 off."""
-    token = _full_precision.set(enabled or _full_precision.get())
-    try:
-        with _without_tf32() if enabled else nullcontext():
-            yield
-    finally:
-        _full_precision.reset(token)
+    with holding(_full_precision, enabled or _full_precision.get()), _without_tf32() if enabled else nullcontext():
+        yield
 
 
 def current_dtype(precision: str) -> torch.dtype:

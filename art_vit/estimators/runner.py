@@ -13,10 +13,10 @@ from art_vit.defences.base import GeneratorSource, ModelDefence, is_built_in
 from art_vit.errors import UserError
 from art_vit.models.backbone import Backbone
 from art_vit.models.families import UnsupportedModelError
-from art_vit.models.last_block import LastBlock
+from art_vit.models.last_block import insert_prefix_block
 from art_vit.models.recomputation import unless_checkpointed, with_backward_under
-from art_vit.models.sites import BatchDraws, Draws, NotedDraws, Sampler, Source, draw_afresh
-from art_vit.models.twin import CastWeights, Mode, WeightCopies, held_in_mode, lock_of, make_twin, unshare_attributes
+from art_vit.models.sites import BatchDraws, Draws, Sampler, Source, draw_afresh
+from art_vit.models.twin import CastWeights, Mode, WeightCopies, held_in_mode, lock_of, make_twin
 
 
 def weight_dtype(module: nn.Module) -> torch.dtype:
@@ -49,7 +49,6 @@ class Runner:
 
     :param opened: Find the known model inside even without a defence, so that its attention can be read.
     :param twinned: Make a twin even where nothing else needs one, so that its last block can skip tokens.
-    :param copies: Give the twin its own copies of the weights.
     """
 
     def __init__(
@@ -61,7 +60,6 @@ class Runner:
         *,
         opened: bool = False,
         twinned: bool = False,
-        copies: bool = False,
     ) -> None:
         # Weights that were made in `inference_mode` cannot enter a graph, but their copies can.
         casts = dtype != weight_dtype(plain) or any(weight.is_inference() for weight in plain.parameters())
@@ -69,9 +67,9 @@ class Runner:
         self.dtype = dtype
         self._twins: dict[nn.Module, nn.Module] = {}
         self.module = make_twin(plain, self._twins) if defences or opened or casts or twinned else plain
-        if not all(is_built_in(defence) for defence, _ in defences):
-            unshare_attributes(self.module)
-        self.copies = WeightCopies(self.module) if copies else None
+        are_built_in = all(is_built_in(defence) for defence, _ in defences)
+        # A user's own defence may change weights and attributes in place, in any pass.
+        self.copies = None if are_built_in else WeightCopies(self.module)
         self.backbone = Backbone(self.module) if defences or opened else None
         self._draws = self.backbone.draws if self.backbone else Draws()
         for defence, generator in defences:
@@ -79,7 +77,8 @@ class Runner:
         # A defence may have switched layers on, such as dropout.
         self._always_training = frozenset(twin for twin in self._twins.values() if twin.training)
         self._cast = CastWeights(self.module, dtype, nb_classes) if casts else None
-        self._last_block = None if self.module is plain else LastBlock(self.module)
+        # A user's own defence may read any token.
+        self._last_block = insert_prefix_block(self.module) if are_built_in and self.module is not plain else None
         self._modules = list(self.module.modules())
         self._proven = self.backbone is None
         # Whether the model checkpoints, for each kind of pass with gradients that it has made.
@@ -120,40 +119,45 @@ class Runner:
             exceptions = frozenset(self._twins.get(layer, layer) for layer in mode.exceptions)
             always = self._always_training
             mode = mode._replace(exceptions=exceptions - always if mode.training else exceptions | always)
+        if self._last_block is not None:
+            self._last_block.skips = skips
+        is_tracked = torch.is_grad_enabled() and (x.requires_grad or mode.weight_gradients)
         with held_in_mode(self._modules, mode):
-            if self._last_block is not None:
-                self._last_block.prepare_pass(skips)
-            if chunk_size is None or len(x) <= chunk_size:
-                return self._run(x, draw_afresh, mode, compile_options)
+            if not is_tracked and not chunk_size:
+                return self._run(x, draw_afresh, compile_options)
             draws = BatchDraws(len(x))
-            start = 0
             parts = []
-            for chunk in x.split(chunk_size):
-                parts.append(self._run(chunk, draws.for_chunk(start, len(chunk)), mode, compile_options))
-                start += len(chunk)
-            self._draws.begin(0)  # frees the batch's draws
+            for index, chunk in enumerate(x.split(chunk_size) if chunk_size else [x]):
+                sources = partial(draws.for_chunk, index * (chunk_size or 0), len(chunk))
+                if is_tracked:
+                    parts.append(self._run_tracked(chunk, sources, mode, compile_options))
+                else:
+                    parts.append(self._run(chunk, sources(), compile_options))
+            self._draws.source = draw_afresh  # frees the batch's draws
             return torch.cat(parts)
 
-    def _run(self, x: Tensor, source: Source, mode: Mode, compile_options: Mapping[str, Any] | None) -> Tensor:
-        is_tracked = torch.is_grad_enabled() and (x.requires_grad or mode.weight_gradients)
-        kind = mode.training, x.requires_grad
-        if is_tracked and kind not in self._checkpoints:
-            # If the pass has to start again, it makes the same draws.
-            draws = BatchDraws(len(x), source)
-            logits = unless_checkpointed(partial(self._eager, x, draws.for_chunk(0, len(x))))
-            checkpoints = logits is None
-            logits = self._run_checkpointed(x, draws.for_chunk(0, len(x)), mode) if logits is None else logits
-            self._checkpoints[kind] = checkpoints
-            return logits
-        if is_tracked and self._checkpoints[kind]:
-            return self._run_checkpointed(x, source, mode)
+    def _run(self, x: Tensor, source: Source, compile_options: Mapping[str, Any] | None) -> Tensor:
         return self._eager(x, source) if compile_options is None else self._run_compiled(x, source, compile_options)
 
-    def _run_checkpointed(self, x: Tensor, source: Source, mode: Mode) -> Tensor:
-        noted = NotedDraws(source)
+    def _run_tracked(
+        self, x: Tensor, sources: Callable[..., Source], mode: Mode, compile_options: Mapping[str, Any] | None
+    ) -> Tensor:
+        """A pass with gradients. The first of its kind finds out whether the model checkpoints."""
+        kind = mode.training, x.requires_grad
+        if kind not in self._checkpoints:
+            logits = unless_checkpointed(partial(self._eager, x, sources()))
+            checkpoints = logits is None
+            logits = self._run_checkpointed(x, sources, mode) if logits is None else logits
+            self._checkpoints[kind] = checkpoints
+            return logits
+        if self._checkpoints[kind]:
+            return self._run_checkpointed(x, sources, mode)
+        return self._run(x, sources(), compile_options)
+
+    def _run_checkpointed(self, x: Tensor, sources: Callable[..., Source], mode: Mode) -> Tensor:
         images = x.detach().requires_grad_(x.requires_grad)
-        logits = self._eager(images, noted)
-        same_draws = self._draws.bookmark(noted.again)
+        logits = self._eager(images, sources())
+        same_draws = self._draws.bookmark(sources(is_recomputed=True))
 
         @contextmanager
         def conditions() -> Iterator[None]:

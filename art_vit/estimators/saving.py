@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from art_vit.data.images import geometry_of
-from art_vit.errors import UserError
+from art_vit.errors import UserError, first_problem
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.precision import full_precision
@@ -32,9 +32,9 @@ from art_vit.models.stored import (
     Loss,
     StoredClassifier,
     StoredEnsemble,
-    first_problem,
     member_folder,
 )
+from art_vit.models.twin import uncompiled
 from art_vit.randomness import seeded
 
 NORMALISERS = (Normalise, StandardisationMeanStd, StandardisationMeanStdPyTorch)
@@ -121,9 +121,9 @@ def estimator_settings(classifier: TensorClassifier) -> EstimatorSettings:
 
 
 def _described(classifier: TensorClassifier) -> Pretrained:
-    module = getattr(classifier.model.plain, "_orig_mod", classifier.model.plain)
+    module = uncompiled(classifier.model.plain)
     mean, std = _normalisation(classifier)
-    width = output_width(classifier)
+    width = _output_width(classifier)
     settings = estimator_settings(classifier)
     return Pretrained(module, nb_classes=width, mean=mean, std=std, estimator=settings, **_images_of(classifier))
 
@@ -148,7 +148,7 @@ def _normalisation(classifier: TensorClassifier) -> list[tuple[Any, ...]]:
 
 
 @torch.no_grad()
-def output_width(classifier: TensorClassifier) -> int:
+def _output_width(classifier: TensorClassifier) -> int:
     """The number of scores that the module itself gives."""
     if classifier.nb_classes != 2:
         return int(classifier.nb_classes)
@@ -167,11 +167,7 @@ def _check_defences(classifier: TensorClassifier, loaded: Pretrained) -> None:
     images = any_images(classifier, _NB_PROBES)
     with torch.no_grad():
         logits = classifier._outputs(classifier._prepared(images))
-
-    def postprocessed(estimator: TensorClassifier) -> Callable[[Tensor], Tensor]:
-        return lambda scores: torch.as_tensor(estimator._apply_postprocessing(scores.numpy(force=True), fit=False))
-
-    stages = (classifier.logits, restored.logits, images), (postprocessed(classifier), postprocessed(restored), logits)
+    stages = (classifier.logits, restored.logits, images), (classifier._postprocessed, restored._postprocessed, logits)
     for original, again, x in stages:
         if not _same(original, again, x):
             raise UserError(

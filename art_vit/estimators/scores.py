@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from art_vit.defences.base import rejections
 from art_vit.errors import UserError
 from art_vit.estimators.inputs import REJECTED
+from art_vit.models.switches import holding
 
 # A share of the largest score. Another batch or another machine moves float32 scores by far less.
 ROUNDING = 1e-4
@@ -29,11 +31,8 @@ class NonFiniteScoresError(UserError, FloatingPointError):
 def checking_scores_later() -> Iterator[None]:
     """Check the scores on a GPU every few calls and at the end of the block, so that the host need not wait at each."""
     maxima: list[Tensor] = []
-    token = _unchecked.set(maxima)
-    try:
+    with holding(_unchecked, maxima):
         yield
-    finally:
-        _unchecked.reset(token)
     _check_maxima(maxima)
 
 
@@ -73,11 +72,6 @@ def check_one_score_per_class(scores: Tensor) -> Tensor:
             "A single score is enough only where `nb_classes` is 2."
         )
     return scores
-
-
-def rejections(scores: Tensor) -> Tensor:
-    """Which rows are all zeros. By such a row a model declines to answer, among logits too."""
-    return (scores == 0).all(-1)
 
 
 def top_classes(scores: Tensor) -> Tensor:

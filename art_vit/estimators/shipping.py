@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from art_vit.defences import InputDefence
 from art_vit.defences.ports import ported
-from art_vit.estimators.base import TensorClassifier, has_own_predict
+from art_vit.estimators.base import PREDICT_STEPS, TensorClassifier, overrides
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.inputs import check_shape
 from art_vit.estimators.precision import DTYPES
@@ -38,10 +38,10 @@ class ShippableClassifier(TensorClassifier):
 
     def check_shippable(self) -> None:
         """Refuse an estimator that does more than a copy of its parts would."""
-        if has_own_predict(self):
+        if overrides(self, *PREDICT_STEPS):
             raise TypeError(
-                f"This {type(self).__name__} has a `predict` of its own, which would be lost. Move that logic into a "
-                "defence."
+                f"This {type(self).__name__} has a `predict` of its own, or a step of one, which would be lost. Move "
+                "that logic into a defence."
             )
 
     def _unseeded_model(self, copies: dict[int, Any]) -> nn.Module:

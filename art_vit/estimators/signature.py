@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
+from torch import Tensor
 
 from art_vit.checks import check_choice
 from art_vit.errors import UserError
@@ -98,12 +100,17 @@ class ImageInput:
         return cls(spec, shape, channels_last, batch, *_mean_and_std(preprocessing, shape[0]))
 
     def tensor(self, x: np.ndarray) -> np.ndarray:
-        """Images (N, C, H, W) in 0…1 as the model takes them. A fixed batch is filled up with repeats."""
-        x = to_8_bits(x) if self.spec.dtype == np.uint8 else (x - self.mean) / self.std
-        x = x[:, ::-1] if self.is_bgr else x
-        x = np.resize(x, (self.batch, *x.shape[1:])) if self.batch else x
-        x = np.moveaxis(x, 1, 3) if self.channels_last else x
-        return np.ascontiguousarray(x if len(self.spec.shape) == 4 else x[0], self.spec.dtype)
+        """Images (N, C, H, W) in 0…1 as the model takes them."""
+        values = to_8_bits(x) if self.spec.dtype == np.uint8 else (x - self.mean) / self.std
+        return self.arranged(torch.from_numpy(values)).numpy().astype(self.spec.dtype, copy=False)
+
+    def arranged(self, x: Tensor) -> Tensor:
+        """RGB values (N, C, H, W) in the model's order and layout. A fixed batch is filled up with repeats."""
+        x = x.flip(1) if self.is_bgr else x
+        if self.batch and self.batch != len(x):
+            x = x[torch.arange(self.batch, device=x.device) % len(x)]
+        x = x.movedim(1, 3) if self.channels_last else x
+        return (x if len(self.spec.shape) == 4 else x[0]).contiguous()
 
 
 def _layout(

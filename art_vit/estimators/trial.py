@@ -26,27 +26,22 @@ def try_out(classifier: TensorClassifier, may_fall_back: bool) -> None:
 
     With `may_fall_back`, a model that fails in half precision, or answers differently in it, gets float32.
     """
-    model = classifier.model
-    options = model.compile_options
-    model.compile_options = None
-    graphs = model.cuda_graphs
-    model.cuda_graphs = False
     images = any_images(classifier, 2)
     if classifier.defences:
         with seeded(0, "try out"), full_precision():
             classifier.scores(images)
+    if classifier.precision == "float32":
+        return
     try:
-        if may_fall_back and model.precision != "float32" and not _agrees_with_float32(classifier, images):
-            model.use_float32()
-        elif not may_fall_back and model.precision != "float32":
+        if not may_fall_back:
             with seeded(0, "try out"):
                 classifier.scores(images)
+        elif not _agrees_with_float32(classifier, images):
+            classifier.model.use_float32()
     except (RuntimeError, FloatingPointError, ValueError) as error:
         if not may_fall_back:
-            raise UserError(f'The model fails in {model.precision}; try "float32". {error}') from error
-        model.use_float32()
-    model.compile_options = options
-    model.cuda_graphs = graphs
+            raise UserError(f'The model fails in {classifier.precision}; try "float32". {error}') from error
+        classifier.model.use_float32()
 
 
 def _agrees_with_float32(classifier: TensorClassifier, images: Tensor) -> bool:

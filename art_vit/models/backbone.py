@@ -1,7 +1,7 @@
 """A known model inside a twin, and the changes that the defences can make to it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import NamedTuple
@@ -139,21 +139,14 @@ class Backbone:
     @contextmanager
     def proving_sites(self) -> Iterator[None]:
         """Raise unless the forward pass inside the block goes through every inserted module."""
-        silent = dict(self._sites)
-
-        def tick(site: nn.Module, _: object) -> None:
-            if isinstance(site, Site):
-                silent.pop(site, None)
-
-        hooks = [site.register_forward_pre_hook(tick) for site in self._sites]
-        try:
+        called: set[nn.Module] = set()
+        with ExitStack() as hooks:
+            for site in self._sites:
+                hooks.enter_context(site.register_forward_pre_hook(lambda module, _: called.add(module)))
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
-        if silent:
+        if silent := [path for site, path in self._sites.items() if site not in called]:
             raise UnsupportedModelError(
-                f"The model never calls `{next(iter(silent.values()))}`, so the defence there would be off. If it "
+                f"The model never calls `{silent[0]}`, so the defence there would be off. If it "
                 f"differs from a stock {self.family.name}, describe it with `art_vit.models.register_family`."
             )
 

@@ -1,7 +1,6 @@
 """A ViT's head reads only the prefix tokens, so its last block need not compute the others."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from art_vit.models.sites import Site
+from art_vit.models.switches import holding
+from art_vit.models.twin import has_hooks
 
 # The parts that the two classes below know of. A block with any other is left as it is.
 _BLOCK_PARTS = {"norm1", "attn", "ls1", "drop_path1", "norm2", "mlp", "ls2", "drop_path2"}
@@ -24,18 +25,13 @@ _TOKENWISE |= {"GELU", "GELUTanh", "QuickGELU", "SiLU", "ReLU", "Linear", "Ident
 _allowed: ContextVar[bool] = ContextVar("art_vit_skips_unread_tokens", default=False)
 
 
-@contextmanager
-def skipping_unread_tokens(allowed: bool = True) -> Iterator[None]:
+def skipping_unread_tokens(allowed: bool = True) -> AbstractContextManager[None]:
     """The logits then differ in their last bits, so this is for an attack's queries and not for verdicts."""
-    token = _allowed.set(allowed)
-    try:
-        yield
-    finally:
-        _allowed.reset(token)
+    return holding(_allowed, allowed)
 
 
 def skipping_is_allowed() -> bool:
-    return _allowed.get() and not torch.is_grad_enabled()
+    return _allowed.get() and not torch.is_grad_enabled() and not torch_module._global_forward_hooks
 
 
 def may_have_unread_tokens(model: nn.Module) -> bool:
@@ -43,78 +39,64 @@ def may_have_unread_tokens(model: nn.Module) -> bool:
     return type(model) in (VisionTransformer, VisionTransformerDistilled)
 
 
-class _PrefixAttention(Attention):
+class _PrefixAttention(Site):
     def forward(self, x: Tensor, *args: Any, nb_queries: int | None = None, **kwargs: Any) -> Tensor:
         if nb_queries is None:
-            return super().forward(x, *args, **kwargs)
+            return self.inner(x, *args, **kwargs)
         q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
         mixed = F.scaled_dot_product_attention(self.q_norm(q[:, :, :nb_queries]), self.k_norm(k), v)
         return self.proj(self.norm(mixed.transpose(1, 2).flatten(2)))
 
 
-class _PrefixBlock(Block):
+class PrefixBlock(Site):
     """Passes the patch tokens through unchanged, so that a defence behind it draws as it would have."""
 
-    nb_read: int
-    skips = False
+    def __init__(self, inner: nn.Module, nb_read: int) -> None:
+        super().__init__(inner)
+        self.nb_read = nb_read
+        self.skips = False
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or not self.skips:
-            return super().forward(x, *args, **kwargs)
+            return self.inner(x, *args, **kwargs)
         read = x[:, : self.nb_read] + self.ls1(self.attn(self.norm1(x), nb_queries=self.nb_read))
         return torch.cat([read + self.ls2(self.mlp(self.norm2(read))), x[:, self.nb_read :]], dim=1)
 
 
-class LastBlock:
-    """Switches a twin's last block between its two ways of running."""
-
-    def __init__(self, twin: nn.Module) -> None:
-        self._twin = twin
-        self._found: tuple[Any, list[nn.Module]] | None = None
-
-    def prepare_pass(self, wanted: bool) -> None:
-        # A checkpointed block runs again in the backward pass, by when another pass may have switched it.
-        is_recomputed = torch.is_grad_enabled() and getattr(self._twin, "grad_checkpointing", False)
-        wanted = wanted and not is_recomputed and not torch_module._global_forward_hooks
-        if wanted and self._found is None:
-            self._found = _converted(self._twin)
-        block, downstream = self._found or (None, [])
-        if block is not None:
-            vars(block)["skips"] = wanted and not any(map(_is_watched_or_training, downstream))
-
-
-def _converted(model: Any) -> tuple[Any, list[nn.Module]]:
-    """The last block, and what sees its output."""
-    if not may_have_unread_tokens(model) or type(model.blocks) is not nn.Sequential:
-        return None, []
-    if model.global_pool != "token" or model.attn_pool is not None or not len(model.blocks):
-        return None, []
-    block = _bare(model.blocks[-1])
-    if type(block) is not Block or type(attention := _bare(block.attn)) is not Attention:
-        return None, []
+def insert_prefix_block(twin: Any) -> PrefixBlock | None:
+    """Put a `PrefixBlock` in the place of the twin's last block, if nothing can see the tokens that it skips."""
+    if not may_have_unread_tokens(twin) or type(twin.blocks) is not nn.Sequential or not len(twin.blocks):
+        return None
+    # A checkpointed block runs again in the backward pass, by when another pass may have switched it.
+    if twin.global_pool != "token" or twin.attn_pool is not None or twin.grad_checkpointing:
+        return None
+    block_parent, block_name = _inside_sites(twin.blocks, list(twin.blocks._modules)[-1])
+    block = getattr(block_parent, block_name)
+    if type(block) is not Block:
+        return None
+    attention_parent, attention_name = _inside_sites(block, "attn")
+    attention = getattr(attention_parent, attention_name)
+    if type(attention) is not Attention or attention.scale != attention.head_dim**-0.5:
+        return None
     parts = [{name for name, _ in each.named_children()} for each in (block, attention)]
-    is_shared = sum(each is block for _, each in model.named_modules(remove_duplicate=False)) > 1
-    is_stock = parts == [_BLOCK_PARTS, _ATTENTION_PARTS] and attention.scale == attention.head_dim**-0.5
-    layers = [*model.blocks[-1].modules(), *model.norm.modules()]
-    if is_shared or not is_stock or not all(map(_acts_on_each_token, layers)):
-        return None, []
-    block.__class__ = _PrefixBlock
-    attention.__class__ = _PrefixAttention
-    block.nb_read = model.num_prefix_tokens
-    return block, [model.blocks, *layers]
+    layers = [*twin.blocks[-1].modules(), *twin.norm.modules()]
+    is_stock = parts == [_BLOCK_PARTS, _ATTENTION_PARTS] and all(map(_acts_on_each_token, layers))
+    is_shared = sum(each is block for _, each in twin.named_modules(remove_duplicate=False)) > 1
+    if not is_stock or is_shared or any(map(has_hooks, [twin.blocks, *layers])):
+        return None
+    prefix_block = PrefixBlock(block, twin.num_prefix_tokens)
+    setattr(block_parent, block_name, prefix_block)
+    setattr(attention_parent, attention_name, _PrefixAttention(attention))
+    return prefix_block
 
 
-def _bare(module: nn.Module) -> Any:
-    return _bare(module.inner) if isinstance(module, Site) else module
+def _inside_sites(parent: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Where the module of that name lies, now that defences may have wrapped it."""
+    child = getattr(parent, name)
+    return _inside_sites(child, "inner") if isinstance(child, Site) else (parent, name)
 
 
 def _acts_on_each_token(module: nn.Module) -> bool:
     """Only layers that are known not to mix tokens, other than the attention itself."""
     is_stock = type(module).__module__.startswith(("torch.nn.", "timm."))
     return isinstance(module, Site) or (is_stock and type(module).__name__ in _TOKENWISE)
-
-
-def _is_watched_or_training(module: nn.Module) -> bool:
-    """A user's hook would see tokens that were not computed. Our sites have hooks only while they are being proved."""
-    hooks = module._forward_hooks or module._forward_pre_hooks
-    return module.training or bool(hooks and not isinstance(module, Site))

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import safetensors
 import safetensors.torch
 import timm
 import timm.data
@@ -20,7 +19,7 @@ from art_vit.models import lora, transformers_vit
 from art_vit.models.folders import CONFIG, WEIGHTS, whole_model_in
 from art_vit.models.pretrained import Pretrained
 from art_vit.models.shapes import check_input_shape
-from art_vit.models.stored import KEY, StoredClassifier, StoredEnsemble, member_folder, read_stored
+from art_vit.models.stored import StoredClassifier, StoredEnsemble, member_folder, read_stored
 from art_vit.models.transformers_processor import (
     ImageSettings,
     pair,
@@ -28,6 +27,7 @@ from art_vit.models.transformers_processor import (
     read_processor,
     taking_rgb,
 )
+from art_vit.models.twin import uncompiled
 from art_vit.progress import without_transformers_bars
 
 # With these, transformers would read files, or run code, from elsewhere.
@@ -72,11 +72,11 @@ def load_pretrained(
             f"{name} is neither a local folder nor a Hugging Face model that can be downloaded. Check the spelling, "
             f"and log in if it is private. The hub said: {str(error).strip().splitlines()[0]}"
         ) from error
-    except ModelLoadError:
+    except (ModelLoadError, ImportError):
         raise
-    # timm checks a configuration and its arguments only by using them.
-    except (OSError, RuntimeError, ValueError, TypeError, AssertionError, safetensors.SafetensorError) as error:
-        raise ModelLoadError(f"{name} could not be loaded: {error}") from error
+    except Exception as error:  # The libraries check little, and fail on a damaged configuration in every way.
+        reason = f"its configuration has no {error}" if isinstance(error, KeyError) else error
+        raise ModelLoadError(f"{name} could not be loaded: {reason}") from error
 
 
 def _from_timm_name(name: str, pretrained: bool, model_args: dict[str, Any]) -> Pretrained:
@@ -125,7 +125,7 @@ def _from_repository(
             f"{CONFIG} and {WEIGHTS}. {lora.MERGE_IT}"
         )
     config = _read_json(repository, CONFIG)
-    stored = stored_in(repository) if KEY in config else None
+    stored = read_stored(config)
     if isinstance(stored, StoredEnsemble):
         raise ModelLoadError(
             f"{repository} holds an ensemble, and one model is needed here. Load it with `Ensemble.from_pretrained`, "
@@ -150,7 +150,7 @@ def _from_repository(
 
 def _filled(module: nn.Module, repository: str) -> nn.Module:
     """The module stays as it was unless all the weights fit."""
-    inner = getattr(module, "_orig_mod", module)
+    inner = uncompiled(module)
     weights = _weights(repository)
     state = inner.state_dict()
     misfits = sorted(weights.keys() ^ state.keys()) or [
@@ -168,12 +168,7 @@ def _from_saved(
     foreign = [key for key in config if any(word in key for word in _FOREIGN_KEYS)]
     if foreign:
         raise ModelLoadError(f"The config.json of {repository} has {foreign[0]!r}, which may lead outside the folder.")
-    try:
-        built = _from_library(repository, config, pretrained, model_args)
-    except (ModelLoadError, ImportError, OSError):
-        raise
-    except Exception as error:  # The libraries check little, and fail on a damaged configuration in every way.
-        raise ModelLoadError(f"{repository} could not be loaded: {type(error).__name__}: {error}") from error
+    built = _from_library(repository, config, pretrained, model_args)
     loaded = replace(described_as(built.module, stored), config=built.config)
     if {"img_size", "in_chans"} & model_args.keys():
         channels = built.input_shape[0]
@@ -194,13 +189,7 @@ def _from_library(repository: str, config: dict[str, Any], pretrained: bool, mod
     if model_args or not pretrained:
         raise ModelLoadError(f"{repository} is in transformers' format; only timm's models take other settings.")
     processor = _read_json(repository, "preprocessor_config.json")
-    try:
-        return _from_transformers(repository, config, read_processor(repository, config, processor))
-    except (ModelLoadError, HFValidationError):
-        raise
-    except (ValueError, KeyError) as error:
-        reason = f"its configuration has no {error}" if isinstance(error, KeyError) else error
-        raise ModelLoadError(f"{repository} could not be loaded: {reason}") from error
+    return _from_transformers(repository, config, read_processor(repository, config, processor))
 
 
 def _from_timm_repository(

@@ -1,6 +1,6 @@
 """The wrapper modules that put a defence inside a twin, and the draws that they share."""
 
-import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -20,48 +20,37 @@ def draw_afresh(sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
 
 
 class BatchDraws:
-    """Draws for a whole batch and hands each chunk its rows, so that a seed gives the same draws in any chunks."""
+    """Keeps the draws of one pass over a whole batch, so that it gets the same ones in any chunks, and if repeated."""
 
-    def __init__(self, nb_images: int, source: Source = draw_afresh) -> None:
+    def __init__(self, nb_images: int) -> None:
         self._nb_images = nb_images
-        self._source = source
-        self._drawn: list[Tensor] = []
+        self._drawn: defaultdict[Sampler, list[Tensor]] = defaultdict(list)
 
-    def for_chunk(self, start: int, count: int) -> Source:
-        turns = itertools.count()
+    def for_chunk(self, start: int, count: int, is_recomputed: bool = False) -> Source:
+        """A source for `count` images, which starts at the first draw.
+
+        :param is_recomputed: A checkpoint runs parts of the pass again, in any order.
+        """
+        turns: Counter[Sampler] = Counter()
 
         def source(sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
-            turn = next(turns)
-            if turn == len(self._drawn):
-                whole = shape if count == self._nb_images else (shape[0] // count * self._nb_images, *shape[1:])
-                self._drawn.append(self._source(sampler, whole))
-            if count == self._nb_images:
-                return self._drawn[turn]
+            drawn = self._drawn[sampler]
+            if is_recomputed and len(drawn) != 1:
+                raise UnsupportedModelError(
+                    "With gradient checkpointing, a defended layer may run only once in a pass. Switch checkpointing "
+                    "off."
+                )
+            turn = 0 if is_recomputed else turns[sampler]
+            turns[sampler] += 1
+            is_whole = count == self._nb_images
+            if turn == len(drawn):
+                drawn.append(sampler(shape if is_whole else (shape[0] // count * self._nb_images, *shape[1:])))
+            if is_whole:
+                return drawn[turn]
             rows = shape[0] // count
-            return self._drawn[turn][rows * start : rows * (start + count)]
+            return drawn[turn][rows * start : rows * (start + count)]
 
         return source
-
-
-class NotedDraws:
-    """A source that notes each sampler's draws, for the parts of a pass that a checkpoint runs again."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._drawn: dict[Sampler, list[Tensor]] = {}
-
-    def __call__(self, sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
-        drawn = self._source(sampler, shape)
-        self._drawn.setdefault(sampler, []).append(drawn)
-        return drawn
-
-    def again(self, sampler: Sampler, shape: tuple[int, ...]) -> Tensor:
-        drawn = self._drawn.get(sampler, [])
-        if len(drawn) != 1:
-            raise UnsupportedModelError(
-                "With gradient checkpointing, a defended layer may run only once in a pass. Switch checkpointing off."
-            )
-        return drawn[0]
 
 
 class Draws:
@@ -75,7 +64,7 @@ class Draws:
         self.begin(0)
 
     def begin(self, nb_images: int, prepared: list[Tensor] | None = None, source: Source = draw_afresh) -> None:
-        self._source = source
+        self.source = source
         self.nb_images = nb_images
         self.prepared = prepared
         self.is_repeating = False
@@ -87,7 +76,7 @@ class Draws:
         if self.prepared is not None:
             return self.prepared.pop(0)
         self.log.append((sampler, shape))
-        return self._source(sampler, shape)
+        return self.source(sampler, shape)
 
     def bookmark(self, source: Source) -> Callable[[], AbstractContextManager[None]]:
         """A context for later, in which parts of the pass that has just ended run again and draw from `source`."""

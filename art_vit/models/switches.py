@@ -1,10 +1,24 @@
-"""Settings of the whole process that several threads may need at once."""
+"""Settings that hold inside a block: for one thread, or for the whole process."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
+
+
+@contextmanager
+def holding(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give `variable` that value inside the block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class SharedSwitch:

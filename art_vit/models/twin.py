@@ -33,10 +33,19 @@ def lock_of(module: nn.Module) -> AbstractContextManager[bool]:
     return _locks.setdefault(module, threading.RLock())
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside a wrapper from `torch.compile`, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
 def make_twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module:
     """A twin in eval mode, with children, hooks and attributes of its own. `twins` collects the twin of each module."""
     # A compiled wrapper would go on calling the original.
-    module = getattr(module, "_orig_mod", module)
+    module = uncompiled(module)
     if module in twins:
         return twins[module]
     if isinstance(module, torch.jit.ScriptModule):
@@ -57,7 +66,7 @@ def make_twin(module: nn.Module, twins: dict[nn.Module, nn.Module]) -> nn.Module
     return twin
 
 
-def unshare_attributes(twin: nn.Module) -> None:
+def _unshare_attributes(twin: nn.Module) -> None:
     """Copy the twin's containers and its transformers `config`, so that a change inside them stays in the twin."""
     copies: dict[int, object] = {}
     for module in twin.modules():
@@ -88,9 +97,10 @@ class Snapshot:
 
 
 class WeightCopies:
-    """Gives a twin with unshared attributes a copy of each tensor, which a defence may then change in place."""
+    """Gives a twin a copy of each tensor and container, which a defence may then change in place."""
 
     def __init__(self, twin: nn.Module) -> None:
+        _unshare_attributes(twin)
         self._twin = twin
         self._pairs: dict[int, tuple[Tensor, Tensor]] = {}
         for store, name, original in _tensors_in(twin):
@@ -100,10 +110,6 @@ class WeightCopies:
                 self._pairs[id(original)] = original, nn.Parameter(own, original.requires_grad) if is_weight else own
             store[name] = self._pairs[id(original)][1]
         self._checksums = self._present_checksums()
-
-    def were_changed(self) -> bool:
-        present = {id(tensor) for _, _, tensor in _tensors_in(self._twin)}
-        return not all(id(own) in present and _are_equal(original, own) for original, own in self._pairs.values())
 
     def are_outdated(self) -> bool:
         """Whether the originals have changed since, as they do in training."""
@@ -116,23 +122,19 @@ class WeightCopies:
             original = originals.get(id(own))
             if original is not None and original.requires_grad and original.shape == own.shape:
                 store[name] = own.detach() + (original - original.detach())
-            elif original is not None and training and _are_equal(original, own):
+            elif original is not None and training and original.dtype == own.dtype and torch.equal(original, own):
                 store[name] = original
 
     @torch.no_grad()
     def _present_checksums(self) -> Tensor:
         sums = [original.sum(-1) if original.dim() > 1 else original for original, _ in self._pairs.values()]
-        return torch.cat([torch.zeros(0), *(each.flatten().float().cpu() for each in sums)])
+        # Joined on the device, so that the host waits for it only once.
+        return torch.cat([each.flatten().to(sums[0].device, torch.float32) for each in sums] or [torch.zeros(0)])
 
 
 def _tensors_in(twin: nn.Module) -> list[tuple[dict[str, Any], str, Tensor]]:
     stores = [store for module in twin.modules() for store in (module._parameters, module._buffers, vars(module))]
     return [(store, name, value) for store in stores for name, value in store.items() if isinstance(value, Tensor)]
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    has_same_flag = first.requires_grad == second.requires_grad or not isinstance(first, nn.Parameter)
-    return has_same_flag and first.dtype == second.dtype and torch.equal(first, second)
 
 
 class CastWeights:

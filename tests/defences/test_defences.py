@@ -6,12 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from art.attacks.evasion import AutoProjectedGradientDescent
+from art.defences.postprocessor import HighConfidence
 from art.estimators.classification import PyTorchClassifier
 from scipy.special import softmax
 from tiny import SHAPE, images, tiny_cnn, tiny_vit, wrap
 from torch import nn
 
 from art_vit import defences as d
+from art_vit.defences.foreign import ClassLabels, OnProbabilities, StandInGradient
 
 SIX = [
     d.PatchPermutation(0.3),
@@ -191,3 +193,31 @@ def test_aaa_mirrors_the_margin_and_keeps_the_label():
 def test_bad_settings(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("step", [ClassLabels(), OnProbabilities(HighConfidence(0.1))], ids=["labels", "confidence"])
+def test_a_postprocessor_leaves_a_rejection_and_its_neighbours_as_they_are(step):
+    scores = np.array([[0, 0, 0], [0.2, 0.7, 0.1]], np.float32)
+    found = step(scores)
+    assert not found[0].any()
+    np.testing.assert_array_equal(found[1:], step(scores[1:]))
+    with pytest.raises(ValueError, match="one score"):
+        step(scores[:, :1])
+
+
+def test_a_stand_in_gradient_keeps_a_step_that_works_in_place_from_the_images():
+    class InPlace(d.SmallNoise):
+        def _randomise(self, x, generator):
+            return x.round_()
+
+    x = images()
+    wrap(tiny_cnn(), defences=StandInGradient(InPlace())).predict(x)
+    np.testing.assert_array_equal(x, images())
+
+
+def test_other_defences_keep_the_column_for_rejections_and_the_8_bits():
+    classifier = wrap(tiny_cnn())
+    classifier.reject_class = 4
+    classifier.quantised = True
+    defended = classifier.with_defences(d.SmallNoise())
+    assert defended.reject_class == 4 and defended.quantised

@@ -11,6 +11,7 @@ from torch import nn
 
 from art_vit import Ensemble
 from art_vit.defences import AAA
+from art_vit.defences.foreign import OnProbabilities
 
 
 def constant(*probabilities):
@@ -89,3 +90,17 @@ def test_a_member_that_rejects_casts_no_vote():
     )
     for rule in "majority", "consensus", "random":
         assert (Ensemble([silent, silent], rule).predict_labels(x) == -1).all()
+
+
+def test_members_with_their_classes_in_another_order_are_refused():
+    members = [constant(0.5, 0.3, 0.2), constant(0.5, 0.3, 0.2)]
+    members[0].class_names = ["cat", "dog", "fox"]
+    members[1].class_names = ["dog", "cat", "fox"]
+    with pytest.raises(ValueError, match="another order"):
+        Ensemble(members, "majority")
+
+
+def test_a_gradient_does_not_change_how_a_members_answers_are_read():
+    ensemble = Ensemble([constant(0.5, 0.3, 0.2).with_defences(OnProbabilities(HighConfidence(0.1)))])
+    ensemble.loss_gradient(images(2), np.array([0, 1]))
+    np.testing.assert_allclose(ensemble.predict(images(1)), np.log([[0.5, 0.3, 0.2]]), atol=1e-6)

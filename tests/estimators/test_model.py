@@ -15,6 +15,7 @@ from torch import nn
 from art_vit import Ensemble, VisionClassifier
 from art_vit.defences import ModelDefence, PatchDrop, SmallNoise
 from art_vit.estimators import BPDA, GradientAveraging
+from art_vit.estimators.views import Answers, as_tensor_classifier
 from art_vit.randomness import seeded
 
 X = images()
@@ -216,3 +217,33 @@ def test_a_pickle_of_a_newer_version_is_refused():
     state["art_vit"]["version"] += 1
     with pytest.raises(ValueError, match="newer art-vit"):
         object.__new__(VisionClassifier).__setstate__(state)
+
+
+@pytest.mark.parametrize("kind", [PyTorchClassifier, VisionClassifier])
+def test_a_subclass_keeps_the_steps_that_it_overrides(kind):
+    class Darkening(kind):
+        def _apply_preprocessing(self, x, y, fit=False, no_grad=True):
+            return super()._apply_preprocessing(x / 4, y, fit, no_grad)
+
+    class Negating(kind):
+        def _apply_postprocessing(self, preds, fit):
+            return -preds
+
+    plain = stock(tiny_cnn())
+    for subclass, expected in (Darkening, plain.predict(X / 4)), (Negating, -plain.predict(X)):
+        classifier = subclass(tiny_cnn(), nn.CrossEntropyLoss(), SHAPE, 5, device_type="cpu")
+        np.testing.assert_allclose(Answers(classifier)(torch.tensor(X)), expected, atol=1e-5)
+        with pytest.raises(TypeError, match="`predict` of its own"):
+            as_tensor_classifier(classifier).to_module()
+
+
+def test_a_defence_that_changes_weights_only_in_a_later_pass_acts_on_its_twin_alone():
+    class Late(ModelDefence):
+        def attach(self, backbone, generator):
+            backbone.model.head.register_forward_pre_hook(
+                lambda head, inputs: halved(head) if len(inputs[0]) == 6 else None
+            )
+
+    module = tiny_vit()
+    assert np.abs(wrap(module, defences=Late()).predict(X) - wrap(tiny_vit()).predict(X)).max() > 0.1
+    torch.testing.assert_close(module.state_dict(), tiny_vit().state_dict())

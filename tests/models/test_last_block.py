@@ -91,3 +91,11 @@ def test_a_query_costs_less_than_a_verdict():
     with LinearOutputs() as queries:
         attack.generate(X, labels)
     assert queries.count / attack.queries.sum() < 0.9 * verdicts.count / len(X)
+
+
+def test_a_users_defence_sees_every_token():
+    class Centring(defences.ModelDefence):
+        def attach(self, backbone, generator):
+            backbone.change_block(-1, lambda tokens: tokens - tokens.mean(1, keepdim=True), at_input=False)
+
+    assert share_of_the_work(tiny_vit(), Centring()) == 1

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from tiny import images
@@ -156,3 +158,22 @@ def test_a_function_of_batches():
 def test_bad_settings(options, message):
     with pytest.raises(ValueError, match=message):
         RemoteClassifier(**{"endpoint": print, "input_shape": SHAPE, "class_names": NAMES, **options})
+
+
+def ranked_by_brightness(image):
+    return ["tabby", "unknown", "crane", "dog", "ferret"][np.asarray(image)[0, 0, 0] // 60]
+
+
+def test_a_pickle_reads_the_labels_as_the_original_does_and_has_a_version():
+    meanings = {"label_map": {"tabby": "cat", "crane": None}, "reject_labels": ["unknown"]}
+    remote = RemoteClassifier(ranked_by_brightness, (3, 2, 2), ["cat", "dog"], **meanings)
+    x = np.arange(5, dtype=np.float32).reshape(5, 1, 1, 1) * np.full((3, 2, 2), 60 / 255, np.float32)
+    with pytest.warns(UnknownLabelWarning):
+        remote.predict(x)
+    loaded = pickle.loads(pickle.dumps(remote))
+    assert (loaded.identity, loaded.answers, loaded.unknown_labels) == (remote.identity, "labels", {"ferret": 1})
+    assert loaded.predict(x).tolist() == [[1, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 0], [0, 0, 1]]
+    state = remote.__getstate__()
+    state["art_vit"]["version"] += 1
+    with pytest.raises(ValueError, match="newer art-vit"):
+        object.__new__(RemoteClassifier).__setstate__(state)

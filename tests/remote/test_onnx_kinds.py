@@ -242,3 +242,14 @@ def test_weights_behind_a_link_are_read_and_change_the_identity(graph, tmp_path)
         (tmp_path / "snapshot/other.onnx").write_bytes(model.SerializeToString())
         with pytest.raises(ModelLoadError, match="not in its folder"):
             open_onnx(tmp_path / "snapshot/other.onnx")
+
+
+def test_a_processors_order_of_channels_holds_under_the_users_preprocessing(graph, tmp_path):
+    pytest.importorskip("transformers")
+    model = onnx.load(graph(LOGITS, image="float[N, C, H, W]"))
+    model.graph.input[0].name = model.graph.node[0].input[0] = "pixel_values"
+    onnx.save(model, tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mobilevit"}))
+    processor = {"image_processor_type": "MobileViTImageProcessor", "size": 288, "crop_size": 256}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    assert_scores(tmp_path / "model.onnx", MEANS[:, ::-1] @ W, input_shape=(3, 7, 6), preprocessing=(0, 1))

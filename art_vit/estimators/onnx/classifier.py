@@ -25,11 +25,11 @@ from art_vit.estimators.onnx.graph import (
 from art_vit.estimators.onnx.outputs import ends_squashed, score_output, unwrap_outputs
 from art_vit.estimators.repeatability import probe_images
 from art_vit.estimators.scores import AsLogits, check_scores
-from art_vit.estimators.signature import ImageInput, MeanAndStd, TensorOptions, only_input
+from art_vit.estimators.signature import ImageInput, MeanAndStd, TensorOptions, TensorSpec, only_input
 from art_vit.models import ModelLoadError
 
 if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
+    from onnx import ModelProto
 
 _NB_PROBES = 5
 BATCH_TOLERANCE = 1e-5  # of the largest logit: more than this is no rounding
@@ -78,7 +78,7 @@ class OnnxClassifier(QueryOnlyClassifier):
     """
 
     why_no_gradients: str | None = None
-    reject_class: int | None = None
+    _draws_per_image = False
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class OnnxClassifier(QueryOnlyClassifier):
         output: str | None = None,
     ) -> None:
         self.path = Path(path)
-        self._model_proto = model = load_model(self.path)
+        model = load_model(self.path)
         weights = {tensor.name for tensor in model.graph.initializer}
         spec = only_input(tensor_specs([value for value in model.graph.input if value.name not in weights]))
         stated = read_stated(model, self.path, spec, preprocessing)
@@ -101,22 +101,17 @@ class OnnxClassifier(QueryOnlyClassifier):
         if input_shape is None and None in spec.shape[-3:]:
             input_shape = stated.input_shape
         options = TensorOptions(layout or stated.layout, stated.preprocessing, output)
-        self._input = replace(ImageInput.read(spec, input_shape, options), is_bgr=stated.is_bgr)
-        self.quantised = spec.dtype == np.uint8
+        image_input = replace(ImageInput.read(spec, input_shape, options), is_bgr=stated.is_bgr)
 
         mapped_names = unwrap_outputs(model)
-        self._output = score_output(model, output, len(class_names or stated.class_names or []) or None)
-        if self._output.holds_labels:
+        scores = score_output(model, output, len(class_names or stated.class_names or []) or None)
+        if scores.holds_labels:
             raise ModelLoadError(
-                f"The output {self._output.name!r} of {path} holds labels. Export the model so that it returns its "
-                "scores."
+                f"The output {scores.name!r} of {path} holds labels. Export the model so that it returns its scores."
             )
-        self.random_operators = sorted({node.op_type for node in random_nodes(model)})
-        self._is_sigmoid = ends_squashed(model, self._output.name)
-        probes = probes_of(self._input.image_shape).numpy()
         try:
-            self._session = self._new_session()
-            alone = self._run_in_steps(probes, 1)
+            self._build(model, image_input, scores)
+            alone = self._run_in_steps(probes_of(image_input.image_shape).numpy(), 1)
         except (ImportError, ModelLoadError):
             raise
         except Exception as error:  # onnxruntime's errors share no narrower base
@@ -125,6 +120,22 @@ class OnnxClassifier(QueryOnlyClassifier):
         if self.reject_class not in (None, self.nb_classes - 1):
             raise ModelLoadError(f"The metadata of {path} is damaged: `reject_class` must be its last score.")
         self.class_names = self._checked_names(class_names, mapped_names.get(self._output.name, stated.class_names))
+
+    def _build(self, model: "ModelProto", image_input: ImageInput, output: TensorSpec) -> None:
+        self._model_proto = model
+        self._input = image_input
+        self._output = output
+        self.quantised = image_input.spec.dtype == np.uint8
+        self.random_operators = sorted({node.op_type for node in random_nodes(model)})
+        self._is_sigmoid = ends_squashed(model, output.name)
+        reseed(model)
+        self._session = new_session(model)
+
+    def _pop_arguments(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        for name in "quantised", "random_operators", "_is_sigmoid", "_session":
+            del attributes[name]
+        names = {"model": "_model_proto", "image_input": "_input", "output": "_output"}
+        return {argument: attributes.pop(name) for argument, name in names.items()}
 
     def _checked_names(self, given: Sequence[str] | None, stated: list[str] | None) -> list[str] | None:
         count = self.reject_class or self.nb_classes
@@ -188,16 +199,5 @@ class OnnxClassifier(QueryOnlyClassifier):
             )
         return score_rows(torch.tensor(output), count, self._is_sigmoid)[: len(x)]
 
-    def _new_session(self) -> "InferenceSession":
-        reseed(self._model_proto)
-        return new_session(self._model_proto)
-
     def __repr__(self) -> str:
         return f"OnnxClassifier({str(self.path)!r})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._session = self._new_session()

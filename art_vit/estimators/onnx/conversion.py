@@ -15,7 +15,6 @@ from art_vit.estimators.black_box import printable
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.onnx.classifier import BATCH_TOLERANCE, OnnxClassifier, logit_gap, probes_of, score_rows
-from art_vit.estimators.onnx.description import ATTRIBUTES
 from art_vit.estimators.onnx.older_operators import with_older_operators
 from art_vit.estimators.signature import ImageInput, MeanAndStd
 
@@ -61,8 +60,7 @@ def open_onnx(
         preprocessing=(runtime._input.mean.ravel(), runtime._input.std.ravel()),
         device=device,
     )
-    for name in "class_names", "quantised", *ATTRIBUTES:
-        setattr(classifier, name, getattr(runtime, name))
+    classifier._describe_like(runtime, "reject_class", "quantised")
     return classifier
 
 
@@ -86,16 +84,11 @@ class ConvertedGraph(nn.Module):
             x = levels.detach().clamp(0, 255).round() + (levels - levels.detach())
         else:
             x = x.to(getattr(torch, self._input.spec.dtype.name))
-        x = x.flip(1) if self._input.is_bgr else x
-        x = x.movedim(1, 3) if self._input.channels_last else x
         step = 1 if self._single_images else self.batch or len(x)
         return torch.cat([self._run(part) for part in x.split(step)])
 
     def _run(self, x: Tensor) -> Tensor:
-        count = self.batch or len(x)
-        filled = x if count == len(x) else x[torch.arange(count, device=x.device) % len(x)]
-        output = self.graph(filled.contiguous() if len(self._input.spec.shape) == 4 else filled[0])
-        return score_rows(output, count, self._is_sigmoid)[: len(x)]
+        return score_rows(self.graph(self._input.arranged(x)), self.batch or len(x), self._is_sigmoid)[: len(x)]
 
 
 def _faithful_module(runtime: OnnxClassifier) -> ConvertedGraph:

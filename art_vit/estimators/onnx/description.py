@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
 from art_vit.errors import UserError, first_problem
+from art_vit.estimators.interface import GEOMETRY
 from art_vit.estimators.signature import MeanAndStd, TensorSpec
 from art_vit.models import ModelLoadError
 from art_vit.models.stored import KEY, CropMode, Interpolation
@@ -18,7 +19,7 @@ from art_vit.models.transformers_processor import read_processor
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-ATTRIBUTES = ("crop_pct", "interpolation", "crop_mode", "crop_fill", "reject_class")
+ATTRIBUTES = (*GEOMETRY, "reject_class")
 # The values of black and white: https://onnx.ai/onnx/repo-docs/MetadataProps.html
 _PIXEL_RANGES = {
     "normalized_0_1": (0, 1),
@@ -139,19 +140,20 @@ def _from_metadata(metadata: dict[str, str], path: Path, image: TensorSpec, prep
 
 
 def _from_transformers(folder: Path, preprocessing: MeanAndStd | None) -> Stated:
+    stated = Stated(preprocessing, layout="NCHW")
     try:
         config = json.loads((folder / "config.json").read_bytes())
-        stated = Stated(preprocessing, _names(config.get("id2label")), layout="NCHW")
+        stated.class_names = _names(config.get("id2label"))
+        settings = read_processor(str(folder), config, json.loads((folder / "preprocessor_config.json").read_bytes()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, ImportError) as error:
         if preprocessing is not None:
             return stated
-        settings = read_processor(str(folder), config, json.loads((folder / "preprocessor_config.json").read_bytes()))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        if preprocessing is not None:
-            return Stated(preprocessing, layout="NCHW")
         raise ModelLoadError(
             f"config.json or preprocessor_config.json in {folder} cannot be used ({error}).{_SAY_HOW}"
         ) from error
     stated.is_bgr = settings.order == (2, 1, 0)
+    if preprocessing is not None:
+        return stated
     to_rgb = np.argsort(settings.order)
     stated.preprocessing = (np.array(settings.mean)[to_rgb], np.array(settings.std)[to_rgb])
     stated.input_shape = (len(settings.mean), *settings.size)

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from art_vit.checks import check_count, check_number, import_extra
@@ -23,39 +22,28 @@ _TRIES_BEFORE_ANY_ANSWER = 4
 _MOST_THREADS = 256
 
 
-@dataclass(frozen=True)
-class Pacing:
-    """How many calls are made, how fast, and how often one is repeated. `RemoteClassifier` describes each."""
-
-    max_calls: int | None
-    concurrency: int
-    rate: float | None
-    retries: int
-    max_wait: float
-
-    def __post_init__(self) -> None:
-        if self.max_calls is not None:
-            check_count("max_calls", self.max_calls, 0)
-        if self.rate is not None:
-            check_number("rate", self.rate, above=True)
-        check_count("concurrency", self.concurrency)
-        check_number("concurrency", self.concurrency, 1, _MOST_THREADS)
-        check_count("retries", self.retries, 0)
-        check_number("max_wait", self.max_wait)
-
-
 class Caller:
-    """Makes calls from any number of threads, under one count and one pace."""
+    """Makes calls from any number of threads, under one count and one pace. `RemoteClassifier` has the arguments."""
 
-    def __init__(self, pacing: Pacing) -> None:
+    def __init__(
+        self, max_calls: int | None, concurrency: int, rate: float | None, retries: int, max_wait: float
+    ) -> None:
         import_extra("tenacity", "remote")
-        self.max_calls = pacing.max_calls
-        self.concurrency = pacing.concurrency
+        if max_calls is not None:
+            check_count("max_calls", max_calls, 0)
+        if rate is not None:
+            check_number("rate", rate, above=True)
+        check_count("concurrency", concurrency)
+        check_number("concurrency", concurrency, 1, _MOST_THREADS)
+        check_count("retries", retries, 0)
+        check_number("max_wait", max_wait)
+        self.max_calls = max_calls
+        self.concurrency = concurrency
         self.calls = 0
         self.failed_calls = 0
-        self._interval = 1 / pacing.rate if pacing.rate else 0.0
-        self._retries = pacing.retries
-        self._max_wait = pacing.max_wait
+        self._interval = 1 / rate if rate else 0.0
+        self._retries = retries
+        self._max_wait = max_wait
         self._ever_answered = False
         self._not_before = -math.inf
         self._lock = threading.RLock()

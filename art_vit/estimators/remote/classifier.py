@@ -15,7 +15,7 @@ from art_vit.errors import UserError
 from art_vit.estimators.black_box import QueryOnlyClassifier, printable, to_8_bits
 from art_vit.estimators.remote.address import Address
 from art_vit.estimators.remote.answers import read_answer
-from art_vit.estimators.remote.caller import Caller, Pacing
+from art_vit.estimators.remote.caller import Caller
 from art_vit.estimators.remote.connection import Connection
 from art_vit.estimators.remote.errors import BadAnswerError, UnknownLabelWarning
 from art_vit.estimators.remote.labels import Columns
@@ -84,7 +84,7 @@ class RemoteClassifier(QueryOnlyClassifier):
             check_count("max_batch", max_batch)
         if concurrency is None:
             concurrency = 1 if callable(endpoint) else _USUAL_CONCURRENCY
-        self._caller = Caller(Pacing(max_calls, concurrency, rate, retries, max_wait))
+        self._caller = Caller(max_calls, concurrency, rate, retries, max_wait)
         tensors = TensorOptions(layout, preprocessing, output)
         stated_count = _class_count(class_names, nb_classes)
         self._connection: Connection | None = None
@@ -116,11 +116,21 @@ class RemoteClassifier(QueryOnlyClassifier):
             )
         self.class_names = None if class_names is None else [str(name) for name in class_names]
         has_other = self._endpoint.gives_labels and class_names is not None
-        self._columns = Columns(self.class_names, count, has_other, label_map or {}, reject_labels)
+        self._build(
+            checked_input_shape(input_shape), (self.class_names, count, has_other, label_map or {}, reject_labels)
+        )
+
+    def _build(self, input_shape: tuple[int, ...], columns: tuple[Any, ...]) -> None:
+        self._columns = Columns(*columns)
         # Answers that are paid for and that no `predict` has returned, by the image's digest.
         self._unclaimed: dict[bytes, list[np.ndarray]] = {}
         self._lock = threading.Lock()
-        super().__init__(checked_input_shape(input_shape), self._columns.width)
+        QueryOnlyClassifier.__init__(self, input_shape, self._columns.width)
+
+    def _pop_arguments(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        del attributes["_lock"]
+        del attributes["_unclaimed"]  # Two copies must not both use one draw of a random model.
+        return {"input_shape": attributes.pop("_input_shape"), "columns": attributes.pop("_columns").arguments}
 
     @property
     def identity(self) -> str:
@@ -235,13 +245,6 @@ class RemoteClassifier(QueryOnlyClassifier):
 
     def __repr__(self) -> str:
         return f"RemoteClassifier({self.name!r}, answers={self.answers!r}, calls={self.calls})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Two copies must not both use one draw of a random model.
-        return {**vars(self), "_lock": None, "_unclaimed": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock())
 
 
 def _digest(image: np.ndarray) -> bytes:

@@ -19,6 +19,7 @@ from art_vit.errors import UserError
 from art_vit.estimators.remote.address import Address, public_url
 from art_vit.estimators.remote.caller import Caller
 from art_vit.estimators.remote.errors import BadAnswerError, RemoteError, TransientError
+from art_vit.models.switches import holding
 
 if TYPE_CHECKING:
     import httpx
@@ -137,9 +138,8 @@ class Connection:
 
         deadline = time.monotonic() + self._timeout
         content = bytearray()
-        token = _sending.set(True)
         try:
-            with closing(self._client.send(request, stream=True)) as response:
+            with holding(_sending, True), closing(self._client.send(request, stream=True)) as response:
                 for chunk in response.iter_bytes():
                     content += chunk
                     if len(content) > most_bytes:
@@ -150,8 +150,6 @@ class Connection:
             reason = self.address.clean(f"{type(error).__name__}: {error}".rstrip("."))
             sent = not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             raise TransientError(f"{self.address} gave no answer ({reason}).", sent=sent) from None
-        finally:
-            _sending.reset(token)
         return response, bytes(content)
 
     def _checked_redirect(self, old: "httpx.Request", new: "httpx.Request") -> "httpx.Request":

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -48,6 +47,8 @@ class Columns:
         has_other: bool,
         label_map: Mapping[str, str | int | None],
         reject_labels: Sequence[str | int],
+        kind: str | None = None,
+        unknown: Mapping[str, int] | None = None,
     ) -> None:
         if not isinstance(label_map, Mapping):
             raise UserError('`label_map` must map labels to classes, as in {"tabby": "cat"}.')
@@ -55,11 +56,18 @@ class Columns:
             raise UserError('`reject_labels` must be a list of labels, such as ["unknown"].')
         self.width = count + has_other
         self.other = count if has_other else None
-        self.kind: str | None = None
-        self.unknown: Counter[str] = Counter()
+        self.kind = kind
+        self.unknown = Counter(unknown)
         self._names = names or []
         self._classes = ModelClasses(names, count)
         self._count = count
+        self._has_numbers_as_names = any(name.isdecimal() for name in self._names)
+        # The column of each value that `label_map` may have.
+        self._targets: dict[str | int | None, int] = {index: index for index in range(count)}
+        if has_other:
+            self._targets[None] = count
+        for index, name in enumerate(self._names):
+            self._targets.setdefault(name, index)
         self._column_of = {str(label): self._mapped(target) for label, target in label_map.items()}
         for label in map(str, reject_labels):
             if self._column_of.setdefault(label, _REJECTED) != _REJECTED:
@@ -71,6 +79,14 @@ class Columns:
     def settings(self) -> object:
         """What decides the column of each label."""
         return self._names, self.width, sorted(self._given.items())
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        """For a copy. The labels that were seen are left out, since the server's own text may quote a secret."""
+        rejected = [label for label, column in self._given.items() if column == _REJECTED]
+        mapped = {label: column for label, column in self._given.items() if column != _REJECTED}
+        label_map = {label: None if column == self.other else column for label, column in mapped.items()}
+        return self._names or None, self._count, self.other is not None, label_map, rejected, self.kind, self.unknown
 
     def knows(self, label: str) -> bool:
         """Whether the label fits a class, or the user has said what it means."""
@@ -146,20 +162,6 @@ class Columns:
     def _given(self) -> dict[str, int]:
         return {label: self._column_of[label] for label in self._mapped_by_user}
 
-    @cached_property
-    def _targets(self) -> dict[str | int | None, int]:
-        """The column of each value that `label_map` may have."""
-        targets: dict[str | int | None, int] = {} if self.other is None else {None: self.other}
-        for index in range(self._count):
-            targets[index] = index
-        for index, name in enumerate(self._names):
-            targets.setdefault(name, index)
-        return targets
-
-    @cached_property
-    def _has_numbers_as_names(self) -> bool:
-        return any(name.isdecimal() for name in self._names)
-
     def _mapped(self, target: str | int | None) -> int:
         if isinstance(target, list | dict) or target not in self._targets:
             raise UserError(f"{target!r} in `label_map` is none of the classes.{suggestion(target, self._names)}")
@@ -209,7 +211,3 @@ class Columns:
             f"The labels {clean(holder)!r} and {clean(label)!r} both fit class {column}. Say in `label_map` what each "
             "means."
         )
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The labels that were seen are the server's own text, which may quote a secret.
-        return {**vars(self), "_column_of": self._given, "_label_of": {}}

@@ -14,6 +14,7 @@ from scipy.spatial.distance import cdist
 from art_vit.errors import UserError
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.precision import full_precision
+from art_vit.estimators.scores import top_classes
 from art_vit.estimators.trial import any_images
 from art_vit.plurals import counted
 
@@ -115,7 +116,7 @@ def check_file(
 
 
 def _labels(scores: np.ndarray, classifier: TensorClassifier) -> np.ndarray:
-    return classifier._paired(torch.from_numpy(scores)).argmax(1).numpy()
+    return top_classes(classifier._paired(torch.from_numpy(scores))).numpy()
 
 
 def _has_processors(classifier: TensorClassifier) -> bool:

@@ -19,10 +19,13 @@ class Vote(nn.Module):
     rule: str
 
 
-class ServedModel(nn.Module):
-    """Becomes today's module as it is loaded."""
+class ServedModel(shipping.ServedModel):
+    """Builds today's module from the stages as it is loaded."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "classifier" in state:  # A copy of one that is migrated already.
+            super().__setstate__(state)
+            return
         stages: list[Any] = list(state["_modules"]["stages"])
         if isinstance(stages[0], Vote):
             members = [member.classifier for member in stages[0].members]
@@ -30,8 +33,8 @@ class ServedModel(nn.Module):
         else:
             classifier = _classifier(stages, state)
         classifier.class_names = state["class_names"]
-        self.__class__ = shipping.ServedModel  # type: ignore[assignment]
-        self.__dict__.update(vars(shipping.ServedModel(classifier, classifier).eval()))
+        super().__init__(classifier, classifier)
+        self.eval()
 
 
 def _classifier(stages: list[Any], state: dict[str, Any]) -> Any:
