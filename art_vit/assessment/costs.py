@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from art_vit.evaluation.cascade import TRIAL_SHARE
+from art_vit.evaluation.cascade import MARGIN_DRAWS, TRIAL_SHARE
 from art_vit.evaluation.plans import QUERY_THREATS, Setup
 from art_vit.evaluation.worst_case import ThreatFigure
 from art_vit.plurals import counted
@@ -18,8 +18,6 @@ from art_vit.runs.limits import Spending
 
 # About so many images of a shard meet the attacks that are only tried.
 _IMAGES_IN_TRIALS = 3
-# The passes that rank an example by its margin, beside those that judge it.
-_MARGIN_DRAWS = 4
 # Of the query attacks' budgets, what an image takes that gradients break. Against noise they spend all.
 _IF_FRAGILE = 0.1
 
@@ -39,7 +37,7 @@ class Costs:
     @classmethod
     def of(cls, setup: Setup) -> Self:
         plan = setup.plan
-        judging = plan.effort.draws + _MARGIN_DRAWS if setup.traits.is_random or not setup.traits.has_gradients else 2
+        judging = plan.effort.draws + MARGIN_DRAWS if setup.traits.is_random or not setup.traits.has_gradients else 2
         # Queries and gradients.
         main = np.array([judging * (1.0 + len(plan.threat_models)), 0])
         trials = np.zeros(2)

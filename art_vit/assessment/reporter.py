@@ -15,7 +15,6 @@ from art_vit.assessment.results import RUNNING, Assessment, gathered
 from art_vit.assessment.schedule import Schedule
 from art_vit.estimators.inputs import checked_images
 from art_vit.evaluation.cascade import Cascade
-from art_vit.evaluation.requirements import Requirement
 from art_vit.evaluation.worst_case import ThreatFigure, per_image
 from art_vit.runs.limits import LIMIT_ERRORS
 from art_vit.threats import Goal
@@ -30,7 +29,6 @@ class Reporter:
 
     schedule: Schedule
     forecast: Forecast
-    requirements: list[Requirement]
     class_names: Sequence[str] | None
     nb_copies: int
     began: float
@@ -80,7 +78,7 @@ class Reporter:
         spending = self.forecast.spending
         classes = np.unique(schedule.labels).tolist()
         count = len(schedule.order)
-        result = gathered(schedule.setup, schedule.finished, count, self.requirements, classes, self.class_names)
+        result = gathered(schedule.setup, schedule.finished, count, schedule.requirements, classes, self.class_names)
         result.stopped = stopped
         result.cost = self._cost
         result.passes = spending.meter.passes

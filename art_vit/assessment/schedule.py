@@ -15,10 +15,10 @@ from art_vit.assessment.results import FinishedShard, gathered
 from art_vit.assessment.workers import Shard, Workers
 from art_vit.estimators.consistency import InconsistentModelError, watching
 from art_vit.estimators.inputs import checked_images
+from art_vit.estimators.training import Images
 from art_vit.evaluation.cascade import Arrays
 from art_vit.evaluation.plans import Setup
 from art_vit.evaluation.requirements import Requirement
-from art_vit.evaluation.sampling import Images
 from art_vit.progress import progress
 from art_vit.runs.limits import LIMIT_ERRORS, limit_behind
 from art_vit.runs.store import digest
@@ -39,7 +39,7 @@ class Schedule:
     therefore has the first results of the whole run, and no others.
 
     :param order: The indices of the images to assess, in a random order, so that any first few are a fair sample.
-    :param settling: The requirements that end the work once all are settled.
+    :param stop_early: End the work once all the requirements are settled.
     :param finished: The shards that have passed the early stage. The first `nb_complete` have passed both.
     """
 
@@ -48,7 +48,8 @@ class Schedule:
     labels: np.ndarray
     order: np.ndarray
     shard_size: int
-    settling: list[Requirement]
+    requirements: list[Requirement]
+    stop_early: bool
     finished: list[FinishedShard] = field(default_factory=list)
     nb_complete: int = 0
     started_afresh: bool = False
@@ -59,7 +60,7 @@ class Schedule:
     ) -> str | None:
         """Return why it stopped before the last image, if it did. `on_stage` is called whenever a figure has moved."""
         # Work on a model that may change unseen serves only to finish the very same assessment.
-        options = [] if is_reusable(self.setup) else [self.order.tolist(), self.settling]
+        options = [] if is_reusable(self.setup) else [self.order.tolist(), self.requirements]
         journal = Journal(out, "" if out is None else digest(key_of(self.setup), options))
         try:
             if out is not None:
@@ -76,6 +77,9 @@ class Schedule:
                     bar.update(self.nb_images(len(self.finished) if is_early else self.nb_complete) - bar.n)
                     on_stage()
         except LIMIT_ERRORS as error:
+            # A verdict of `met` is a finished assessment, however many images were planned.
+            if not is_reusable(self.setup) and self._statuses() == {"met"}:
+                journal.set_aside()
             return limit_behind(error)
         except InconsistentModelError:
             journal.set_aside()
@@ -120,11 +124,14 @@ class Schedule:
                 return
 
     def _is_settled(self) -> bool:
-        if not self.settling:
-            return False
+        return self.stop_early and bool(self.requirements) and self._statuses() <= {"met", "failed"}
+
+    def _statuses(self) -> set[str]:
         classes = np.unique(self.labels).tolist()
-        checks = gathered(self.setup, self.finished, len(self.order), self.settling, classes).checks
-        return all(check.status in ("met", "failed") for check in checks)
+        return {
+            each.status
+            for each in gathered(self.setup, self.finished, len(self.order), self.requirements, classes).checks
+        }
 
     def _check_earlier_work(self, journal: Journal) -> None:
         """Keep it only if the model behaves as it did. Otherwise record how it behaves now."""

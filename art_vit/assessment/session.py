@@ -20,10 +20,11 @@ from art_vit.errors import UserError
 from art_vit.estimators.consistency import watching
 from art_vit.estimators.inputs import checked_images, class_indices, real_classes
 from art_vit.estimators.interface import Classifier
+from art_vit.estimators.training import Images
 from art_vit.evaluation.attackers import Effort
 from art_vit.evaluation.plans import Request, Setup
 from art_vit.evaluation.requirements import Requirement, parse_requirements
-from art_vit.evaluation.sampling import Images, sample_of, shard_size
+from art_vit.evaluation.sampling import sample_of, shard_size
 from art_vit.randomness import derive_seed
 from art_vit.runs.cluster import RayOptions
 from art_vit.runs.folder import claimed, clear_verdict
@@ -97,7 +98,7 @@ def assess(
     order, nb_copies = sample_of(model, x, request.seed, max_images)
     size = shard_size(len(order), model.input_shape)
     spending = Spending(model, limits)
-    names = class_names or getattr(model, "class_names", None)
+    names = getattr(model, "class_names", None) if class_names is None else list(map(str, class_names))
 
     with nullcontext() if folder is None else claimed(folder, "assessment"), spending.running():
         try:
@@ -107,8 +108,8 @@ def assess(
         except LIMIT_ERRORS as error:
             raise UserError("The limit of calls is too low even to look at the model. Raise it.") from error
         spending.enforce_deadline()
-        schedule = Schedule(setup, x, labels, order, size, requirements if stop_early else [])
-        reporter = Reporter(schedule, forecast, requirements, names, nb_copies, limits.began, verbose, on_stage)
+        schedule = Schedule(setup, x, labels, order, size, requirements, stop_early)
+        reporter = Reporter(schedule, forecast, names, nb_copies, limits.began, verbose, on_stage)
         reporter.begin(dry_run)
         if dry_run:
             return reporter.result("dry_run")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 
@@ -209,8 +210,10 @@ class LineUp:
             return [*found, attacker("APGD-CE", apgd)]
         options = {**self._settings, "steps": effort.max_iter, "eot_iter": draws}
         options["norm"] = "Linf" if self._ball.norm == math.inf else "L2"
-        for loss in ("ce", "dlr") if real_classes(model) >= 3 else ("ce",):
-            found.append(attacker(f"APGD-{loss.upper()}", attacks.TorchAttack(model, "APGD", loss=loss, **options)))
+        # torchattacks needs one range for all pixels.
+        if model.clip_values is not None and all(np.ptp(bound) == 0 for bound in model.clip_values):
+            for loss in ("ce", "dlr") if real_classes(model) >= 3 else ("ce",):
+                found.append(attacker(f"APGD-{loss.upper()}", attacks.TorchAttack(model, "APGD", loss=loss, **options)))
         return found
 
     def _descending(self, threat: str, model: PyTorchClassifier) -> list[Attacker]:

@@ -191,9 +191,10 @@ class _EveryAttack(Cascade):
 
     def _attack_with_queries(self) -> None:
         super()._attack_with_queries()
-        for threat in self._setup.plan.threat_models:
-            for attacker in self._listed(threat):
-                self._attempt(attacker, np.flatnonzero(self._untried(attacker)), wins_ties=False)
+        threats = self._setup.plan.threat_models
+        # The list grows if a black box turns out to be random.
+        while left := [each for threat in threats for each in self._listed(threat) if self._untried(each).any()]:
+            self._attempt(left[0], np.flatnonzero(self._untried(left[0])), wins_ties=False)
 
     def _outcome(self, attacker: Attacker, rows: np.ndarray) -> Arrays:
         found = super()._outcome(attacker, rows)

@@ -13,31 +13,34 @@ from art_vit.estimators.traits import mean_margins
 from art_vit.estimators.views import Answers
 from art_vit.evaluation.attack_checks import check_attack
 from art_vit.evaluation.attackers import Attacker
+from art_vit.evaluation.challenge import batches
 from art_vit.evaluation.faults import SOUND, is_clear_gain
 from art_vit.evaluation.gradient_checks import Survivors, gradient_faults
 from art_vit.evaluation.judging import Judge, commonest
 from art_vit.evaluation.plans import QUERY_THREATS, Setup
 from art_vit.evaluation.verdicts import craft, query_records
 from art_vit.randomness import derive_seed, seeded
-from art_vit.threats import Constraint, Goal
+from art_vit.threats import Ball, Constraint, Goal
 
 Arrays = dict[str, np.ndarray]
 # From a step's name and its work to its result, which may be one that an earlier start stored.
 Remember = Callable[[str, Callable[[], Arrays]], Arrays]
 
 # Raised when a correction here or in the line-up changes results, so that stored ones are not reused.
-REVISION = 3
+REVISION = 4
 NB_EXAMPLES = 16
 # An attacker is tried on one in so many of the unbroken images, and on at least two.
 TRIAL_SHARE = 12
 _LEAST_TRIAL = 2
-_MARGIN_DRAWS = 4
+MARGIN_DRAWS = 4
 # The short query attack meets one in so many of the images that withstood sound gradients, and at least so many.
-_PROBED_SHARE = 4
-_LEAST_PROBED = 8
+_PROBED_SHARE = 8
+_LEAST_PROBED = 6
 # It shows up the gradients if it lowers the margins of this share of them further, by this part of what they gained.
 _OUTDONE_SHARE = 0.25
 _FURTHER = 0.1
+# Scores may mislead as gradients do, so one image gets a label attack, if at least this share has withstood.
+_WORTH_A_LABEL_ATTACK = 0.1
 
 
 @dataclass
@@ -83,6 +86,7 @@ class Cascade:
         # The images that withstood the gradient attacks, and whose gradients there is no reason to doubt.
         self._trusted = np.zeros(len(x), bool)
         self._misled = np.zeros(len(x), bool)
+        self._misled_by_weights = np.zeros(len(x), bool)
         self._has_start = np.zeros(len(x), bool)
         self._lacks_start = np.zeros(len(x), bool)
         self._under_gradients = np.zeros(len(x), np.int64)
@@ -130,6 +134,7 @@ class Cascade:
         setup = self._setup
         for threat in setup.gradient_threats:
             self._send(setup.attackers(threat), threat)
+            self._try_the_opposite(threat)
         if "white_box" not in setup.gradient_threats:
             return
         self._under_gradients = self._best["white_box"].missed.copy()
@@ -140,6 +145,18 @@ class Cascade:
         if "white_box" in map(setup.amounts_to, setup.plan.threat_models):
             self._send_with_queries(["white_box"])
 
+    def _try_the_opposite(self, threat: str) -> None:
+        """Where scores rise towards the boundary, gradients lead away from it, and the opposite change crosses it."""
+        best = self._best[threat]
+        rows = np.flatnonzero(is_clear_gain(best.missed, self._draws))
+        if not len(rows) or not isinstance(self._setup.plan.change, Ball):
+            return
+        opposite = 2 * self._x[rows] - best.x_adv[rows]
+        found = self._step(f"step-opposite-{threat}", partial(self._judged, rows, opposite))
+        misled = self._misled if threat == "white_box" else self._misled_by_weights
+        misled[rows] |= is_clear_gain(best.missed[rows] - found["missed"], self._draws)
+        self._offer(rows, found, threat, "The opposite change", wins_ties=False)
+
     def _short_queries_do_better(self) -> bool:
         """Gradients that pass the checks may still lead nowhere. Queries then get further, even if not far enough."""
         best = self._best["white_box"]
@@ -148,6 +165,8 @@ class Cascade:
             return False
         reached = best.margin[rows]
         gained = np.maximum(self._clean["margin"][rows] - reached, 0)
+        if self._trusted.mean() >= _WORTH_A_LABEL_ATTACK:
+            self._attempt(self._setup.attackers("labels", self._is_random)[0], rows[:1])
         margins = self._attempt(self._setup.short_query_attacker(self._is_random), rows)["margin"]
         return bool(self._misled.any() or np.mean(margins < reached - _FURTHER * gained) >= _OUTDONE_SHARE)
 
@@ -170,13 +189,12 @@ class Cascade:
         return np.sort([*nearest, *others[np.arange(count // 2) * len(others) // max(1, count // 2)]])
 
     def _send_with_queries(self, threats: list[str]) -> None:
-        """If queries beat the gradients on any image, no other is spared them."""
-        for _ in range(2):
+        """Go round again if queries beat the gradients on any image, or a black box turns out to be random."""
+        state = None
+        while state != (state := (bool(self._misled.any()), self._is_random)):
             self._trusted &= not self._misled.any()
             for threat in threats:
                 self._send(self._setup.query_attackers(threat, self._is_random), threat)
-            if not (self._misled.any() and self._trusted.any()):
-                break
 
     def _send(self, line_up: list[Attacker], threat: str) -> None:
         """Run each main attack on all unbroken images.
@@ -215,28 +233,35 @@ class Cascade:
             self._lacks_start[rows] |= found["no_start"]
         if attacker.threat in QUERY_THREATS:
             self._misled[rows] |= is_clear_gain(self._under_gradients[rows] - found["missed"], self._draws)
-        for threat, best in self._best.items():
-            if attacker.threat in self._setup.included(threat):
-                best.offer(rows, found, attacker.name, wins_ties)
+        self._offer(rows, found, attacker.threat, attacker.name, wins_ties)
         return found
 
+    def _offer(self, rows: np.ndarray, found: Arrays, source: str, name: str, wins_ties: bool) -> None:
+        for threat, best in self._best.items():
+            if source in self._setup.included(threat):
+                best.offer(rows, found, name, wins_ties)
+
     def _outcome(self, attacker: Attacker, rows: np.ndarray) -> Arrays:
-        judge = self._chooser.only(rows)
         attack = attacker.attack
 
         def attempt() -> Arrays:
-            verdict = judge.verdict(craft(attack, judge, self._batch_size))
+            found = self._judged(rows, craft(attack, self._chooser.only(rows), self._batch_size))
             no_start = getattr(attack, "found_no_start", None)
-            return {
-                "x_adv": verdict.x_adv,
-                "missed": judge.goal.missed(verdict.answers, verdict.held).sum(0),
-                "margin": self._margins(verdict.x_adv, judge.goal.labels),
-                "varied": np.array((verdict.answers != verdict.answers[0]).any()),
-                "no_start": np.zeros(len(rows), bool) if no_start is None else no_start,
-                **query_records(attack, self._setup.estimator, verdict.valid),
-            }
+            found["no_start"] = np.zeros(len(rows), bool) if no_start is None else no_start
+            return found | query_records(attack, self._setup.estimator, found["valid"])
 
         return self._step(f"step-{array_digest(np.array([attacker.threat, attacker.name]), rows)}", attempt)
+
+    def _judged(self, rows: np.ndarray, x_adv: np.ndarray) -> Arrays:
+        judge = self._chooser.only(rows)
+        verdict = judge.verdict(x_adv)
+        return {
+            "x_adv": verdict.x_adv,
+            "valid": verdict.valid,
+            "missed": judge.goal.missed(verdict.answers, verdict.held).sum(0),
+            "margin": self._margins(verdict.x_adv, judge.goal.labels),
+            "varied": np.array((verdict.answers != verdict.answers[0]).any()),
+        }
 
     def _step(self, name: str, work: Callable[[], Arrays]) -> Arrays:
         """A black box's answers are confirmed before the result is stored."""
@@ -246,7 +271,7 @@ class Cascade:
     def _have_sound_gradients(self, rows: np.ndarray) -> Arrays:
         attack = self._setup.attackers("white_box")[0].attack
         x_adv = self._best["white_box"].x_adv
-        parts = np.array_split(rows, -(-len(rows) // self._batch_size))
+        parts = batches(rows, self._batch_size)
         with full_precision():
             faults = [gradient_faults(attack, Survivors.of(self._chooser, x_adv, part)) for part in parts]
         return {"sound": np.concatenate(faults) == SOUND}
@@ -295,7 +320,7 @@ class Cascade:
         attack = self._setup.attackers(threat)[0].attack
         found = check_attack(attack, self._scorer, x_adv, held / self._draws, self._batch_size)
         found["fault"] = found["fault"].astype(str)
-        return found | ({"misled": self._misled} if threat == "white_box" else {})
+        return found | {"misled": self._misled if threat == "white_box" else self._misled_by_weights}
 
     def _final(self, threat: str) -> tuple[_Best, np.ndarray]:
         """A spared image is scored on its white-box example, and never as if it had not been attacked."""
@@ -329,7 +354,7 @@ class Cascade:
     def _margins(self, points: np.ndarray, labels: np.ndarray) -> np.ndarray:
         if not self._has_scores:
             return np.zeros(len(points), np.float32)
-        draws = _MARGIN_DRAWS if self._is_random else 1
+        draws = MARGIN_DRAWS if self._is_random else 1
         return mean_margins(self._setup.estimator, points, labels, draws, self._batch_size)
 
 

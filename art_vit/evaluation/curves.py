@@ -18,8 +18,9 @@ from art_vit.evaluation.attack_checks import check_attack
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import Judge
 from art_vit.evaluation.results import Evaluation
-from art_vit.evaluation.verdicts import constraint_of, craft, review
+from art_vit.evaluation.verdicts import check_targets, constraint_of, craft, review
 from art_vit.randomness import seeded
+from art_vit.threats.changes import pixel_scale
 from art_vit.threats.geometry import norm_order, within_radius
 from art_vit.threats.goal import Goal
 
@@ -51,10 +52,7 @@ def accuracy_by_radius(
             f"{type(attack).__name__} keeps to one radius, and would be too weak at the others. Use a minimum-norm "
             "attack such as FMN or HopSkipJump, or call `evaluate` for each radius."
         )
-    if bool(getattr(attack, "targeted", False)) != (targets is not None):
-        raise UserError(
-            "Pass `targets` if the attack is targeted, and leave it out if it is not. `y` always holds the true labels."
-        )
+    check_targets(attack, targets)
     ascending = _ascending(radii)
     x = checked_images(estimator, x)
     goal = Goal.of(estimator, len(x), y, targets)
@@ -130,10 +128,6 @@ def accuracy_by_queries(attack: QueryAttack, result: Evaluation) -> QueryCurve:
         )
     records = result.records
     void = result.failed_a_check
-    unbroken = ~within_radius(attack.distances, result.eps, _pixel_scale(result))
+    unbroken = ~within_radius(attack.distances, result.eps, 1.0 if result.x_adv is None else pixel_scale(result.x_adv))
     missed = 1 - records["target_hit"] / result.draws if "target_hit" in records else result.held
     return QueryCurve(attack.checkpoints.copy(), [share(column, void) for column in unbroken.T], share(missed, void))
-
-
-def _pixel_scale(result: Evaluation) -> float:
-    return 1.0 if result.x_adv is None else float(np.abs(result.x_adv).max(initial=1))

@@ -152,7 +152,7 @@ def masking_reasons(records: dict[str, np.ndarray]) -> list[str]:
     if count < max(_LEAST_MISLED, _MISLED_SHARE * len(records["misled"])):
         return []
     return [
-        f"Query attacks fooled the model on {count} images on which the gradient attacks had failed. So the "
+        f"Attacks that follow no gradient fooled the model on {count} images on which the gradient attacks failed. The "
         "gradients mislead, and an attacker who gets around that may fool the model far more often."
     ]
 

@@ -77,9 +77,10 @@ class Figure:
 
     @cached_property
     def by_class(self) -> list[ClassFigure]:
-        """The weakest first. Half a right answer is added to each, or a class of one image would lead by chance."""
+        """The weakest first. Each counts one average image more, or a class of one image would lead by chance."""
         found = [ClassFigure(k, self.class_name(k), self.share_of(k)) for k in np.unique(self.labels).tolist()]
-        return sorted(found, key=lambda each: (each.share.value * each.share.count + 0.5) / (each.share.count + 1))
+        mean = self.share.value
+        return sorted(found, key=lambda each: (each.share.value * each.share.count + mean) / (each.share.count + 1))
 
     @property
     def weakest_class(self) -> ClassFigure | None:

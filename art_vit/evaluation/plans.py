@@ -16,11 +16,12 @@ from art_vit.estimators import Ensemble
 from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.inputs import checked_images
 from art_vit.estimators.interface import Classifier
+from art_vit.estimators.training import Images
 from art_vit.estimators.traits import NB_OBSERVED, Traits, observe, why_only_queries
 from art_vit.estimators.views import as_tensor_classifier
 from art_vit.evaluation.attackers import CHEAP, Attacker, Effort, LineUp, as_list, without_defences
 from art_vit.evaluation.requirements import Requirement
-from art_vit.evaluation.sampling import Images, most_images
+from art_vit.evaluation.sampling import most_images
 from art_vit.randomness import seeded
 from art_vit.threats import THREAT_MODELS, Ball, Change, Constraint
 from art_vit.threats.access import CLEAN, figure_name
@@ -202,7 +203,7 @@ class Setup:
     def query_attackers(self, threat: str, is_random: bool) -> list[Attacker]:
         """The threat model's own, and those of the weaker ones that are not tested themselves.
 
-        `white_box` gets the main ones in any case, since they show up gradients that mislead.
+        `white_box` gets the first or main ones of each in any case, since they show up gradients that mislead.
         """
         tested = () if threat == "white_box" else self.plan.threat_models
         found = []
@@ -215,7 +216,7 @@ class Setup:
             own = self.attackers(source, is_random)
             if is_borrowed and source == "labels" and self.traits.answers == "scores" and self.has_shortcuts:
                 own = [each._replace(is_main=False) for each in own]
-            found += [each for each in own if each.is_main or threat != "white_box"]
+            found += [each for each in own if each.is_main or threat != "white_box" or each is own[0]]
         return found
 
     def short_query_attacker(self, is_random: bool) -> Attacker:

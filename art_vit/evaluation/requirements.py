@@ -115,7 +115,11 @@ class Check:
             if check.share and check.status == "met" and attacked.status != "met":
                 check = replace(check, share=replace(check.share, mark=VOID), reason=_NO_START)
             checks.append(check)
-        return min(checks, key=lambda check: (_WORST_FIRST.index(check.status), check.share and check.share.low))
+        return min(checks, key=cls.rank)
+
+    def rank(self) -> tuple[int, float]:
+        """A key that sorts the checks that are furthest from being met first."""
+        return _WORST_FIRST.index(self.status), self.share.low if self.share and self.share.count else 0.0
 
     @property
     def status(self) -> Status:

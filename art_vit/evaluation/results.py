@@ -1,6 +1,7 @@
 """What an evaluation found. Every figure is computed from the per-image records."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -119,3 +120,9 @@ class Evaluation:
             lines[0] += f", {counted(self.nb_projected, 'example')} projected into the radius"
         lines += [f"{name:30} {value!s:20} {MEANINGS[name]}" for name, value in self.shares.items()]
         return "\n".join([*lines, *(f"Warning: {text}" for text in self.warnings)])
+
+
+def draws_vary(records: Mapping[str, np.ndarray], draws: int) -> bool:
+    """Whether an image got different answers. It is all that tells that a black box is random."""
+    counts = [records[name] for name in ("clean_correct", "held") if name in records]
+    return not np.isin(counts, (0, draws)).all()

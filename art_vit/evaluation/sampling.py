@@ -3,13 +3,14 @@
 import hashlib
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from art_vit.errors import UserError
 from art_vit.estimators.inputs import checked_images
 from art_vit.estimators.interface import Classifier
+from art_vit.estimators.training import Images
 from art_vit.randomness import derive_seed
 from art_vit.threats.changes import GREY_LEVELS
 
@@ -23,14 +24,6 @@ _SMALL_IMAGE = 3 * 96 * 96
 _BYTES_PER_VALUE = 85
 _BYTES_PER_SHARD = 4 * 10**9
 _READ_AT_ONCE = 16
-
-
-class Images(Protocol):
-    """An array, or anything that reads images when it is indexed by an array, such as an `ImageStream`."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, indices: np.ndarray, /) -> np.ndarray: ...
 
 
 class Sample(NamedTuple):

@@ -20,7 +20,7 @@ from art_vit.evaluation import cautions
 from art_vit.evaluation.attack_checks import check_attack
 from art_vit.evaluation.faults import UNAWARE, void_reasons
 from art_vit.evaluation.judging import Judge
-from art_vit.evaluation.results import Evaluation
+from art_vit.evaluation.results import Evaluation, draws_vary
 from art_vit.randomness import seeded
 from art_vit.threats.changes import Change, change_of
 from art_vit.threats.constraint import Constraint
@@ -69,10 +69,7 @@ def evaluate(
         constraint = constraint_of(attack, estimator, eps, norm, mask)
     else:
         constraint = Constraint.of(estimator, change_of(change, eps, norm), mask=mask)
-    if bool(getattr(attack, "targeted", False)) != (targets is not None):
-        raise UserError(
-            "Pass `targets` if the attack is targeted, and leave it out if it is not. `y` always holds the true labels."
-        )
+    check_targets(attack, targets)
     with seeded(seed, "clean"):
         bench = Judge.of(estimator, x, goal, constraint, draws=draws, batch_size=batch_size, as_png=as_png)
     with seeded(seed, "attack"):
@@ -119,6 +116,13 @@ def judge(
         result = review(bench.evaluation(x_adv), real_classes(estimator), True)
     result.warnings += cautions.of_radius(constraint)
     return result
+
+
+def check_targets(attack: EvasionAttack, targets: ArrayLike | None) -> None:
+    if bool(getattr(attack, "targeted", False)) != (targets is not None):
+        raise UserError(
+            "Pass `targets` if the attack is targeted, and leave it out if it is not. `y` always holds the true labels."
+        )
 
 
 def constraint_of(
@@ -180,10 +184,8 @@ def noise_reasons(attack: EvasionAttack, result: Evaluation) -> list[str]:
         attack
     ).allows_for_noise(attack):
         return []
-    counts = [result.records[name] for name in ("clean_correct", "held")]
     answers = Answers(attack.estimator)
-    # A black box cannot be watched, so its verdicts must tell.
-    is_random = not answers.is_deterministic if answers.can_be_watched else not np.isin(counts, (0, result.draws)).all()
+    is_random = not answers.is_deterministic if answers.can_be_watched else draws_vary(result.records, result.draws)
     return [UNAWARE] if is_random else []
 
 

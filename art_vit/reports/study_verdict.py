@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from art_vit.evaluation.requirements import Check, Requirement, parse_requirements
 from art_vit.opening.description import is_onnx, is_url
@@ -11,9 +12,9 @@ from art_vit.reports.verdict import NextStep, Panel, Verdict
 from art_vit.studies import Run
 from art_vit.studies.figures import clean_results, figure_of_clean_images, figures_of
 from art_vit.studies.protocols.attack_work import is_targeted, query_budget
-from art_vit.studies.protocols.audit import must_meet_requirements
+from art_vit.studies.protocols.audit import subjects_of_requirements
 from art_vit.studies.protocols.base import stored_change
-from art_vit.studies.records import NO_DEFENCE
+from art_vit.studies.records import NO_DEFENCE, Cell
 from art_vit.studies.results import CellResult
 from art_vit.threats import THREAT_MODELS, Ball
 from art_vit.threats.access import CLEAN
@@ -28,19 +29,26 @@ def study_verdict(run: Run, warnings: list[str], commands: Commands | None = Non
     study = run.manifest["study"]
     requirements = parse_requirements(study.get("require", []))
     attacked = [r for r in run.results if r.cell.kind in ("attack", "audit", "worst_case") and not is_targeted(r.cell)]
+    clean = [result for result in run.results if result.cell.kind == CLEAN and requirements]
+    subjects = set(map(_setting, subjects_of_requirements([result.cell for result in attacked + clean])))
     # A requirement on `clean` alone needs no attack.
-    attacked = attacked or [result for result in run.results if result.cell.kind == CLEAN and requirements]
+    unattacked = subjects - {_setting(result.cell) for result in attacked}
+    attacked += [result for result in clean if _setting(result.cell) in unattacked]
     panels: list[tuple[Panel, CellResult]] = []
-    for results in grouped(attacked, lambda result: (result.cell.model, result.cell.setting)).values():
+    for setting, results in grouped(attacked, lambda result: _setting(result.cell)).items():
         radii = list(grouped(results, lambda result: result.cell.radius).values())
         own = [_panel(run, each) for each in radii]
-        if must_meet_requirements(results[0].cell, [result.cell for result in attacked]):
+        if setting in subjects:
             for requirement in requirements:
                 _add_checks(run, own, radii, requirement)
         panels += [(panel, results[0]) for panel in own]
     panels.sort(key=lambda pair: _order(pair[0], study.get("eps")))
     steps = _next_steps(run, *panels[0], commands or Commands()) if panels else []
     return Verdict(study["title"], [panel for panel, _ in panels], steps, warnings)
+
+
+def _setting(cell: Cell[Any]) -> tuple[str, str]:
+    return cell.model, cell.setting
 
 
 def _panel(run: Run, results: list[CellResult]) -> Panel:
@@ -67,9 +75,10 @@ def _add_checks(run: Run, panels: list[Panel], radii: list[list[CellResult]], re
     cell = radii[0][0].cell
     clean = clean_results(run).get((cell.model, cell.setting))
     gated = [
-        panel
+        (panel, result)
         for panel, results in zip(panels, radii, strict=True)
-        if any(requirement.figure in result.cell.work.get("required", []) for result in results)
+        for result in results
+        if requirement.figure in result.cell.work.get("required", [])
     ]
     if clean is None or not all(result.is_complete for results in [[clean], *radii] for result in results):
         first.checks.append(Check(requirement, None, _UNFINISHED, first.subject))
@@ -81,9 +90,11 @@ def _add_checks(run: Run, panels: list[Panel], radii: list[list[CellResult]], re
     elif not gated:
         first.checks.append(Check(requirement, None, _NOT_REQUIRED, first.subject))
     else:
-        for panel in gated:
-            figure = next(each for each in panel.figures if each.name == requirement.figure)
-            panel.checks.append(Check.of(requirement, figure, f"{panel.subject} at {panel.change}"))
+        for panel, gate in gated:
+            # A listed attack with a lower mean may leave more of one class, or over repeated submissions.
+            figures = [each for each in panel.figures + figures_of(run, [gate]) if each.name == requirement.figure]
+            checks = (Check.of(requirement, each, f"{panel.subject} at {panel.change}") for each in figures)
+            panel.checks.append(min(checks, key=Check.rank))
 
 
 def _order(panel: Panel, eps: float | None) -> tuple[object, ...]:

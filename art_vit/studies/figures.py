@@ -102,7 +102,7 @@ def _worst_case(threat: str, found: list[_Found]) -> ThreatFigure:
         # A worst case holds those of the weaker attackers already.
         allowed = [each for each in allowed if each.name != first.name]
     worst = worst.beside([(each.name, each.value) for each in allowed])
-    if threat != "white_box" or isinstance(first.value, ThreatFigure):
+    if threat != "white_box":
         return worst
     by_gradients = np.min([each.value.records["held"] for each in own], axis=0)
     return worst.tested_for_masking(by_gradients)

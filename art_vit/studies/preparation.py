@@ -16,6 +16,7 @@ from art_vit.evaluation import strongest_setting
 from art_vit.evaluation.cautions import of_copies
 from art_vit.evaluation.faults import knows_one_class
 from art_vit.evaluation.intervals import is_near_chance
+from art_vit.evaluation.requirements import parse_requirements
 from art_vit.evaluation.sampling import image_keys, shard_size, shuffled_keys
 from art_vit.opening.defence_names import sized_options
 from art_vit.plurals import counted
@@ -61,9 +62,12 @@ class Preparation:
                 "A requirement needs labelled images, since without labels even a wrong model agrees with itself. Add "
                 "labels, or remove the requirements."
             )
-        self._strata = np.zeros(len(data), np.int64) if data.labels is None else data.labels
+        # A requirement on the mean is a share of all the data, so its sample must not even out the classes.
+        is_even = data.labels is not None and all(each.per_class for each in parse_requirements(self._study.require))
+        self._strata = data.labels if data.labels is not None and is_even else np.zeros(len(data), np.int64)
         labeller = materials.fingerprints[materials.first] if data.labels is None else None
         self._common = [data_fingerprint, labeller, self._study.seed]
+        self._common += ["uneven"] if self._study.require and not is_even else []
         asked = list(self._study.models) if wanted.select == "correct" else []
         # A constant model would leave images of one class alone, for all the other models too.
         self._judges = [name for name in asked if not self._knows_one_class(name)]
@@ -93,8 +97,10 @@ class Preparation:
         place_of = {key: place for place, key in enumerate(keys)}
         places = [place_of[key] for key in shuffled_keys(keys, self._study.seed)]
         shape = max((model.input_shape for model in self._materials.models.values()), key=math.prod)
+        labels = self._materials.data.labels
+        classes = [] if labels is None else np.unique(labels).tolist()
         ordered = {name: [images[name][place] for place in places] for name in ("indices", "labels")}
-        return ordered | {"shard_size": shard_size(len(keys), shape), "classes": np.unique(self._strata).tolist()}
+        return ordered | {"shard_size": shard_size(len(keys), shape), "classes": classes}
 
     def read_chosen_images(self) -> None:
         """So that a damaged one shows before any cell is computed."""

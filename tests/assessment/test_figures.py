@@ -135,6 +135,29 @@ def test_a_requirement_on_white_box_is_not_passed_by_gradients_that_are_true_and
     assert not result.met and result["white_box"].robust_accuracy < 0.1
 
 
+class Bent(Linear):
+    """It has the classes of `Linear`, but is surest at the boundary. Its gradients are true, and lead away from it."""
+
+    def forward(self, x):
+        logits = super().forward(x)
+        return logits.sign() * 5 * torch.exp(-logits.abs())
+
+
+@pytest.mark.parametrize(("threat", "noise"), [("white_box", None), ("public_weights", 0.001)])
+def test_scores_that_rise_towards_the_boundary_do_not_pass(problem, threat, noise):
+    case = problem(30, robust=0, wrong=0)
+    model = case.model(Bent(case.w), defences=noise and SmallNoise(noise))
+    result = run(case, model, threat_models=[threat], require=f"{threat}>=50%", max_iter=2, nb_gradients=2)
+    assert result.checks[0].status == "failed" and result[threat].robust_accuracy < 0.1
+
+
+def test_a_classifier_without_a_pixel_range_and_with_names_in_an_array(problem):
+    case = problem(10)
+    model = PyTorchClassifier(Linear(case.w), nn.CrossEntropyLoss(), (1, 4, 4), 2)
+    result = run(case, model, threat_models=["white_box"], class_names=np.array(["cat", "dog"]))
+    assert result["white_box"].robust_accuracy == 0.5 and result.figures["clean"].weakest_class.name in ("cat", "dog")
+
+
 def test_the_cheap_figures_of_all_images_come_first_and_a_limit_is_a_normal_end(problem):
     case = problem(260)
     stages = []

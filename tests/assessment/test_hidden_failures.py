@@ -64,6 +64,11 @@ def test_every_class_includes_one_that_the_sample_missed():
     assert check.status == "too_few_images" and "class 2" in check.explanation
 
 
+def test_the_weakest_class_is_not_one_above_the_mean_however_few_its_images():
+    figure = Figure("labels", np.r_[np.arange(100) < 80, 1], 1, np.r_[np.zeros(100, int), 1])
+    assert figure.weakest_class.label == 0
+
+
 def test_images_without_a_start_do_not_help_to_meet_a_requirement():
     figure = Figure("labels", np.ones(100), 1, np.arange(100) % 2, doubted=np.arange(100) < 30)
     statuses = [Check.of(Requirement("labels", least), figure).status for least in (0.5, 0.8)]

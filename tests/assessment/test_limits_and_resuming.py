@@ -188,6 +188,16 @@ def test_a_finished_assessment_of_an_endpoint_is_never_reused(problem, tmp_path)
     assert first.met and again.met and again.calls == first.calls
 
 
+def test_nor_is_one_that_met_its_requirement_before_a_limit(problem, tmp_path):
+    case = problem(130, robust=1)
+    settings = {**LABELS_ONLY, "max_queries": 10, "require": "labels>=20%", "stop_early": False}
+    limit = assess(Service(case).classifier(1), case.x, case.y, **settings).calls * 3 // 4
+    runs = [
+        assess(Service(case).classifier(1), case.x, case.y, out=tmp_path, max_calls=limit, **settings) for _ in "ab"
+    ]
+    assert [(each.met, each.stopped, len(each.images)) for each in runs] == [(True, "calls", 65)] * 2
+
+
 @pytest.mark.parametrize("change", [None, "url", "requirement", "answers"])
 def test_an_unfinished_assessment_resumes_only_on_the_same_endpoint_with_the_same_options(problem, tmp_path, change):
     case = problem(8)

@@ -201,26 +201,19 @@ class WorstCases(Audits):
 
 
 def _gates(planner: Planner) -> Iterator[tuple[DefendedTarget, Mapping[str, Any], list[str]]]:
-    """Each setting that must meet the requirements, at each change that the study tries on it under that threat model.
-
-    Where it tries none, the study's own radius counts.
-    """
+    """Each setting that must meet the requirements, at the study's radius and at any other that it is attacked at."""
     study = planner.study
     figures = [name for name in THREAT_MODELS if name in {each.figure for each in parse_requirements(study.require)}]
     if not figures:
         return
-    protocols = PROTOCOLS["attack"], PROTOCOLS["audit"]
-    cells = [cell for protocol in protocols for cell in protocol.plan(planner)]
+    cells = [cell for kind in ("attack", "audit", CLEAN) for cell in PROTOCOLS[kind].plan(planner)]
     cells += WorstCases()._listed(planner)
-    cells = [cell for cell in cells if cell.kind != CLEAN] or list(PROTOCOLS[CLEAN].plan(planner))
     cells = [replace(cell, saved=planner.saved_setting(cell.model)) for cell in cells]
-    for first in {(cell.model, cell.setting): cell for cell in cells}.values():
+    for first in subjects_of_requirements(cells):
         own = [cell for cell in cells if (cell.model, cell.setting) == (first.model, first.setting)]
-        if not must_meet_requirements(first, cells):
-            continue
         required: dict[str, tuple[Mapping[str, Any], list[str]]] = {}
         for figure in figures:
-            tried = [cell.work for cell in own if _tries(cell, figure)] or [planner.change(first.work["target"])]
+            tried = [planner.change(first.work["target"]), *(cell.work for cell in own if _tries(cell, figure))]
             for work in tried:
                 change = planner.change(first.work["target"], work.get("eps"), float(work.get("norm", math.inf)))
                 required.setdefault(str(base.stored_change(change)), (change, []))[1].append(figure)
@@ -228,10 +221,21 @@ def _gates(planner: Planner) -> Iterator[tuple[DefendedTarget, Mapping[str, Any]
         yield from ((setting, change, list(dict.fromkeys(names))) for change, names in required.values())
 
 
-def must_meet_requirements(cell: Cell[Any], cells: list[Cell[Any]]) -> bool:
-    """Every defended setting must, and the model as it is where it has defences of its own or the study adds none."""
-    is_defended = any(other.model == cell.model and other.defence != NO_DEFENCE for other in cells)
-    return cell.shown_setting != NO_DEFENCE or not is_defended
+def subjects_of_requirements(cells: list[Cell[Any]]) -> list[Cell[Any]]:
+    """The clean cells of the settings that must meet the study's requirements.
+
+    Every defended setting must, and the model as it is where it has defences of its own or the study adds none. A
+    model that is never attacked, and serves as another's member or an attacker's surrogate, need not.
+    """
+    clean = list({(cell.model, cell.setting): cell for cell in cells if cell.kind == CLEAN}.values())
+    attacked = {cell.model for cell in cells if cell.kind != CLEAN}
+    serving = {name for cell in cells for name in PROTOCOLS[cell.kind].model_names(cell.work) if name != cell.model}
+    defended = {cell.model for cell in clean if cell.defence != NO_DEFENCE}
+    return [
+        cell
+        for cell in clean
+        if cell.model not in serving - attacked and (cell.shown_setting != NO_DEFENCE or cell.model not in defended)
+    ]
 
 
 def _tries(cell: Cell[Any], figure: str) -> bool:

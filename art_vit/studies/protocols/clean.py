@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from art_vit.estimators.inputs import checked_images
+from art_vit.estimators.traits import observe
 from art_vit.evaluation import Goal, Share
 from art_vit.evaluation.intervals import share
-from art_vit.evaluation.judging import drawn_labels
+from art_vit.evaluation.judging import commonest, drawn_labels
 from art_vit.studies.planning import Planner, count_settings
 from art_vit.studies.protocols.base import Price, Pricing, Protocol, Shard
 from art_vit.studies.records import Cell, Outcome, Stored, Work
@@ -27,7 +30,13 @@ class Clean(Protocol[Section, Work]):
     def compute(self, work: Work, shard: Shard) -> Outcome:
         estimator = shard.targets.estimator(work["target"])
         answers = drawn_labels(estimator, checked_images(estimator, shard.x), work["draws"], shard.batch_size)
-        return Outcome({"clean_correct": Goal(shard.task.labels).correct(answers).sum(0)})
+        usual = commonest(answers)
+        others = usual.tolist()
+        if len(set(others)) == 1:
+            # Only images of noise can show whether the model has another answer.
+            others = list(observe(estimator, shard.x[:1]).probe_classes)
+        columns = {"clean_correct": Goal(shard.task.labels).correct(answers).sum(0), "answer": usual}
+        return Outcome(columns | {"has_other_answer": (np.array(others)[:, None] != usual).any(0)})
 
     def read(self, stored: Stored[Work]) -> Share:
         return share(stored.columns["clean_correct"] / stored.cell.work["draws"])
