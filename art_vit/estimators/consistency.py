@@ -35,6 +35,8 @@ _NB_FIRST = 10
 _NB_OF_OTHER_CLASSES = 4
 _NB_BLENDS = 16
 _SHORTEST_SPELL = 6
+# A spell keeps its images without their batch where that is larger, since all spells may touch over a hundred batches.
+_MOST_BATCH_BYTES = 2 * 2**20
 # Two queries are about one image if they differ by less than this share of what the first images do.
 _SAME_IMAGE = 0.5
 # A new answer is a change once it has lasted as long as a random model's would once in so many times. Several images
@@ -81,9 +83,11 @@ class _Watch:
         self._batch_size = max(self._batch_size, len(batch))
         is_asked_alone = self._images_per_call == 1
         for position, answer in enumerate(_rows(answered)):
-            record = Record(batch[[position]], 0, answer) if is_asked_alone else Record(batch, position, answer)
+            alone = Record(batch[[position]], 0, answer)
+            record = alone if is_asked_alone else Record(batch, position, answer)
             self._follow_canaries(record)
-            self._follow_spell(record, self._nb_calls + position // self._images_per_call)
+            call = self._nb_calls + position // self._images_per_call
+            self._follow_spell(alone if batch.nbytes > _MOST_BATCH_BYTES else record, call)
         self._nb_calls += self._cost_of(batch)[1]
         self._debt = np.maximum(0, self._debt - _COST * self._cost_of(batch))
         self.nb_unconfirmed += len(batch)

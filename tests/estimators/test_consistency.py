@@ -8,6 +8,7 @@ from art.estimators.classification import BlackBoxClassifier
 
 from art_vit import RemoteClassifier, assess, audit, evaluate
 from art_vit.attacks import RayS
+from art_vit.estimators import consistency
 from art_vit.estimators.consistency import InconsistentModelError, answers_are_confirmed, watching
 from art_vit.estimators.inputs import REJECTED
 from art_vit.estimators.meter import LimitReachedError, Meter
@@ -172,3 +173,13 @@ def test_a_limit_that_cuts_off_a_check_leaves_nothing_for_the_outer_block_to_con
     with watching(), Meter(len(X)).running(), pytest.raises(LimitReachedError), watching():
         Answers(model.estimator).labels(X, 32)
     assert model.seen == len(X)
+
+
+def test_a_spell_holds_no_large_batches_and_its_outage_is_still_refused(monkeypatch):
+    monkeypatch.setattr(consistency, "_MOST_BATCH_BYTES", X.nbytes - 1)
+    with watching():
+        Answers(Model(spell=range(10**9)).estimator).labels(X, 32)
+        (watch,) = consistency._watches.get().values()
+        assert {len(record.batch) for record in watch._spell.records} == {1}
+    with pytest.raises(InconsistentModelError, match="outage"):
+        measure(Model(spell=SPELLS["short"]).estimator)

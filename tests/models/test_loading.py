@@ -58,5 +58,6 @@ def test_real_weights_recognise_a_cup_until_attacked(name):
     x = prepare_image(Image.fromarray(coffee()), model.input_shape)[None]
     label = model.predict(x).argmax(1)
     assert model.class_names[label[0]] in ("espresso", "cup")
-    result = evaluate(model, BalancedSAGA(model, 4 / 255, 5, attention="rollout", verbose=False), x, label)
+    attention = "rollout" if "vit" in name else None
+    result = evaluate(model, BalancedSAGA(model, 4 / 255, 5, attention=attention, verbose=False), x, label)
     assert (result.clean_accuracy, result.robust_accuracy) == (1, 0)
