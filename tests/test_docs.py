@@ -1,3 +1,4 @@
+import importlib
 import re
 import shlex
 from pathlib import Path
@@ -134,3 +135,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_api_page_lists_exactly_the_public_names():
+    listed = {}
+    for package, names in re.findall(r"^\| `(art_vit[\w.]*)` \| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.M):
+        listed.setdefault(package, set()).update(re.findall(r"`(\w+)`", names))
+    packages = ["art_vit", *(f"art_vit.{path.parent.name}" for path in ROOT.glob("art_vit/*/__init__.py"))]
+    public = {name: set(getattr(importlib.import_module(name), "__all__", ())) for name in packages}
+    assert listed == {package: names for package, names in public.items() if names}
