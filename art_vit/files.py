@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old ones or the new ones, and keeping two runs out of one folder."""
+"""Reading users' text, writing so that a crash leaves the old files or the new, and locking a run's folder."""
 
 import os
 import shutil
@@ -17,6 +17,17 @@ LOCK = ".run.lock"
 
 class FolderInUse(UserError):
     """Another run holds the folder's lock."""
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """The text of a file that a user wrote."""
+    if path.stat().st_size > max_bytes:
+        raise UserError(f"{path} is larger than the {max_bytes:,} bytes that such a file may have.")
+    with suppress(UnicodeDecodeError):
+        text = path.read_text(encoding="utf-8-sig")
+        if "\0" not in text:  # UTF-16 without its mark can pass for UTF-8.
+            return text
+    raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
 
 
 @contextmanager

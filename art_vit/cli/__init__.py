@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from art_vit.cli import assess, demo, export, finetune, listing, report, run
+from art_vit.cli import assess, demo, export, finetune, run
 from art_vit.cli.flags import with_groups
 from art_vit.errors import MissingExtra, UserError
 from art_vit.opening.description import without_secrets
@@ -78,8 +78,8 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "demo": demo.demo,
     "assess": assess.assess,
     "run": run.run,
-    "list": listing.list_available,
-    "report": report.report,
+    "list": run.list_available,
+    "report": run.report,
     "finetune": finetune.finetune,
     "export": export.export,
 }

@@ -1,6 +1,7 @@
 """The flags of `art-vit assess`."""
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,10 +9,10 @@ import typer
 from typer import Argument, Option
 
 from art_vit.cli.flags import (
+    BATCH_HELP,
     DATA_HELP,
     OUT_HELP,
     QUERIES_HELP,
-    BatchSize,
     DataFlags,
     Device,
     DryRun,
@@ -19,10 +20,10 @@ from art_vit.cli.flags import (
     RayFlags,
     Require,
     Seed,
-    given,
+    again,
 )
 from art_vit.cli.model_flags import MODEL_HELP, EndpointFlags, ModelFlags
-from art_vit.opening.description import DEFAULT_MAX_CALLS
+from art_vit.opening.description import DEFAULT_MAX_CALLS, is_url
 from art_vit.opening.spelling import parse_number
 
 DEFAULT_OUT = Path("runs/assessment")
@@ -57,7 +58,7 @@ class Settings:
     max_minutes: Annotated[float | None, Option(help="Stop after this many minutes.")] = None
     dry_run: DryRun = False
     seed: Seed = 0
-    batch_size: BatchSize = 64
+    batch_size: Annotated[int, Option(min=1, help=BATCH_HELP)] = 64
 
 
 def assess(
@@ -89,11 +90,11 @@ def assess(
     pool: RayFlags,
 ) -> int:
     """Tell how robust a model is against each kind of attacker, and whether it meets your requirements."""
-    description = flags.described(model, **endpoint.arguments([model]))
+    description = flags.described(model, **endpoint.arguments(is_url(model)))
     surrogates = [ModelFlags(defence_class=flags.defence_class).described(each) for each in surrogate or []]
     radius = None if eps is None else parse_number(eps)
     from art_vit.commands.assess import Subject, run_assess
 
-    subject = Subject(description, flags.name_of(model), flags.defence, surrogates, precision, device)
+    subject = Subject(description, model, flags.name_of(model), flags.defence, surrogates, precision, device)
     options = {"eps": radius, "stop_early": not all_images, **asdict(settings), **asdict(pool)}
-    return run_assess(subject, {"source": data, **asdict(chosen)}, given(context), options)
+    return run_assess(subject, {"source": data, **asdict(chosen)}, partial(again, context), options)

@@ -9,7 +9,11 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from art_vit.opening.description import listed, shown
+
 DATA_HELP = "a folder, a .csv, .parquet or .npz file, or cifar10:FOLDER."
+BATCH_HELP = "The number of images that go through the model at once."
+SEED_HELP = "The seed of every random choice."
 OUT_HELP = "The folder for the results. Run the same command again to resume."
 QUERIES_HELP = "The most queries that one attack may spend on one image."
 
@@ -28,9 +32,7 @@ Require = Annotated[
         "The exit status is 0 only if all were checked and met. Repeatable."
     ),
 ]
-Seed = Annotated[int, Option(min=0, help="The seed of every random choice.")]
-BatchSize = Annotated[int, Option(min=1, help="The number of images that go through the model at once.")]
-Split = Annotated[str | None, Option(help="The split of the data to use. By default it is the test split.")]
+Seed = Annotated[int, Option(min=0, help=SEED_HELP)]
 Labels = Annotated[
     str | None, Option(help="Where the labels are: the name of a table, a column or an array, folders, or none.")
 ]
@@ -43,7 +45,7 @@ DryRun = Annotated[
 class DataFlags:
     """The fields are named as the arguments of `open_dataset`."""
 
-    split: Split = None
+    split: Annotated[str | None, Option(help="The split of the data to use. By default it is the test split.")] = None
     labels: Labels = None
 
 
@@ -53,9 +55,7 @@ class RayFlags:
         bool, Option("--ray", help="Work in parallel with Ray, started on this machine and on loopback only.")
     ] = False
     ray_address: Annotated[str | None, Option(help="Join the Ray cluster at HOST:PORT.")] = None
-    workers: Annotated[int | None, Option(help="The number of Ray workers. By default there is one for each GPU.")] = (
-        None
-    )
+    workers: Annotated[int | None, Option(help="The number of Ray workers. By default one for each GPU.")] = None
 
 
 def with_groups(command: Callable[..., int | None]) -> Callable[..., int | None]:
@@ -80,7 +80,17 @@ def with_groups(command: Callable[..., int | None]) -> Callable[..., int | None]
     return gather
 
 
-def given(context: typer.Context) -> dict[str, Any]:
-    """The arguments that differ from their defaults, by flag, so that a page can suggest the command again."""
-    values = {each: context.params[each.name or ""] for each in context.command.params}
-    return {each.opts[0]: value for each, value in values.items() if value not in (None, (), [], each.default)}
+def again(context: typer.Context, **changes: object) -> list[str]:
+    """The words of the command that was typed, with `changes` to its flags, for a page that suggests it."""
+    typed = {each: context.params[each.name or ""] for each in context.command.params}
+    values = {each.opts[0]: value for each, value in typed.items() if value not in (None, each.default)}
+    values |= {f"--{name}": value for name, value in changes.items()}
+    words = ["art-vit", str(context.info_name)]
+    for flag, value in values.items():
+        for each in listed(value):
+            if flag.startswith("-"):
+                words.append(flag)
+            if each is not True:
+                # Credentials and a query string are never written down.
+                words.append(str(each) if shown(str(each)) == str(each) else "env:MODEL_URL")
+    return words

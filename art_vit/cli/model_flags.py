@@ -93,11 +93,12 @@ class EndpointFlags:
         int | None, Option(min=1, help="The most calls of a URL to have open at once. By default 4.")
     ] = None
 
-    def arguments(self, sources: list[str]) -> dict[str, Any]:
-        """Those that were given, of which each needs a URL among the `sources`."""
+    def arguments(self, has_endpoint: bool) -> dict[str, Any]:
+        """Those that were given. They are refused unless a model is behind a URL."""
         arguments = {name: value for name, value in asdict(self).items() if value is not None}
-        for name in () if any(map(is_url, sources)) else arguments:
-            raise UserError(f"--{name.replace('_', '-')} does not apply here: it is for a model behind a URL.")
+        if arguments and not has_endpoint:
+            flag = min(arguments).replace("_", "-")
+            raise UserError(f"--{flag} does not apply here: it is for a model behind a URL.")
         return arguments
 
 

@@ -1,16 +1,30 @@
-"""The flags of `art-vit run`."""
+"""The flags of the commands for studies: `art-vit run`, `report` and `list`."""
 
 from dataclasses import asdict, dataclass
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from art_vit.cli.flags import DATA_HELP, OUT_HELP, QUERIES_HELP, DataFlags, Device, DryRun, RayFlags, Require, given
+from art_vit.cli.flags import (
+    BATCH_HELP,
+    DATA_HELP,
+    OUT_HELP,
+    QUERIES_HELP,
+    SEED_HELP,
+    DataFlags,
+    Device,
+    DryRun,
+    RayFlags,
+    Require,
+    again,
+)
 from art_vit.cli.model_flags import MODEL_HELP, EndpointFlags, ModelFlags
 from art_vit.errors import UserError
-from art_vit.opening.description import DEFAULT_MAX_CALLS, is_url, shown
+from art_vit.opening.description import DEFAULT_MAX_CALLS, shown
 
 
 @dataclass
@@ -28,10 +42,8 @@ class Overrides:
     clean_images: Annotated[
         int | None, Option(help="The number of images on which to measure the accuracy with no attack. By default 500.")
     ] = None
-    seed: Annotated[int | None, Option(help="The seed of every random choice. By default 0.")] = None
-    batch_size: Annotated[
-        int | None, Option(help="The number of images that go through the model at once. By default 32.")
-    ] = None
+    seed: Annotated[int | None, Option(help=f"{SEED_HELP} By default 0.")] = None
+    batch_size: Annotated[int | None, Option(help=f"{BATCH_HELP} By default 32.")] = None
     save: Annotated[
         str | None, Option(help="Keep the adversarial images, either unrounded (exact) or as 8-bit files (png).")
     ] = None
@@ -97,11 +109,38 @@ def run(
     from art_vit.commands.run import described_study, run_and_report
 
     described = described_study(content, changes)
-    arguments = endpoint.arguments([each.source or "" for each in described.models.values()])
-    for each in described.models.values():
-        each.args = each.args | arguments if is_url(each.source or "") else each.args
+    endpoints = [each for each in described.models.values() if each.is_endpoint]
+    arguments = endpoint.arguments(bool(endpoints))
+    for each in endpoints:
+        each.args |= arguments
     where = {"device": device, **asdict(pool)}
-    return run_and_report(described, out or default_out(study), only_estimate=dry_run, given=given(context), **where)
+    return run_and_report(described, out or default_out(study), partial(again, context), dry_run, **where)
+
+
+def report(
+    folder: Annotated[Path, Argument(help="The folder of a run, finished or not.")],
+    out: Annotated[Path | None, Option(help="Where to write the report. By default FOLDER/report.")] = None,
+) -> int:
+    """Write a run's report again: an HTML page, tables and figures. The status is 4 if a requirement is not met."""
+    from art_vit.commands.run import report_on
+    from art_vit.studies import load_run
+
+    return report_on(load_run(folder), out)
+
+
+class Listed(StrEnum):
+    attacks = "attacks"
+    defences = "defences"
+    protocols = "protocols"
+
+
+def list_available(
+    kind: Annotated[Listed | None, Argument(help="What to list. By default all three are listed.")] = None,
+) -> None:
+    """Show the attacks, defences and protocols (kinds of measurement) that a study can name, and what each needs."""
+    from art_vit.commands.listing import print_available
+
+    print_available(kind)
 
 
 def _tables(sources: list[str], flags: ModelFlags) -> dict[str, dict[str, Any]]:

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from art_vit.assessment import Assessment, assess
-from art_vit.commands.again import again
-from art_vit.commands.report import INCOMPLETE, INTERRUPTED, NOT_MET, dry_run_status
+from art_vit.commands import INCOMPLETE, INTERRUPTED, NOT_MET, Again, dry_run_status
 from art_vit.data import Dataset, open_dataset
 from art_vit.data.streams import ImageStream
 from art_vit.errors import UserError
@@ -22,7 +21,7 @@ from art_vit.estimators.views import Answers
 from art_vit.evaluation.attackers import without_defences
 from art_vit.evaluation.judging import commonest
 from art_vit.evaluation.requirements import parse_requirements
-from art_vit.opening.description import DEFAULT_MAX_CALLS, ModelDescription, is_onnx, is_url
+from art_vit.opening.description import DEFAULT_MAX_CALLS, ModelDescription
 from art_vit.opening.models import Purpose, check_same_classes, open_model
 from art_vit.opening.opened import OpenedModel
 from art_vit.plurals import counted
@@ -42,9 +41,10 @@ _LABELLING_DRAWS = 3
 
 @dataclass
 class Subject:
-    """The model to assess, with the attacker's surrogates, and how they all run."""
+    """The model to assess, with the attacker's surrogates, and how they all run. `source` is as it was typed."""
 
     description: ModelDescription
+    source: str
     name: str
     defences: list[str] | None
     surrogates: list[ModelDescription]
@@ -54,11 +54,10 @@ class Subject:
     def classifiers(self, data: Mapping[str, Any]) -> tuple[Any, list[Any]]:
         """Those of the model and of its surrogates. `data` has the arguments of `open_dataset`."""
         options: dict[str, Any] = {"defences": self.defences, "device": self.device}
-        if is_url(self.description.source or ""):
+        if self.description.is_endpoint:
             # A surrogate's gradients are of use only if the endpoint's classes get their order.
             others = self._open_surrogates(self.description.input_shape)
-            like = min(others, key=lambda each: not each.class_names, default=None)
-            model = open_model(self.description, data=data, like=like, **options)
+            model = open_model(self.description, data=data, like=others, **options)
         else:
             model = open_model(self.description, **options)
             others = self._open_surrogates(model.input_shape)
@@ -74,12 +73,12 @@ class Subject:
         return [open_model(each, purpose=Purpose.SURROGATE, device=self.device) for each in sized]
 
 
-def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any], settings: dict[str, Any]) -> int:
-    """Return the exit status. `settings` are those of `assess`, and `given` is for `again`."""
+def run_assess(subject: Subject, data: dict[str, Any], again: Again, settings: dict[str, Any]) -> int:
+    """Return the exit status. `settings` are those of `assess`."""
     settings["require"] = parse_requirements(settings["require"] or [])
     settings["threat_models"] = [name for text in settings["threat_models"] or [] for name in text.split(",")] or None
     description = subject.description
-    if is_url(description.source or ""):
+    if description.is_endpoint:
         limit = settings["max_calls"] or description.args.get("max_calls") or DEFAULT_MAX_CALLS
         description.args["max_calls"] = settings["max_calls"] = limit
         print(f"The endpoint gets at most {limit} calls. --max-calls sets another limit.", file=sys.stderr)
@@ -90,14 +89,14 @@ def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any],
         if settings["eps"] is None:
             settings["eps"] = usual_radius(norm_order(settings["norm"]), model.input_shape)
         x, y = _labelled(model, images, settings)
-        commands = Commands(again("assess", given), given["model"] if _is_trainable(model, description) else None)
+        commands = Commands(again, subject.source if _is_trainable(model, description) else None)
         method = {"Data": f"{Path(data['source']).name}, as images of {' × '.join(map(str, model.input_shape))}"}
         if defences := getattr(model, "defences", None):
             method["Defences"] = ", ".join(map(repr, defences))
+        notes = [*images.notes, _MODEL_LABELLED] if images.labels is None else images.notes
 
         def write(result: Assessment) -> Path:
-            if images.labels is None:
-                result.warnings.append(_MODEL_LABELLED)
+            result.warnings.extend(note for note in notes if note not in result.warnings)
             if isinstance(model, RemoteClassifier):
                 result.calls = model.calls
             return write_assessment(result, settings["out"], subject.name, commands=commands, method=method)
@@ -114,7 +113,7 @@ def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any],
     except RemoteError as error:
         raise OSError(f"{error} {kept}") from None
     if result.stopped == "dry_run":
-        return dry_run_status(settings["require"])
+        return dry_run_status(bool(settings["require"]))
     page = write(result)
     spent = counted(result.passes, "pass") if result.calls is None else counted(result.calls, "call")
     print(result, f"\n{verdict_of(result, subject.name, commands).headline} It took {spent}.", sep="\n")
@@ -130,7 +129,7 @@ def run_assess(subject: Subject, data: dict[str, Any], given: Mapping[str, Any],
 def _is_trainable(model: Any, description: ModelDescription) -> bool:
     """Whether `art-vit finetune` gets the same model from its name alone."""
     is_name_alone = description.model_dump(exclude_defaults=True).keys() == {"source"}
-    return is_name_alone and isinstance(model, VisionClassifier) and not is_onnx(description.source or "")
+    return is_name_alone and isinstance(model, VisionClassifier) and not description.is_onnx_file
 
 
 def _labelled(model: Any, images: Dataset, settings: dict[str, Any]) -> tuple[Any, np.ndarray]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from art_vit.attacks import SAGA, BalancedSAGA
+from art_vit.commands import aligned
 from art_vit.commands.demo_scenes import Scene
 from art_vit.estimators import Ensemble
 from art_vit.estimators.views import Answers
@@ -32,10 +33,7 @@ class EnsembleShow:
     examples: list[dict[str, Any]]
 
     def __str__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self.table, strict=True)]
-        return "\n".join(
-            [self.setting, *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in self.table)]
-        )
+        return "\n  ".join([self.setting, *aligned(self.table)])
 
 
 def attack_the_ensemble(scene: Scene) -> EnsembleShow:

@@ -7,6 +7,7 @@ from itertools import compress
 from art_vit.attacks import Declaration
 from art_vit.attacks.adapters.stock import stated_declaration
 from art_vit.attacks.declaration import ATTACKS
+from art_vit.commands import aligned
 from art_vit.defences import ModelDefence
 from art_vit.defences.building import declared_range, strength_argument
 from art_vit.defences.foreign import STOCK_RANGES
@@ -21,7 +22,7 @@ Row = Sequence[str]
 
 def print_available(kind: str | None) -> None:
     tables = {"attacks": _attack_rows, "defences": _defence_rows, "protocols": _protocol_rows}
-    print(*(_aligned(list(rows())) for name, rows in tables.items() if kind in (None, name)), sep="\n\n")
+    print(*("\n".join(aligned(list(rows()))) for name, rows in tables.items() if kind in (None, name)), sep="\n\n")
     print("\nTo use an attack or a defence of your own, name it as FILE.py:CLASS or MODULE:CLASS.")
 
 
@@ -82,8 +83,3 @@ def _row(name: str, cells: Callable[[], Row]) -> Row:
         return name, *cells()
     except ValueError as error:
         return name, f"cannot be used: {error}"
-
-
-def _aligned(rows: list[Row]) -> str:
-    widths = [max(len(row[i]) for row in rows if len(row) == len(rows[0])) for i in range(len(rows[0]))]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

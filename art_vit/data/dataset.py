@@ -13,16 +13,16 @@ from .errors import DataError
 from .images import Shape, checked_geometry, displayed_shape, fit_picture
 from .labels import Labelling
 from .spelling import writable
-from .stamps import Stamps
 
 
 class Dataset(ABC):
     """Images that are read on demand, with their labels. Get one from `open_dataset`.
 
     `labels` holds the model's class indices (int64), and `class_names[label]` is a label's name. Either can be `None`.
+    `notes` has the text of each `DataWarning`, for a report.
     """
 
-    _stamps: Stamps | None = None  # absent from older pickles
+    notes: Sequence[str] = ()
 
     def __init__(self, size: int, labelling: Labelling) -> None:
         self._size = size

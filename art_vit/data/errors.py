@@ -18,9 +18,6 @@ class DataError(UserError):
 class DataWarning(UserWarning):
     """Images that were left out, because the table that was named as the labels does not list them."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(writable(message))
-
 
 @contextmanager
 def reading(place: object, cure: str, *causes: type[Exception]) -> Iterator[None]:

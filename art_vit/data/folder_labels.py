@@ -1,12 +1,11 @@
 """Chooses the labels of a folder's images: its class folders, a table, or a file for each image."""
 
 import os
-import warnings
 from dataclasses import replace
 from pathlib import Path
 
 from .dataset import Dataset
-from .errors import DataError, DataWarning, reading
+from .errors import DataError, reading
 from .folders import ImageFiles, open_class_folders
 from .label_table import LabelTable, Row, images_of
 from .labels import Labelling, several_labels
@@ -108,7 +107,7 @@ def _open_table(table: LabelTable, around: Surroundings, request: Request, vouch
             raise DataError(
                 f"{message} Add the others, or set labels to {around.name(table.path)!r} to leave them out."
             )
-        warnings.warn(DataWarning(f"{message} The others are left out."), stacklevel=2)
+        request.notes.append(writable(f"{message} The others are left out."))
     return images_of(rows, folder.path, table.labelling(rows, request))
 
 

@@ -30,15 +30,13 @@ class ImageFiles(Dataset):
         try:
             return decode_image(path, path)
         finally:  # afterwards, so that a change while it is read is noticed too
-            if self._stamps:
-                self._stamps.check(index, path)
+            self._stamps.check(index, path)
 
     def _contents(self) -> Iterator[bytes]:
         for index, file in enumerate(self._files):
             with reading(self._root / file, "Restore the file, or make it readable."):
                 content = (self._root / file).read_bytes()
-            if self._stamps:
-                self._stamps.remember(index, self._root / file, content)
+            self._stamps.remember(index, self._root / file, content)
             yield content
 
 

@@ -80,8 +80,7 @@ class LabelTable:
             names = [name for name in self._candidates.values() if bare(name) != "unlabeled" or name in texts]
             position = {name: position for position, name in enumerate(names)}
             return request.model.from_indices(np.array([position[text] for text in texts]), locate, names)
-        request.model.refuse_several(texts, locate)
-        return request.model.from_text(texts, locate)
+        return request.model.from_cells(texts, locate)
 
     def _labels(self, records: list[Record], request: Request, vouched: bool) -> list[str]:
         if request.ignores_labels:

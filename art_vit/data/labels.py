@@ -20,7 +20,9 @@ _EXPONENT_NUMBER = re.compile(r"[0-9](?:\.[0-9]{1,30})?[eE]\+?[0-9]{1,2}")
 _ANY_NUMBER = re.compile(r"[+-]?[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?")
 _PLACEHOLDER = re.compile(r"(label|class|category)? ?[0-9]+")
 
-Locate = Callable[[str], str]  # from a label to the place where the user wrote it
+Locate = Callable[[int], str]  # from an image to the place where the user wrote its label
+_LocateText = Callable[[str], str]  # the same from a label
+_Mapped = tuple[list[int], list[str] | None]  # the index of each distinct label, and the names of all classes
 
 
 class Labelling(NamedTuple):
@@ -40,8 +42,8 @@ class ModelClasses:
         named = all(map(self.fitting, texts))
         return bool(texts) and (named or all(WORDNET_ID.fullmatch(text.lower()) for text in texts))
 
-    def refuse_several(self, texts: Sequence[str], locate: Callable[[int], str]) -> None:
-        """Refuse a cell such as `cat|dog`, which would otherwise become a class of its own."""
+    def from_cells(self, texts: Sequence[str], locate: Locate) -> Labelling:
+        """`from_text`, but refuse a cell such as `cat|dog`, which would otherwise become a class of its own."""
         distinct = dict.fromkeys(texts)
         for text in distinct:
             parts = re.findall(r"[^\s,;|\[\]'\"]+", text)
@@ -50,9 +52,10 @@ class ModelClasses:
             listed = re.search(r"[;|]|^\[.*,", text)
             if listed or all(part in distinct or part.isdigit() or self.knows([part]) for part in parts):
                 raise several_labels(locate(texts.index(text)), repr(text))
+        return self.from_text(texts, locate)
 
-    def from_text(self, texts: Sequence[str], locate: Callable[[int], str]) -> Labelling:
-        """Map a folder name or a table cell per image. `locate(i)` says where image i got its label."""
+    def from_text(self, texts: Sequence[str], locate: Locate) -> Labelling:
+        """Map a name or a number, as text, for each image."""
         texts = [composed(text) for text in texts]
         distinct = sorted(set(texts))
 
@@ -68,9 +71,7 @@ class ModelClasses:
         index_of = dict(zip(distinct, indices, strict=True))
         return Labelling(np.array([index_of[text] for text in texts], dtype=np.int64), names)
 
-    def from_indices(
-        self, labels: np.ndarray, locate: Callable[[int], str], stored_names: list[str] | None = None
-    ) -> Labelling:
+    def from_indices(self, labels: np.ndarray, locate: Locate, stored_names: list[str] | None = None) -> Labelling:
         """Map a number per image. Where the file names its own classes, the numbers index those names."""
         if labels.dtype.kind not in "biuf":
             raise DataError(f"{locate(0)}: labels of type {labels.dtype} cannot be used. Store class indices or names.")
@@ -126,13 +127,13 @@ class ModelClasses:
                     table.setdefault(key, set()).add(index)
         return tables
 
-    def _by_name(self, texts: list[str]) -> tuple[list[int], list[str] | None] | None:
+    def _by_name(self, texts: list[str]) -> _Mapped | None:
         candidates = list(map(self.fitting, texts))
         if any(len(found) != 1 for found in candidates):
             return None
         return [min(found) for found in candidates], self.names
 
-    def _by_wordnet_id(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None] | None:
+    def _by_wordnet_id(self, texts: list[str], locate: _LocateText) -> _Mapped | None:
         # A model may be trained on these classes alone, as for Imagenette.
         if not all(WORDNET_ID.fullmatch(text.lower()) for text in texts) or not self.wordnet_indices:
             return None
@@ -148,7 +149,7 @@ class ModelClasses:
         names = self.names or list(self._imagenet.label_descriptions())
         return [self.wordnet_indices[text.lower()] for text in texts], names
 
-    def _by_number(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None] | None:
+    def _by_number(self, texts: list[str], locate: _LocateText) -> _Mapped | None:
         if not all(_ANY_NUMBER.fullmatch(text) for text in texts):
             return None
         indices = []
@@ -159,7 +160,7 @@ class ModelClasses:
             indices.append(whole)
         return indices, self.names
 
-    def _by_sorted_order(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None]:
+    def _by_sorted_order(self, texts: list[str], locate: _LocateText) -> _Mapped:
         # A slip among the labels would otherwise become a class, and shift all that sort after it.
         for pattern, kind in ((_ANY_NUMBER, "a class index"), (WORDNET_ID, "a WordNet id")):
             odd = [text for text in texts if not pattern.fullmatch(text)]
@@ -175,7 +176,7 @@ class ModelClasses:
                 )
         return self._by_position(texts, locate)
 
-    def _by_position(self, texts: list[str], locate: Locate) -> tuple[list[int], list[str] | None]:
+    def _by_position(self, texts: list[str], locate: _LocateText) -> _Mapped:
         candidates = list(map(self.fitting, texts))
         if self.count in (None, len(texts)) and self._confirms_order(texts):
             return list(range(len(texts))), list(texts)
@@ -197,9 +198,9 @@ class ModelClasses:
 
     def _confirms_order(self, texts: list[str]) -> bool:
         """Whether the model has no real names, or each text but one is, or is nearest to, the name at its position."""
-        names = [loosely(name) for name in self.names or []]
-        if all(map(_PLACEHOLDER.fullmatch, names)):
+        if not are_real_names(self.names):
             return True
+        names = [loosely(name) for name in self.names or []]
         nb_unknown = 0
         for position, text in enumerate(texts):
             found = self.fitting(text) or set(map(names.index, difflib.get_close_matches(loosely(text), names, n=1)))
@@ -209,6 +210,11 @@ class ModelClasses:
         return True
 
 
+def are_real_names(names: Sequence[str] | None) -> bool:
+    """Whether there are names, and not only placeholders such as `LABEL_0`."""
+    return not all(_PLACEHOLDER.fullmatch(loosely(name)) for name in names or [])
+
+
 def several_labels(place: str, labels: object) -> DataError:
     return DataError(
         f"{place}: has several labels for one image ({labels}). Multi-label data is not supported: "
@@ -216,7 +222,7 @@ def several_labels(place: str, labels: object) -> DataError:
     )
 
 
-def from_one_hot(rows: np.ndarray, locate: Callable[[int], str]) -> np.ndarray:
+def from_one_hot(rows: np.ndarray, locate: Locate) -> np.ndarray:
     """The position of the 1 in each row."""
     ones = (rows == 1).sum(axis=1)
     zeros = (rows == 0).sum(axis=1)

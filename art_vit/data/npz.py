@@ -108,8 +108,7 @@ class NpzImages(Dataset):
             labels = from_one_hot(labels, locate)
         if labels.dtype.kind in "US":
             texts = (np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels).ravel().tolist()
-            model.refuse_several(texts, locate)
-            return model.from_text(texts, locate)
+            return model.from_cells(texts, locate)
         return model.from_indices(labels.ravel(), locate)
 
     def _name(self, index: int) -> str:
@@ -126,13 +125,11 @@ class NpzImages(Dataset):
         yield from self._image_contents()
 
     def _image_contents(self) -> Iterator[bytes]:
-        if self._stamps:
-            self._stamps.remember(0, self._path)
+        self._stamps.remember(0, self._path)
         return self._records()
 
     def _records(self) -> Iterator[bytes]:
-        if self._stamps:
-            self._stamps.check(0, self._path)
+        self._stamps.check(0, self._path)
         with self._archive() as archive, archive.open(f"{self._key}.npy") as stream:
             shape, fortran_order, dtype = _read_header(stream)
             if fortran_order:  # every image is spread over the whole array

@@ -73,8 +73,7 @@ class ParquetImages(Dataset):
             if not isinstance(label, int | float | str):
                 raise DataError(f"{self._place(index)}: the label is {label!r}. Give each row one class index or name.")
         if isinstance(labels[0], str):
-            model.refuse_several(labels, self._place)
-            return model.from_text(labels, self._place)
+            return model.from_cells(labels, self._place)
         return model.from_indices(np.array(labels), self._place, stored_names)
 
     def _one_of_each(self, lists: list[list], stored_names: list[str] | None) -> list:
@@ -107,15 +106,13 @@ class ParquetImages(Dataset):
         return decode_image(encoded, self._place(index))
 
     def _contents(self) -> Iterator[bytes]:
-        if self._stamps:
-            for number, path in enumerate(self._paths):
-                self._stamps.remember(number, path)
+        for number, path in enumerate(self._paths):
+            self._stamps.remember(number, path)
         for group in self._groups:
             yield from self._read_group(group)
 
     def _read_group(self, group: _RowGroup) -> Iterator[bytes]:
-        if self._stamps:
-            self._stamps.check(self._paths.index(group.path), group.path)
+        self._stamps.check(self._paths.index(group.path), group.path)
         with _opened(group.path) as file:
             for batch in file.iter_batches(64, [group.number], [self._image_column], use_threads=False):
                 for cell in batch.column(0).to_pylist():

@@ -30,6 +30,7 @@ class Request:
 
     :param is_split_given: Whether the user named the split, so that it is no mere default.
     :param splits_read: Grows as readers choose splits.
+    :param notes: Grows as readers leave images out.
     """
 
     split: str | None
@@ -37,6 +38,7 @@ class Request:
     model: ModelClasses
     is_split_given: bool = False
     splits_read: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def choose_split(self, available: Collection[str], place: object) -> str:
         self.splits_read.append(choose_split(available, self.split, place))

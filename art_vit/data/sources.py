@@ -1,6 +1,7 @@
 """Finds the reader for what the user named."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from art_vit.plurals import counted
 
 from .cifar import CIFAR_NAMES, CifarImages
 from .dataset import Dataset
-from .errors import DataError
+from .errors import DataError, DataWarning
 from .folder_labels import open_images
 from .folders import ImageFiles
 from .label_table import open_label_table
@@ -57,6 +58,9 @@ def open_dataset(
         raise DataError(
             f"{source}: has no splits, so it has no {split!r} split. To use all of it, leave the split out."
         )
+    dataset.notes = request.notes
+    for note in request.notes:
+        warnings.warn(note, DataWarning, stacklevel=2)
     return dataset
 
 

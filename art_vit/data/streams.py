@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from art_vit.data.dataset import Dataset
-from art_vit.data.images import geometry_of
+from .dataset import Dataset
+from .images import geometry_of
 
 
 class ImageStream:

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from art_vit.errors import UserError
+from art_vit.files import read_text
 
 _MAX_FILE_BYTES = 20_000_000
 _FILE_SUFFIXES = (".txt", ".json", ".csv", ".tsv", ".names", ".labels")
 _NUMBERED = re.compile(r"""["']?(\d{1,9})["']?(?:\s*[:,;=|]\s*|\.?\s+)(.+)""")
 _HEADER = re.compile(r"[^\d,;\t]*[,;\t][^\d,;\t]+")
+_HEADINGS = re.compile(r"(?:(?:index|idx|id|class|label|category|name)s?[\W_]*)+", re.IGNORECASE)
 _ROW_OF_A_TABLE = re.compile(r"^[\d.]+\s*[,;\t]|[,;\t]\s*\d+$")
 _QUOTED = re.compile(r"""["'\u201c\u2018](.*)["'\u201d\u2019]""")
 _FORMS = 'Write the classes as cat,dog or ["cat", "dog"], or name a file with one on each line.'
@@ -24,35 +26,22 @@ def read_class_names(text: str) -> list[str]:
 
     Each name may be in quotes, and may follow its index, as in `0 cat`.
     """
-    content = (_read(text) if os.path.isfile(os.path.expanduser(text)) else _typed(text)).strip()
+    content = text.strip()
+    if os.path.isfile(file := os.path.expanduser(text)):
+        content = read_text(Path(file), _MAX_FILE_BYTES).strip()
+    elif text.lower().endswith(_FILE_SUFFIXES) and "," not in text:
+        raise UserError(f"There is no file {text} with the class names.")
     if content.startswith(("[", "{")):
         names = _in_order(_parsed(content))
     else:
         lines = [line.strip().rstrip(",;") for line in content.splitlines()]
         lines = [line for line in lines if line and not line.startswith("# ")]
         names = _without_numbers(_cells(lines[0]) if len(lines) == 1 else lines)
+        if len(lines) > 1 and _HEADINGS.fullmatch(names[0]) and len(names) == len(lines):
+            raise UserError(f"{names[0]!r:.60} may be a header or a class. Remove it, or write a JSON list.")
     if not names or not all(names):
         raise UserError(f"A class in {text!r:.60} has no name. {_FORMS}")
     return names
-
-
-def _typed(text: str) -> str:
-    if text.lower().endswith(_FILE_SUFFIXES) and "," not in text:
-        raise UserError(f"There is no file {text} with the class names.")
-    return text
-
-
-def _read(file: str) -> str:
-    path = Path(file).expanduser()
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise UserError(f"{path} is larger than the {_MAX_FILE_BYTES:,} bytes that a list of classes may have.")
-    try:
-        content = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        content = "\0"
-    if "\0" in content:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return content
 
 
 def _parsed(content: str) -> Any:
@@ -67,11 +56,12 @@ def _parsed(content: str) -> Any:
 def _in_order(value: Any) -> list[str]:
     """From a list, or a table between indices and names, such as transformers' `id2label`."""
     if isinstance(value, dict):
-        table = value.get("id2label", value)
-        if isinstance(table, dict) and all(isinstance(index, int) for index in table.values()):
-            table = {index: name for name, index in table.items()}
-        by_index = {str(index): name for index, name in table.items()} if isinstance(table, dict) else {}
-        value = [by_index.get(str(index)) for index in range(len(table))]
+        value = value.get("id2label", value)
+    if isinstance(value, dict):
+        is_by_name = all(isinstance(index, int) for index in value.values())
+        pairs = zip(value.values(), value, strict=True) if is_by_name else value.items()
+        by_index = {str(index): name for index, name in pairs}
+        value = [by_index.get(str(index)) for index in range(len(value))]
     if not isinstance(value, list) or not all(isinstance(name, str | int) for name in value):
         raise UserError(f"The classes must be a list of names, or a table with one for each index from 0. {_FORMS}")
     return [str(name).strip() for name in value]
@@ -89,7 +79,7 @@ def _cells(line: str) -> list[str]:
 
 def _without_numbers(entries: list[str]) -> list[str]:
     """Numbers are indices only if each of 0, 1, 2 and so on is there once. A header may stand above them."""
-    has_header = bool(entries) and _HEADER.fullmatch(entries[0])
+    has_header = bool(entries) and (_HEADER.fullmatch(entries[0]) or _HEADINGS.fullmatch(entries[0]))
     rows = entries[1:] if has_header else entries
     numbered = {int(found[1]): found[2] for row in rows if (found := _NUMBERED.fullmatch(row))}
     if len(rows) > 1 and numbered.keys() == set(range(len(rows))):

@@ -1,7 +1,7 @@
 """Opening the models that are no torch modules: endpoints and ONNX files."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,32 +16,20 @@ from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.remote.address import Address
 from art_vit.estimators.remote.open_inference import MODEL_PATH
 from art_vit.opening.description import DEFAULT_MAX_CALLS, ModelDescription
-from art_vit.opening.opened import OpenedModel
+from art_vit.opening.opened import OpenedModel, shared_class_names
 
-# The options that decide how an endpoint is called, and not what it answers.
-PACING = (
-    "max_calls",
-    "concurrency",
-    "rate",
-    "timeout",
-    "retries",
-    "max_wait",
-    "token_env",
-    "token_header",
-    "allow_http",
-)
 _NB_MEASURED = 32
 _LARGEST_SIDE = 1024
 # A classifier needs two classes, and the data may have one.
 _ANY_OTHER = "(any other class)"
 
 
-def open_endpoint(description: ModelDescription, data: Mapping[str, Any], like: OpenedModel | None) -> OpenedModel:
+def open_endpoint(description: ModelDescription, data: Mapping[str, Any], like: Collection[OpenedModel]) -> OpenedModel:
     """What neither the user nor the server says of the classes and the size comes from `like` or `data`."""
     url = str(description.source)
     options = {"max_calls": DEFAULT_MAX_CALLS, **_options(description, RemoteClassifier, "an endpoint")}
-    names = description.class_names or (like.class_names if like else None)
-    count = None if names or like is None else max(2, like.nb_classes)
+    names = description.class_names or shared_class_names(like)
+    count = None if names else next((max(2, model.nb_classes) for model in like), None)
     images = open_dataset(**data, class_names=names, nb_classes=count)
     if count and len(images.class_names or []) != count:
         options.setdefault("nb_classes", count)

@@ -99,6 +99,14 @@ class ModelDescription(BaseModel):
     saved_defences: Annotated[bool, Field(strict=True)] = True
     defence_classes: Annotated[list[Reference], BeforeValidator(listed)] = []
 
+    @property
+    def is_endpoint(self) -> bool:
+        return is_url(self.source or "")
+
+    @property
+    def is_onnx_file(self) -> bool:
+        return is_onnx(self.source or "")
+
     @model_validator(mode="before")
     @classmethod
     def _factory_as_source(cls, value: Any) -> Any:

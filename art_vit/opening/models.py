@@ -1,7 +1,8 @@
 """`open_model`, through which every command and every study opens its models."""
 
+import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from art_vit.data.images import geometry_of
+from art_vit.data.spelling import loosely
 from art_vit.errors import UserError
 from art_vit.estimators.stored_defences import restored_defence
 from art_vit.models.loading import ModelLoadError, member_folders, stored_in
@@ -42,7 +44,7 @@ def open_model(
     pretrained: bool = True,
     seed: int = 0,
     data: Mapping[str, Any] | None = None,
-    like: OpenedModel | None = None,
+    like: Collection[OpenedModel] = (),
     device: str | None = "cpu",
 ) -> OpenedModel:
     """Open a model of any kind, or refuse a kind that cannot serve the `purpose`.
@@ -51,7 +53,7 @@ def open_model(
     :param pretrained: False gives a named architecture random weights.
     :param seed: The seed of whatever weights are drawn at random.
     :param data: The arguments of `open_dataset` for the images, from which an endpoint takes its size and classes.
-    :param like: A model whose classes an endpoint shares, in their order.
+    :param like: Models whose classes an endpoint shares, in their order.
     :param device: Where an ONNX file is converted.
     """
     source = description.source or ""
@@ -85,10 +87,13 @@ def check_same_classes(models: Mapping[str, OpenedModel]) -> None:
     if len(set(counts.values())) > 1:
         raise UserError(f"The models share their labels, but their numbers of classes differ: {counts}.")
     named = [(name, model.class_names) for name, model in models.items() if model.class_names]
-    for name, names in named[1:]:
-        if names != named[0][1] and sorted(names) == sorted(named[0][1]):
+    for (first_name, first_names), (name, names) in itertools.combinations(named, 2):
+        pairs = zip(map(loosely, names), map(loosely, first_names), strict=False)
+        differing = [(own, first) for own, first in pairs if own != first]
+        # One name alone may stand for two classes, as ImageNet's "crane" does.
+        if len({own for own, _ in differing} & {first for _, first in differing}) > 1:
             raise UserError(
-                f"The classes of {name} are those of {named[0][0]} in another order, so the two cannot share labels. "
+                f"The classes of {name} are those of {first_name} in another order, so the two cannot share labels. "
                 "Use models whose classes are in the same order."
             )
 

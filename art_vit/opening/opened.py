@@ -1,6 +1,6 @@
 """A model that has been opened, from which classifiers are made for any device and precision."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from art.defences.preprocessor.preprocessor import Preprocessor
 
+from art_vit.data.labels import are_real_names
 from art_vit.defences import Defence, PatchShuffle, RandomMirror, RandomResizePad, RandomShift, SmallNoise
 from art_vit.defences.foreign import with_gradient
 from art_vit.errors import UserError
@@ -116,6 +117,12 @@ class OpenedModel(Pretrained):
                 "lowest and one highest pixel value, or use it in Python."
             )
         return float(values[0]), float(values[1] - values[0])
+
+
+def shared_class_names(models: Iterable[OpenedModel]) -> list[str] | None:
+    """The names by which to read the labels that these models share. Real names go before placeholders."""
+    named = [model.class_names for model in models if model.class_names]
+    return max(named, key=are_real_names, default=None)
 
 
 def _rescaled(defences: Sequence[Defence], low: float, factor: float) -> list[Defence]:

@@ -56,8 +56,7 @@ def load(reference: str) -> Any:
     """This runs the user's code. Code that has been edited since it was imported is imported again."""
     place, _, name = reference.rpartition(":")
     if place in _imported and _code_hash(_imported[place][0]) != _imported[place][1]:
-        for stale in own_modules(_imported.pop(place)[0]):
-            sys.modules.pop(stale.__name__, None)
+        _forget(place)
     if place not in _imported:
         module = _import(place)
         _imported[place] = module, _code_hash(module)
@@ -93,11 +92,34 @@ def _import(place: str) -> ModuleType:
     is_file = place.endswith(".py")
     if is_file and not Path(place).is_file():
         raise UserError(f"There is no file {place}.")
+    folder = Path(place).parent if is_file else Path.cwd()
+    # Another plug-in's `layers.py`, which is imported already, would pass for the one in this folder.
+    for other in [other for other in _imported if _has_namesake(_imported[other][0], folder.absolute())]:
+        _forget(other)
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
     try:
-        with _on_the_path(Path(place).parent if is_file else Path.cwd()):
-            return _run_file(Path(place)) if is_file else importlib.import_module(place)
+        return _run_file(Path(place)) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise UserError(f"{place} cannot be imported. {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _forget(place: str) -> None:
+    """Have the next `load` import its code again."""
+    for module in own_modules(_imported.pop(place)[0]):
+        sys.modules.pop(module.__name__, None)
+
+
+def _has_namesake(root: ModuleType, folder: Path) -> bool:
+    """Whether one of the modules of `root` has the name of another module in `folder`."""
+    for module in own_modules(root):
+        package = module.__name__.partition(".")[0]
+        here = [path for path in (folder / package, folder / f"{package}.py") if path.exists()]
+        if here and not _is_installed(module) and not any(map(Path(module.__file__ or "").is_relative_to, here)):
+            return True
+    return False
 
 
 def _run_file(path: Path) -> ModuleType:
@@ -107,16 +129,6 @@ def _run_file(path: Path) -> ModuleType:
     # Not through the import system, whose cache of bytecode misses an edit made within the same second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
-
-
-@contextlib.contextmanager
-def _on_the_path(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    importlib.invalidate_caches()
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
 
 
 def _source(module: ModuleType) -> bytes:

@@ -59,9 +59,18 @@ def contents_of(estimator: Any) -> Iterator[object]:
         weights = hashlib.sha256()
         for tensor in estimator.model.state_dict().values():
             if isinstance(tensor, Tensor):
-                dense = tensor.dequantize() if tensor.is_quantized else tensor
-                weights.update(dense.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+                weights.update(bytes_of(tensor))
         yield weights.hexdigest(), getattr(estimator, "precision", None)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The tensor's values, for a hash."""
+    return _plain(tensor).contiguous().view(torch.uint8).numpy().data
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Flat and on the CPU, also where it was quantised."""
+    return (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu().reshape(-1)
 
 
 def nb_images_to_record(estimator: Classifier) -> int:
@@ -142,7 +151,7 @@ def _behave_alike(before: Record, now: Record) -> bool:
 def weight_sketch(module: nn.Module) -> np.ndarray:
     """For each tensor, a sum with fixed signs and the norm."""
     tensors = {**dict(module.named_buffers()), **module.state_dict()}.values()
-    values = (_finite(each.detach().cpu().flatten()) for each in tensors if isinstance(each, Tensor))
+    values = (_finite(_plain(each)) for each in tensors if isinstance(each, Tensor))
     return np.array([[float(each @ _signs(len(each))), float(each.norm())] for each in values]).reshape(-1, 2)
 
 

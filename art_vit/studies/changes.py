@@ -9,7 +9,6 @@ from art_vit.data import select_balanced
 from art_vit.data.streams import ImageStream
 from art_vit.errors import UserError
 from art_vit.estimators.views import Answers
-from art_vit.opening.description import is_onnx
 from art_vit.randomness import seeded
 from art_vit.runs.identity import (
     behaves_as_recorded,
@@ -19,11 +18,11 @@ from art_vit.runs.identity import (
     weigh_alike,
     weight_sketch,
 )
-from art_vit.runs.store import digest
+from art_vit.runs.store import digest, write_arrays
 from art_vit.studies.model_sources import description_of
-from art_vit.studies.records import Cell, plain_target
+from art_vit.studies.records import plain_target
 from art_vit.studies.results import read_cell
-from art_vit.studies.store import RunFolder
+from art_vit.studies.store import RunFolder, cells_of
 from art_vit.studies.validation import Materials
 
 _NB_REPLAYED = 64
@@ -109,7 +108,7 @@ class Changes:
         said = description_of(materials.models[name], section)
         description = digest(said, None if section.factory else own)
         accepted = [description]
-        if is_onnx(section.source or ""):
+        if section.is_onnx_file:
             # The second release hashed its own conversion of the file, so only the answers can vouch for its records.
             description = digest(said, own, "onnx")
             accepted = [description, digest(said, before)]
@@ -125,16 +124,15 @@ class Changes:
         labels = materials.data.labels
         indices = select_balanced(np.zeros(len(materials.data)) if labels is None else labels, _NB_REPLAYED, 0)
         x = ImageStream(materials.data, estimator)[np.resize(indices, nb_images_to_record(estimator))]
-        folder.write_probes(own, {"description": np.array(description), "weights": weights, **record_of(estimator, x)})
+        record = {"description": np.array(description), "weights": weights, **record_of(estimator, x)}
+        write_arrays(folder.probe_path(own), record)
         return own
 
     def _repeats_its_stored_answers(self, name: str) -> bool:
         """For a folder of the first release, which has no probes: the results on clean images stand in for them."""
-        earlier = self._earlier
         plain = self._materials.targets.plain(name)
-        cells = (Cell(**cell) for cell in earlier["cells"] if cell["work"]["target"] == plain_target(name))
-        sizes = earlier["image_sets"], earlier["study"]["shard_size"], earlier["nb_classes"]
-        results = (read_cell(self._folder, cell, *sizes) for cell in cells if cell.kind in ("clean", "attack"))
+        cells = (cell for cell in cells_of(self._earlier) if cell.work["target"] == plain_target(name))
+        results = (read_cell(self._folder, cell, self._earlier) for cell in cells if cell.kind in ("clean", "attack"))
         stored = next((result for result in results if result.facts), None)
         if stored is None or self._before["data"] != self._data:
             return True

@@ -8,27 +8,24 @@ from art_vit.estimators import RemoteClassifier
 from art_vit.runs.store import digest
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell, without_paths
-from art_vit.studies.store import RunFolder, tasks_of
+from art_vit.studies.store import RunFolder, cells_of, tasks_of
 from art_vit.studies.validation import Materials
 
 
-def keyed(
-    cell: Cell[Any], materials: Materials, data: str, earlier: dict[str, Any], exact: dict[str, str]
-) -> Cell[Any]:
+def keyed(cell: Cell[Any], materials: Materials, data: str, earlier: dict[str, Any]) -> Cell[Any]:
     """The cell with its key. A stored cell of a later revision stands too, since it is not outdated.
 
     :param data: The data's fingerprint.
     :param earlier: The manifest of the previous start.
-    :param exact: Each model's hash of its weights and source files, which any edit changes.
     """
     study = materials.study
     protocol = PROTOCOLS[cell.kind]
     work, save = protocol.key_parts(cell.work, materials.targets, study)
     names = protocol.model_names(cell.work)
     weights = [materials.fingerprints[name] for name in names]
-    if study.require and cell.kind == "worst_case":
+    if study.require and cell.kind in ("clean", "worst_case"):
         # A factory's fingerprint outlasts an edit that no test image shows, but a verdict must not.
-        weights += [exact[name] for name in names if materials.sections[name].factory]
+        weights += [materials.factories[name] for name in names if name in materials.factories]
     parts = cell.kind, without_paths(work), weights, data, [study.seed, study.batch_size, study.precision, save]
 
     def key_at(revision: int) -> str:
@@ -78,6 +75,5 @@ def _is_unfinished(name: str, materials: Materials, folder: RunFolder, earlier: 
     # A model's table holds the limit of calls, which the user may have raised to go on.
     if {**now, "models": list(now["models"])} != {**before, "models": list(before["models"])}:
         return False
-    cells = [Cell(**cell) for cell in earlier["cells"] if name in PROTOCOLS[cell["kind"]].model_names(cell["work"])]
-    tasks = (task for cell in cells for task in tasks_of(cell, earlier["image_sets"], before["shard_size"]))
-    return not all(folder.shard_path(task).is_file() for task in tasks)
+    cells = [cell for cell in cells_of(earlier) if name in PROTOCOLS[cell.kind].model_names(cell.work)]
+    return not all(folder.is_done(task) for cell in cells for task in tasks_of(cell, earlier))

@@ -16,12 +16,15 @@ from art_vit.errors import UserError
 from art_vit.models import ModelLoadError
 from art_vit.opening import plug_ins
 from art_vit.opening.defence_names import split_defences
-from art_vit.opening.deployed import PACING
-from art_vit.opening.description import is_onnx, is_url
 from art_vit.opening.models import Purpose, check_same_classes, open_model
 from art_vit.opening.opened import OpenedModel
 from art_vit.randomness import seeded
+from art_vit.runs.identity import bytes_of
 from art_vit.studies.sections import Settings, Weights
+
+# The options that decide how an endpoint is called, and not what it answers.
+_PACING = {"max_calls", "concurrency", "rate", "timeout", "retries", "max_wait"}
+_ACCESS = {"token_env", "token_header", "allow_http"}
 
 
 def copy_name(model: str) -> str:
@@ -44,11 +47,10 @@ def load_models(
     models: dict[str, OpenedModel] = {}
     sections: dict[str, Weights] = {}
     # Endpoints come last, since they may learn their classes from the others.
-    for name, section in sorted(named.items(), key=lambda item: _rank(item[1].source or "")):
-        like = min(models.values(), key=lambda model: not model.class_names, default=None)
-        if not _rank(section.source or "") and _is_asked_undefended(study, name):
+    for name, section in sorted(named.items(), key=lambda item: item[1].is_endpoint):
+        if not (section.is_endpoint or section.is_onnx_file) and _is_asked_undefended(study, name):
             section = section.model_copy(update={"saved_defences": False})
-        for own_name, model in _with_members(name, _open(name, section, data=data, like=like)):
+        for own_name, model in _with_members(name, _open(name, section, data=data, like=list(models.values()))):
             models[own_name] = model
             sections[own_name] = section
     check_same_classes({name: models[name] for name in named})
@@ -73,10 +75,6 @@ def _drop_needless_squashing(models: list[OpenedModel], where: dict[str, Any]) -
         if all(height == width for _, height, width in map(data.stored_shape, range(len(data)))):
             for model in squashing:
                 model.crop_mode = "center"
-
-
-def _rank(source: str) -> int:
-    return 2 if is_url(source) else int(is_onnx(source))
 
 
 def _is_asked_undefended(study: Settings, model: str) -> bool:
@@ -128,9 +126,9 @@ def description_of(model: OpenedModel, section: Weights) -> str:
     if model.crop_mode != "center":
         described += (model.crop_mode, model.crop_fill)
     defences = "" if model.members else "".join(map(str, model.stored_defences))
-    if is_url(section.source or ""):
+    if section.is_endpoint:
         # A run that met its limit of calls must be able to go on with a higher one.
-        settings = sorted(item for item in section.args.items() if item[0] not in PACING)
+        settings = sorted(item for item in section.args.items() if item[0] not in _PACING | _ACCESS)
         return repr((described, settings, model.deployed.name, model.class_names, section.mean, section.std))
     return repr((described, sorted(section.args.items()))) + (section.factory or "").rpartition(":")[2] + defences
 
@@ -138,7 +136,7 @@ def description_of(model: OpenedModel, section: Weights) -> str:
 def fingerprint_of(model: OpenedModel, section: Weights) -> str:
     """The name of a model that a run folder has not met: a hash of its description, weights and source files."""
     digest = hashlib.sha256(description_of(model, section).encode())
-    if is_onnx(section.source or ""):
+    if section.is_onnx_file:
         digest.update(Path(str(section.source)).read_bytes() + repr((section.mean, section.std)).encode())
     if section.factory:
         for source in _own_sources(plug_ins.load(str(section.factory)), model.module):
@@ -146,5 +144,5 @@ def fingerprint_of(model: OpenedModel, section: Weights) -> str:
     for key, tensor in {**dict(model.module.named_buffers()), **model.module.state_dict()}.items():
         if isinstance(tensor, torch.Tensor):
             digest.update(f"{key}{tensor.dtype}{tuple(tensor.shape)}".encode())
-            digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(bytes_of(tensor))
     return digest.hexdigest()

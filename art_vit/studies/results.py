@@ -13,7 +13,7 @@ from art_vit.evaluation.worst_case import columns_of
 from art_vit.runs.store import read_arrays
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.records import Cell, Stored, WorkType
-from art_vit.studies.store import RunFolder, tasks_of
+from art_vit.studies.store import RunFolder, cells_of, tasks_of
 
 # The attacks that each threat model's worst case is ranked with.
 _GROUPS = {"labels": "queries", "queries": "queries", "surrogate": "surrogate", "public_weights": "weights"}
@@ -114,18 +114,15 @@ def load_run(path: str | Path) -> Run:
     manifest = folder.manifest()
     if manifest is None:
         raise UserError(f"{path} holds no run.json. Give the folder that `art-vit run` wrote to.")
-    sizes = manifest["image_sets"], manifest["study"]["shard_size"], manifest["nb_classes"]
-    return Run(folder.path, manifest, [read_cell(folder, Cell(**cell), *sizes) for cell in manifest["cells"]])
+    return Run(folder.path, manifest, [read_cell(folder, cell, manifest) for cell in cells_of(manifest)])
 
 
-def read_cell(
-    folder: RunFolder, cell: Cell[WorkType], image_sets: dict[str, Any], shard_size: int, nb_classes: int
-) -> CellResult[WorkType]:
-    tasks = tasks_of(cell, image_sets, shard_size)
-    shards = [folder.read_shard(task) for task in tasks if folder.shard_path(task).is_file()]
+def read_cell(folder: RunFolder, cell: Cell[WorkType], manifest: dict[str, Any]) -> CellResult[WorkType]:
+    tasks = tasks_of(cell, manifest)
+    shards = [folder.read_shard(task) for task in tasks if folder.is_done(task)]
     # A black box that shows its randomness in only some shards meets further attacks there.
     names = [name for name in (shards[0][0] if shards else ()) if all(name in shard[0] for shard in shards)]
-    place = {index: place for place, index in enumerate(image_sets["attacked"]["indices"])}
+    place = {index: place for place, index in enumerate(manifest["image_sets"]["attacked"]["indices"])}
     images = [index for shard in shards for index in shard[0]["image"].tolist()]
     is_reordered = PROTOCOLS[cell.kind].image_set == "assessed"
     order = np.argsort([place[index] for index in images]) if is_reordered else slice(None)
@@ -133,4 +130,4 @@ def read_cell(
     facts = [shard[1] for shard in shards]
     planned = sum(len(task.indices) for task in tasks)
     example = folder.shard_path(tasks[0]).with_suffix(".example.npz")
-    return CellResult(cell, columns, facts, planned, nb_classes, folder.failure(cell), example)
+    return CellResult(cell, columns, facts, planned, manifest["nb_classes"], folder.failure(cell), example)

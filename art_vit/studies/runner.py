@@ -3,9 +3,7 @@
 import functools
 import itertools
 import logging
-import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from art_vit.data import DataError, DataWarning
-from art_vit.data.streams import ImageStream, geometry_of
-from art_vit.estimators import RemoteClassifier
+from art_vit.data import DataError
+from art_vit.data.images import geometry_of
+from art_vit.data.streams import ImageStream
 from art_vit.estimators.consistency import InconsistentModelError, watching
 from art_vit.plurals import counted
 from art_vit.progress import progress
@@ -63,12 +61,11 @@ def run_study(
     folder = RunFolder(out)
     options = RayOptions(ray, ray_address, workers, device)
     check_usable(folder.path, "run")
-    with _data_warnings() as data_notes:
-        materials = validated(study, device)
+    materials = validated(study, device)
     with claimed(folder.path, "run"):
         try:
             with watching():
-                tasks = _pending_tasks(materials, folder, data_notes)
+                tasks = _pending_tasks(materials, folder)
                 _compute(tasks, materials, folder, options, verbose)
         except DataError as error:
             folder.note_unreadable_image(error)
@@ -102,50 +99,27 @@ def _send_models(pool: Pool, materials: Materials, device: str | None, computes_
     for model in models.values():
         model.module.cpu()
     theirs = "cuda" if pool.on_gpu else device or "cpu"
-    settings = materials.study.model_dump(include={"seed", "batch_size", "save"})
-    targets = Targets(models.__getitem__, materials.study.precision, theirs, materials.targets.plug_ins.__getitem__)
-    pool.start(Worker(targets, **settings).compute)
+    study = materials.study
+    targets = Targets(models, study.precision, theirs, materials.targets.plug_ins)
+    pool.start(Worker(targets, study.seed, study.batch_size, study.save).compute)
     if computes_here:
         for name, model in models.items():
             model.module.to(devices[name])
     torch.cuda.empty_cache()
 
 
-@contextmanager
-def _data_warnings() -> Iterator[list[str]]:
-    """After the block, the list holds what the readers of data warned of. Every warning is still shown."""
-    texts: list[str] = []
-    caught: list[warnings.WarningMessage] = []
-    try:
-        with warnings.catch_warnings(record=True, action="always", category=DataWarning) as caught:
-            yield texts
-    finally:
-        texts += [str(each.message) for each in caught if issubclass(each.category, DataWarning)]
-        for each in caught:
-            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
-
-
 @watching()
-def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str]) -> list[Task]:
+def _pending_tasks(materials: Materials, folder: RunFolder) -> list[Task]:
     """Settle the images and the cells, write them down, and list the shards that are missing."""
     study = materials.study
     earlier = folder.manifest() or {}
     data = materials.data.fingerprint()
     deployments = mark_deployments(materials, folder, earlier)
-    exact = dict(materials.fingerprints)
-    with _data_warnings() as of_images:
-        changes = Changes(materials, folder, earlier, data)
-        materials.fingerprints = changes.fingerprints
-        preparation = Preparation(materials, folder, data)
-        was_read = "data_notes" in earlier and earlier["fingerprints"]["data"] == data
-        if was_read and earlier["image_sets"] == preparation.image_sets:
-            of_images += earlier["data_notes"]
-        else:
-            preparation.read_chosen_images()
-    data_notes = list(dict.fromkeys([*data_notes, *of_images]))
-    fingerprints: dict[str, Any] = {"data": data, "models": materials.fingerprints}
+    changes = Changes(materials, folder, earlier, data)
+    materials.fingerprints = changes.fingerprints
+    preparation = Preparation(materials, folder, data)
     planner = Planner(study, materials.models, preparation)
-    cells = [keyed(cell, materials, data, earlier, exact) for cell in plan_cells(planner)]
+    cells = [keyed(cell, materials, data, earlier) for cell in plan_cells(planner)]
     own_images = functools.cache(lambda: materials.data.fingerprint(with_labels=False))
     notes = [note for cell in cells for note in PROTOCOLS[cell.kind].notes(cell.work, materials.targets, own_images)]
     first = materials.targets.plain(materials.first)
@@ -154,29 +128,25 @@ def _pending_tasks(materials: Materials, folder: RunFolder, data_notes: list[str
         "versions": versions(),
         "hardware": hardware(first.device),
     }
-    folder.write_manifest(
-        {
-            "study": study.model_dump(mode="json"),
-            "fingerprints": fingerprints,
-            "deployments": deployments,
-            "starts": [*earlier.get("starts", []), session],
-            "nb_classes": materials.nb_classes,
-            "class_names": materials.data.class_names or first.class_names,
-            "labelled_by": materials.first if materials.data.labels is None else None,
-            "notes": list(
-                dict.fromkeys(
-                    [*planner.saved_notes(), *data_notes, *changes.notes, *preparation.notes, *planner.notes, *notes]
-                )
-            ),
-            "data_notes": data_notes,
-            "cells": [asdict(cell) for cell in cells],
-            "image_sets": preparation.image_sets,
-        }
-    )
+    notes = [*planner.saved_notes(), *materials.data.notes, *changes.notes, *preparation.notes, *planner.notes, *notes]
+    manifest = {
+        "study": study.model_dump(mode="json"),
+        "fingerprints": {"data": data, "models": materials.fingerprints},
+        "deployments": deployments,
+        "starts": [*earlier.get("starts", []), session],
+        "nb_classes": materials.nb_classes,
+        "class_names": materials.data.class_names or first.class_names,
+        "labelled_by": materials.first if materials.data.labels is None else None,
+        "notes": list(dict.fromkeys(notes)),
+        "data_notes": materials.data.notes,
+        "cells": [asdict(cell) for cell in cells],
+        "image_sets": preparation.image_sets,
+    }
+    folder.write_manifest(manifest)
     folder.note_unreadable_image(None)
     distinct = {cell.key: cell for cell in cells}.values()
-    tasks = [task for cell in distinct for task in tasks_of(cell, preparation.image_sets, study.shard_size)]
-    pending = [task for task in tasks if not folder.shard_path(task).is_file()]
+    tasks = [task for cell in distinct for task in tasks_of(cell, manifest)]
+    pending = [task for task in tasks if not folder.is_done(task)]
     for cell in distinct:
         folder.clear_failure(cell)
     log.info(
@@ -193,7 +163,7 @@ def _runs_here(task: Task) -> bool:
 def _stays_here(task: Task, materials: Materials) -> bool:
     """One process makes all the calls of an endpoint, so that its limit and its rate hold."""
     names = PROTOCOLS[task.cell.kind].model_names(task.cell.work)
-    return _runs_here(task) or any(isinstance(materials.models[name].deployed, RemoteClassifier) for name in names)
+    return _runs_here(task) or any(materials.sections[name].is_endpoint for name in names)
 
 
 def _turn(task: Task) -> tuple[Any, ...]:

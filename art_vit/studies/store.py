@@ -25,9 +25,13 @@ _MANIFEST_KEYS = {"study", "fingerprints", "starts", "nb_classes", "notes", "cel
 log = logging.getLogger("art_vit")
 
 
-def tasks_of(cell: Cell, image_sets: dict[str, Any], shard_size: int) -> list[Task]:
-    images = image_sets.get(PROTOCOLS[cell.kind].image_set, image_sets["attacked"])
-    shard_size = images.get("shard_size", shard_size)
+def cells_of(manifest: dict[str, Any]) -> list[Cell[Any]]:
+    return [Cell(**cell) for cell in manifest["cells"]]
+
+
+def tasks_of(cell: Cell, manifest: dict[str, Any]) -> list[Task]:
+    images = manifest["image_sets"].get(PROTOCOLS[cell.kind].image_set, manifest["image_sets"]["attacked"])
+    shard_size = images.get("shard_size", manifest["study"]["shard_size"])
     indices = np.asarray(images["indices"], np.int64)
     labels = np.asarray(images["labels"], np.int64)
     parts = [slice(start, start + shard_size) for start in range(0, len(indices), shard_size)]
@@ -85,9 +89,6 @@ class RunFolder:
     def probe_path(self, fingerprint: str) -> Path:
         return self.path / "prepared" / f"probes-{fingerprint}.npz"
 
-    def write_probes(self, fingerprint: str, record: dict[str, Any]) -> None:
-        write_arrays(self.probe_path(fingerprint), record)
-
     def probe_records(self, description: str, first: str | None) -> Iterator[tuple[str, dict[str, np.ndarray]]]:
         """The fingerprint and the record of each model of that description which the folder has met."""
         paths = {path.stem.removeprefix("probes-"): path for path in self.path.glob("prepared/probes-*.npz")}
@@ -107,12 +108,15 @@ class RunFolder:
 
     def met_unreadable_image(self, manifest: dict[str, Any]) -> bool:
         """Whether the last start told the user to replace or remove an image."""
-        failures = (self.failure(Cell(**cell)) or "" for cell in manifest["cells"])
+        failures = (self.failure(cell) or "" for cell in cells_of(manifest))
         return (self.path / UNREADABLE).is_file() or any(text.startswith("DataError") for text in failures)
 
     def shard_path(self, task: Task) -> Path:
         images = digest(task.indices.tolist(), task.labels.tolist())[:8]
         return self.cell_path(task.cell) / f"{task.number:05}-{images}.parquet"
+
+    def is_done(self, task: Task) -> bool:
+        return self.shard_path(task).is_file()
 
     def cell_path(self, cell: Cell) -> Path:
         return self.path / "cells" / cell.key
@@ -140,9 +144,8 @@ class RunFolder:
         path = self.shard_path(task)
         try:
             # Arrow opens only paths that are UTF-8.
-            table = pq.ParquetFile(pa.py_buffer(path.read_bytes()), page_checksum_verification=True).read(
-                use_threads=False
-            )
+            file = pq.ParquetFile(pa.py_buffer(path.read_bytes()), page_checksum_verification=True)
+            table = file.read(use_threads=False)
             facts = json.loads(table.schema.metadata[_FACTS])
         except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
             raise UserError(f"{path} is damaged ({error}). Delete it and run the study again.") from error

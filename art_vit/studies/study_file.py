@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from art_vit.errors import UserError
+from art_vit.files import read_text
 from art_vit.studies.schema import Study
 from art_vit.studies.sections import Data
 
@@ -29,15 +30,15 @@ def load_study(study: StudyLike, **changes: Any) -> Study:
         place = "The study"
         folder = Path()
     else:
-        content = _read(Path(study))
+        content = read_study(Path(study))
         place = str(study)
         folder = Path(study).parent
     in_data = {key: changes.pop(key) for key in Data.model_fields if key in changes}
     if "source" in in_data:
         in_data["source"] = Data.model_validate(in_data["source"]).source  # From here, not from the study's folder.
     content.update(changes)
-    if in_data and "data" in content:
-        data = content["data"]
+    if in_data:
+        data = content.get("data", {})
         content["data"] = {**(data if isinstance(data, Mapping) else {"source": data}), **in_data}
     _check_limits(content, place)
     try:
@@ -46,15 +47,13 @@ def load_study(study: StudyLike, **changes: Any) -> Study:
         raise UserError("\n  ".join([f"{place} is not valid:", *map(_explained, error.errors()[:10])])) from None
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_study(path: Path) -> dict[str, Any]:
+    """The content of a study file, not validated yet."""
     if not path.is_file():
         raise UserError(f"There is no study file {path}.")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise UserError(f"{path} is larger than the {MAX_FILE_BYTES:,} bytes that a study file may have.")
+    text = read_text(path, MAX_FILE_BYTES)
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        return tomllib.loads(text)
     except RecursionError:
         raise UserError(_too_deep(path)) from None
     except tomllib.TOMLDecodeError as error:

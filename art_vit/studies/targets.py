@@ -1,6 +1,5 @@
 """The estimators that cells describe."""
 
-from collections.abc import Callable
 from typing import Any
 
 from art_vit.data import Dataset, open_dataset
@@ -17,23 +16,18 @@ _KEPT_ESTIMATORS = 256
 
 
 class Targets:
-    """Asks `fetch` for each model once. Defended estimators share its weights.
+    """Builds each estimator once. Defended estimators share their model's weights.
 
-    :param load_plug_in: From a plug-in's reference to its class.
+    :param plug_ins: The classes that are loaded already, by their references.
     """
 
     def __init__(
-        self,
-        fetch: Callable[[str], OpenedModel],
-        precision: str,
-        device: str | None,
-        load_plug_in: Callable[[str], Any] = plug_ins.load,
+        self, models: dict[str, OpenedModel], precision: str, device: str | None, plug_ins: dict[str, Any] | None = None
     ) -> None:
-        self._fetch = fetch
+        self._models = models
         self._precision = precision
         self._device = device
-        self._load_plug_in = load_plug_in
-        self.plug_ins: dict[str, Any] = {}
+        self.plug_ins = plug_ins or {}
         self._plain: dict[str, Any] = {}
         self._built: dict[str, Any] = {}
         self._training: dict[tuple[str, str], Dataset] = {}
@@ -42,13 +36,13 @@ class Targets:
     def plain(self, name: str) -> Any:
         """The model as it was saved, with the defences and the members that its folder holds."""
         if name not in self._plain:
-            self._plain[name] = self._fetch(name).classifier(precision=self._precision, device=self._device)
+            self._plain[name] = self._models[name].classifier(precision=self._precision, device=self._device)
         return self._plain[name]
 
     def plug_in(self, reference: str) -> Any:
         """Loaded once, so that an edit during the run cannot mix two versions in one cell."""
         if reference not in self.plug_ins:
-            self.plug_ins[reference] = self._load_plug_in(reference)
+            self.plug_ins[reference] = plug_ins.load(reference)
         return self.plug_ins[reference]
 
     def defence_kind(self, part: DefencePart) -> Any:
@@ -84,4 +78,4 @@ class Targets:
 
         if not defences:
             return self.plain(model)
-        return self._fetch(model).with_defences(made).classifier(precision=self._precision, device=self._device)
+        return self._models[model].with_defences(made).classifier(precision=self._precision, device=self._device)

@@ -10,6 +10,7 @@ from art_vit.estimators import RemoteClassifier
 from art_vit.estimators.consistency import InconsistentModelError, watching
 from art_vit.evaluation import Constraint, EvaluationWarning
 from art_vit.evaluation.cautions import of_radius
+from art_vit.evaluation.results import draws_vary
 from art_vit.randomness import derive_seed, seeded
 from art_vit.runs.environment import hardware, versions
 from art_vit.runs.guards import refusing_exits, within_memory
@@ -77,5 +78,4 @@ def _is_random(estimator: Any, outcome: Outcome, draws: int) -> bool:
     """An endpoint cannot be watched, so its verdicts must tell."""
     if not isinstance(estimator, RemoteClassifier):
         return not estimator.is_deterministic
-    counts = [outcome.columns[name] for name in ("clean_correct", "held") if name in outcome.columns]
-    return draws == 1 or not np.isin(counts, (0, draws)).all()
+    return draws == 1 or draws_vary(outcome.columns, draws)

@@ -15,13 +15,14 @@ from tiny import tiny_vit, wrap
 
 from art_vit import Ensemble, VisionClassifier
 from art_vit.cli import main
+from art_vit.data import DataWarning
 from art_vit.data.images import Geometry, geometry_of
 from art_vit.defences import SmallNoise
 from art_vit.estimators import open_onnx
 from art_vit.files import locked
 from art_vit.opening import plug_ins
 from art_vit.opening.description import ModelDescription
-from art_vit.opening.models import open_model
+from art_vit.opening.models import check_same_classes, open_model
 from art_vit.studies import load_run
 
 COLOURS = ["red", "green", "blue"]
@@ -226,6 +227,43 @@ def test_report_fails_on_an_unmet_requirement_and_assess_on_void_figures(command
     assert command(f"run --model {KINDS['onnx']} --data images --require clean>=95%")[0] == 4
     assert command("report runs/quick")[0] == 4
     assert command(f"assess own.py:blank --size 4 {NAMED} {ASSESS}")[0] == 3
+
+
+def test_flags_supply_the_data_and_the_requirement_that_a_study_file_lacks(command):
+    Path("study.toml").write_text(f"[models.mine]\nsource = 'model.onnx'\nclass_names = {COLOURS}")
+    assert command("run study.toml --data images --require clean>=20%")[0] == 0
+    assert load_run("runs/study").select("clean")[0].value.value == 0.75
+
+
+def test_the_page_of_an_assessment_tells_of_images_that_were_left_out(command):
+    Path("images/some.csv").write_text("file,label\nred/0.png,red\ngreen/1.png,green\n")
+    with pytest.warns(DataWarning):
+        command(f"assess {KINDS['onnx']} {ASSESS} --labels some.csv")
+    assert Path("runs/assessment/summary.md").read_text().count("names 2 of the 12 images") == 1
+
+
+@pytest.mark.parametrize("names", ["Green,Red,Blue", "green,red,azure"])
+def test_models_whose_classes_are_in_another_order_are_refused_in_any_spelling(names, command):
+    first = open_model(ModelDescription(source="model.onnx", class_names=COLOURS))
+    second = open_model(ModelDescription(source="model.onnx", class_names=names.split(",")))
+    with pytest.raises(ValueError, match="another order"):
+        check_same_classes({"first": first, "second": second})
+
+
+def test_a_study_reads_its_labels_by_real_names_and_not_by_placeholders(command):
+    tables = {"anonymous": [f"LABEL_{index}" for index in range(3)], "named": COLOURS}
+    text = "".join(f"[models.{name}]\nsource = 'model.onnx'\nclass_names = {each}\n" for name, each in tables.items())
+    Path("study.toml").write_text(f"data = 'images'\nattacks = 'FGSM'\n{text}")
+    assert command("run study.toml")[0] == 0
+    assert [each.value.value for each in load_run("runs/study").select("clean")] == [0.75, 0.75]
+
+
+def test_factories_in_two_folders_each_import_their_own_helper(tmp_path):
+    for gain in 1, 2:
+        (folder := tmp_path / f"v{gain}").mkdir()
+        (folder / "own_layers.py").write_text(f"GAIN = {gain}")
+        (folder / "model.py").write_text("from own_layers import GAIN\ndef build():\n    return GAIN")
+    assert [plug_ins.load(f"{tmp_path}/v{gain}/model.py:build")() for gain in (1, 2, 1)] == [1, 2, 1]
 
 
 def test_an_endpoint_has_a_default_limit_of_calls_that_a_flag_raises(command, monkeypatch):

@@ -27,6 +27,7 @@ ON_SEVERAL = [
     "0 red\n1 sea green\n2 blue\n",
     "2: 'blue',\n0: 'red',\n1: 'sea green',",
     'index,name\n0,red\n1,"sea green"\n2,blue',
+    "id name\n0 red\n1 sea green\n2 blue",
     "# The classes\nred\nsea green\nblue",
     "0\tred\n1\tsea green\n2\tblue",
 ]
@@ -43,6 +44,7 @@ def test_classes_are_read_from_a_file_or_as_typed(text, tmp_path):
     ("text", "names"),
     [
         ("0,1,2", ["0", "1", "2"]),
+        ("label,cap", ["label", "cap"]),
         ("5 euros,10 euros", ["5 euros", "10 euros"]),
         ("background,0 stars,1 star", ["background", "0 stars", "1 star"]),
         ("tench, Tinca tinca\ngoldfish", ["tench, Tinca tinca", "goldfish"]),
@@ -60,9 +62,12 @@ def test_numbers_and_commas_that_belong_to_a_name_stay(text, names):
         "red,,blue",
         "absent.txt",
         "red,0\nblue,1",
+        "class_name\nred\nblue",
+        "index,name\n0,\n1,",
         "Title\nindex,name\n0,red\n1,blue",
         '["red", ',
         '{"1": "red", "2": "blue"}',
+        '{"id2label": 3}',
         "[" * 1000,
     ],
 )

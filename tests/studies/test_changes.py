@@ -218,3 +218,24 @@ def test_a_radius_under_one_grey_level_is_warned_of_in_every_kind_of_cell(projec
     run = project.run(eps=0.001, transfer={"attacks": "FGSM"})
     (text,) = (each for each in cautions(run) if "grey level" in each)
     assert "net, FGSM" in text and "transfer of FGSM" in text
+
+
+def test_under_a_requirement_an_unseen_edit_of_the_factorys_helper_is_measured_again(project):
+    (project.folder / "calibration.py").write_text("LIMIT = 2")
+    (project.folder / "net.py").write_text("import calibration\n" + FACTORY)
+
+    def gated():
+        run = project.run(select="any", require="white_box>=10%")
+        return {result.cell.key for result in run.results if result.cell.kind in ("clean", "worst_case")}
+
+    first = gated()
+    assert len(first) == 2 and gated() == first
+    (project.folder / "calibration.py").write_text("LIMIT = 2.5")
+    assert not gated() & first
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize_per_tensor")
+def test_a_model_with_a_quantised_buffer_resumes(project):
+    buffer = "self.register_buffer('table', torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8))"
+    (project.folder / "net.py").write_text(FACTORY.replace("self.gain =", f"{buffer}\n        self.gain ="))
+    assert keys(project.run()) == keys(project.run())

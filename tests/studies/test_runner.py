@@ -125,7 +125,7 @@ def test_changed_weights_and_data_are_refused_but_moved_ones_are_not(study, mate
         run_study(study, tmp_path / "run")
 
 
-def test_any_edit_of_a_factory_has_a_requirements_worst_case_computed_again(study, tmp_path, computed):
+def test_any_edit_of_a_factory_has_a_requirements_figures_computed_again(study, tmp_path, computed):
     code = "from torch import nn\ndef make():\n    return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())\n"
     x = np.random.default_rng(0).random((4, 3, 4, 4), np.float32)
     np.savez(tmp_path / "images.npz", x=x, y=x.mean((2, 3)).argmax(1))
@@ -137,7 +137,7 @@ def test_any_edit_of_a_factory_has_a_requirements_worst_case_computed_again(stud
         computed.clear()
         assert run_study(study, tmp_path / "run", verbose=False).is_complete
         kinds.append({cell.kind for cell in computed})
-    assert kinds == [{"clean", "attack", "worst_case"}, set(), {"worst_case"}]
+    assert kinds == [{"clean", "attack", "worst_case"}, set(), {"clean", "worst_case"}]
     assert "audit" in dry_run(study)
 
 
