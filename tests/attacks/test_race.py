@@ -64,6 +64,20 @@ def test_spends_one_gradient_on_an_easy_image_and_few_on_a_hopeless_one():
         assert attack.gradients == [most]
 
 
+def test_follows_a_far_class_whose_slope_grows():
+    """Class 1 is near but out of reach. Class 2 is far and starts flat, and wins only at the edge of the radius."""
+
+    class Convex(nn.Module):
+        def forward(self, x):
+            along = (x - 0.5).flatten(1)[:, :6] / 0.1
+            # Each pixel has a slope only once the one before it has moved.
+            chain = along[:, 0] + (along[:, :-1].relu().cumprod(1) * along[:, 1:] * torch.arange(2, 7)).sum(1)
+            return torch.stack([0 * chain, 0.01 * along[:, 0] - 0.1, chain - 12], 1)
+
+    model = wrap(Convex(), SHAPE, 3)
+    assert model.predict(race(model, 0.1, np.full((1, *SHAPE), 0.5, np.float32), [0])).argmax() == 2
+
+
 def least_radius(rows, gaps):
     """The smallest L∞ change that closes all these linear gaps."""
     size = rows.shape[1]

@@ -19,10 +19,12 @@ def test_learns_the_target_from_counted_hard_labels():
     x, y = all_right([trained("mlp")], 60)
     before = substitute.predict(x)
     attack = SubstituteAttack(target, substitute, digits()[0], share=0.25, eps=0.2, nb_rounds=2, seed=0, verbose=False)
-    adaptive = evaluate(trained("mlp"), attack, x, y)
+    # Not inside `evaluate`, whose own calls check that a black box stays the same.
+    attack.generate(x, y)
     assert attack.total_queries == sum(asked) == 350 * 4
     attack.generate(x)
     assert attack.total_queries == sum(asked) == 350 * 4 + 60
+    adaptive = evaluate(trained("mlp"), attack, x, y)
     untrained = evaluate(trained("mlp"), white_box("MIM", substitute, 0.2, verbose=False), x, y)
     assert adaptive.robust_accuracy < 0.3 and untrained.robust_accuracy > 0.7
     np.testing.assert_array_equal(substitute.predict(x), before)

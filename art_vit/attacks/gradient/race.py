@@ -270,7 +270,7 @@ class _Run:
             rows = rows[self._attack.batch_size :]
 
     def _descend(self, rows: Tensor, nb_steps: int, draws: float, restart: Tensor | None) -> None:
-        """Momentum steps that fall from twice the radius along a cosine."""
+        """Momentum steps that fall from twice the radius along a cosine. The first steps of a pair do not fall."""
         x = self._points[rows]
         if restart is not None:
             images = self._pairs.images[rows]
@@ -289,11 +289,15 @@ class _Run:
                 x = x[going]
                 momentum = momentum[going]
                 log_weights = log_weights[:, going]
-            size = self._eps * (1 + math.cos(math.pi * step / nb_steps))
+            size = self._eps * (1 + (math.cos(math.pi * step / nb_steps) if nb_steps > _FIRST_STEPS else 1))
             x = self._inside(rows, x.add(self._step(x, momentum), alpha=size))
+        reading = self._gaps.at(self._pairs.only(rows), x)
         if self._gaps.is_random:
             self._gap.index_fill_(0, rows, torch.inf)
-        self._note(rows, x, self._gaps.at(self._pairs.only(rows), x))
+        else:
+            # Where the model is flat around the image, a pair's first steps gain little but grow.
+            self._last_gain[rows] = nb_steps * (self._gap[rows] - reading.gap)
+        self._note(rows, x, reading)
 
     def _step(self, x: Tensor, momentum: Tensor) -> Tensor:
         if self._order == math.inf:
