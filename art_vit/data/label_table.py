@@ -1,5 +1,6 @@
 """Images that a table lists with their labels."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from .image_index import ImageIndex
 from .labels import WORDNET_ID, Labelling, several_labels, whole_number
 from .request import FILE_HEADINGS, OR_NONE, Request, choose_labels, is_id_heading, may_hold_labels, usual_label_heading
 from .spelling import bare
+from .splits import split_named
 from .tables import HEADER_CURE, Record, Table, read_table
 from .tree import Folder
 
@@ -145,7 +147,19 @@ def open_label_table(path: Path, request: Request) -> Dataset:
     index = ImageIndex(Folder(path.parent))
     table = LabelTable(path, index)
     rows = table.rows(request, index, vouched=True)
+    if not table.has_splits:
+        rows = _in_one_split(rows, path, request)
     return images_of(rows, path.parent, table.labelling(rows, request))
+
+
+def _in_one_split(rows: list[Row], table: Path, request: Request) -> list[Row]:
+    """Where a table lists `train/` beside `test/`, return the rows of the wanted one."""
+    folders = [Path(os.path.relpath(row.image, table.parent)).parts[0] for row in rows]
+    splits = {split_named(folder) for folder in folders}
+    if None in splits or len(splits) < 2:
+        return rows
+    chosen = request.choose_split(set(folders), table)
+    return [row for row, folder in zip(rows, folders, strict=True) if folder == chosen]
 
 
 def images_of(rows: list[Row], root: Path, labelling: Labelling) -> Dataset:

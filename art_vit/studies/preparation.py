@@ -102,12 +102,6 @@ class Preparation:
         ordered = {name: [images[name][place] for place in places] for name in ("indices", "labels")}
         return ordered | {"shard_size": shard_size(len(keys), shape), "classes": classes}
 
-    def read_chosen_images(self) -> None:
-        """So that a damaged one shows before any cell is computed."""
-        images = ImageStream(self._materials.data, self._materials.targets.plain(self._materials.first))
-        for index in np.unique([index for each in self.image_sets.values() for index in each["indices"]]):
-            images[index[None]]
-
     def strength(self, model: str, part: DefencePart, drop: float, limits: RangeLike | None) -> float | None:
         plain = self._materials.targets.plain(model)
         clean = self.image_sets["clean"]

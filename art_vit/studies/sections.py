@@ -109,6 +109,7 @@ class Data(Section):
 
 class Weights(Section, ModelDescription):
     _short = "source"
+    input_shape: Shape | None = None
 
     @model_validator(mode="after")
     def _has_no_secret(self) -> Self:

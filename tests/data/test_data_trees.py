@@ -280,6 +280,7 @@ def test_a_table_of_one_split_does_not_label_the_namesakes_in_another(tree, tmp_
     "texts",
     [
         {"metadata.csv": "file,label\ntrain/a.png,1\ntest/b.png,2\n"},
+        {"labels.csv": "file,label\ntrain/a.png,1\ntest/b.png,2\n"},
         {"metadata.csv": "file,label,split\na.png,1,train\nb.png,2,test\n"},
         {"train/metadata.csv": "file,label\na.png,1\n", "test/metadata.csv": "file,label\nb.png,2\n"},
         {"meta/all.csv": "file,label\n../train/a.png,1\n../test/b.png,2\n"},
