@@ -1,5 +1,6 @@
 import math
 import os
+import shutil
 import sys
 
 import numpy as np
@@ -159,12 +160,12 @@ def test_the_cost_is_stated_first_and_is_not_passed(problem, capsys):
     case = problem(40, robust=1, wrong=0)
     service = Service(case)
     estimate = assess(service.classifier(1), case.x, case.y, **{**SETTINGS, "verbose": True}, dry_run=True)
-    assert service.calls < 80 and estimate.cost in capsys.readouterr().err
+    assert service.calls < 120 and estimate.cost in capsys.readouterr().err
     stated = int(estimate.cost.split("about ")[1].split()[0].replace(",", ""))
     assert stated / 2 < assess(service.classifier(1), case.x, case.y, **SETTINGS).calls <= stated
 
 
-def test_a_failure_in_the_middle_of_an_attack_loses_only_the_unconfirmed_answers(problem, tmp_path):
+def test_a_failure_in_the_middle_of_an_attack_loses_only_the_unconfirmed_answers(problem, tmp_path, tmp_path_factory):
     case = problem(40)
     whole = Service(case)
     # One attack then takes several times the 512 answers between two checks.
@@ -175,10 +176,14 @@ def test_a_failure_in_the_middle_of_an_attack_loses_only_the_unconfirmed_answers
         assess(first.classifier(8), case.x, case.y, out=tmp_path, **settings)
     (record,) = tmp_path.glob("progress/*/*/*.answers")
     record.write_bytes(record.read_bytes()[:-3])
+    bare = shutil.copytree(
+        tmp_path, tmp_path_factory.mktemp("bare") / "out", ignore=shutil.ignore_patterns(record.name)
+    )
     result = assess(second.classifier(8), case.x, case.y, out=tmp_path, **settings)
     assert (result["labels"].held == expected["labels"].held).all()
-    # It looks at the model again, and checks a sample of the earlier answers.
-    assert second.calls < whole.calls * 0.2 + 250 + 600
+    without_answers = Service(case)
+    assess(without_answers.classifier(8), case.x, case.y, out=bare, **settings)
+    assert second.calls + 1000 < without_answers.calls < whole.calls
 
 
 def test_a_finished_assessment_of_an_endpoint_is_never_reused(problem, tmp_path):

@@ -62,6 +62,7 @@ def test_which_defences_a_trained_folder_has(start, options, expected, data, tmp
     assert ("It loads with " in printed) == bool(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("low", "high"), [(0, 255), (-1, 1)])
 def test_a_folder_for_other_pixels(low, high, data, tmp_path):
     expected, folder = saved(tmp_path / "unit").predict(X), tmp_path / "other"

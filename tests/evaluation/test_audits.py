@@ -105,8 +105,10 @@ def test_every_threat_model_finds_the_known_answer(norm, eps, dual, targeted):
     scores = np.array([0.4, -1.3, -0.45]) * best
     x = (0.5 + scores[:, None, None, None] * W / np.square(W).sum()).astype(np.float32)
     settings = {"targets": np.full(3, 2) if targeted else None, "surrogates": [model.with_defences(None)], "draws": 1}
+    # About one random start in six lies behind the far boundary, where a short search with labels stays.
+    settings |= SMALL | {"seed": 1}
     result = audit(
-        model, x, np.zeros(3, int), eps=eps, norm=norm, max_queries=80, threat_models=EVERY_THREAT, **settings, **SMALL
+        model, x, np.zeros(3, int), eps=eps, norm=norm, max_queries=80, threat_models=EVERY_THREAT, **settings
     )
     for name in EVERY_THREAT:
         worst = result[name].worst_case

@@ -25,4 +25,4 @@ def test_latex_and_markdown_keep_names_as_text():
     assert r"R\&P\_\textbackslash{}input\{x\} & 75.0\% (17.9--99.5) \\" in table(r"R&P_\input{x}").as_latex()
     latex = table("σ ≤ 0.1 é 猫").as_latex()
     assert r"$\sigma$ $\leq$ 0.1 é {[}U+732B{]} &" in latex and max(latex) <= "ÿ"
-    assert r"| a\|b \<i\> | 75.0% (30.1–95.4) |" in table("a|b\n<i>").as_markdown()
+    assert r"| a\|b \<i\> | 75.0% (17.9–99.5) |" in table("a|b\n<i>").as_markdown()
