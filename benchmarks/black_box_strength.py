@@ -3,6 +3,7 @@
 import argparse
 import warnings
 
+import numpy as np
 from common import first_correct, hardware, labelled_images, print_row
 
 from art_vit import Ensemble, VisionClassifier, evaluate
@@ -20,6 +21,9 @@ parser.add_argument(
     "--attacks", nargs="+", default=["LabelRegression", "RayS"], help="as the audit or a study names them"
 )
 parser.add_argument("--images", type=int, default=128)
+parser.add_argument(
+    "--usually-right", action="store_true", help="take images that each defended model mostly gets right"
+)
 parser.add_argument("--queries", type=int, default=2000)
 parser.add_argument("--eps", type=parse_number, default="8/255")
 parser.add_argument("--batch-size", type=int, default=64)
@@ -37,6 +41,14 @@ def targets(defence: str) -> dict[str, VisionClassifier | Ensemble]:
     return {**defended, "random ensemble": Ensemble(list(defended.values()))} if len(models) > 1 else {**defended}
 
 
+def usually_right(target: VisionClassifier | Ensemble) -> tuple[np.ndarray, np.ndarray]:
+    """The first test images that are right on most of ten draws."""
+    x, y = labelled_images(arguments.data, next(iter(models.values())), "test")
+    order = np.random.default_rng(0).permutation(len(x))[: 8 * arguments.images]
+    rows = order[judge(target, x[order], x[order], y[order], seed=0, **settings).held > 0.5][: arguments.images]
+    return x[rows], y[rows]
+
+
 def at_its_cost(name: str) -> str:
     first = next(iter(models.values()))
     clean = labelled_images(arguments.data, first, "test")
@@ -51,6 +63,8 @@ print_row(
 )
 for defence in map(at_its_cost, arguments.defences) if arguments.max_drop else arguments.defences:
     for name, target in targets(defence).items():
+        if arguments.usually_right:
+            x, y = usually_right(target)
         print_row(
             name, defence, "none", judge(target, x, x, y, seed=0, **settings).shares["robust_accuracy"], "", "", ""
         )
