@@ -59,10 +59,10 @@ class Chunks:
         return self._has_many_weights and math.prod(image_shape) >= _LEAST_IMAGE_VALUES
 
     def allow_shortcuts(self, x: Tensor) -> bool:
-        """Only on a large model whose insides are known, and that nobody is watching or tracing."""
+        """Only on a model whose insides are known, and that nobody is watching or tracing."""
         if type(x) is not Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():
             return False
-        if not self._keeps_images_apart or not self.is_large(x.shape[1:]):
+        if not self._keeps_images_apart:
             return False
         return not torch_module._global_forward_hooks and not any(map(has_hooks, self._modules[1:]))
 

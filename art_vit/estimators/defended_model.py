@@ -93,8 +93,9 @@ class DefendedModel(ModuleProxy):
             # A user's own defence may draw once for a whole batch.
             if not (self._are_built_in and self._chunks.allow_shortcuts(x)):
                 return self._run(self._runner(dtype), x, mode, options, skips=skipping_is_allowed())
-            skips = (is_tracked or skipping_is_allowed()) and may_have_unread_tokens(self.plain)
-            chunk_size = self._chunks.size(x, dtype) if self.device.type == "cpu" else None
+            is_large = self._chunks.is_large(x.shape[1:])
+            skips = ((is_tracked and is_large) or skipping_is_allowed()) and may_have_unread_tokens(self.plain)
+            chunk_size = self._chunks.size(x, dtype) if is_large and self.device.type == "cpu" else None
             return self._run(self._runner(dtype, twinned=skips), x, mode, options, chunk_size=chunk_size, skips=skips)
 
     def traced_module(self) -> nn.Module:

@@ -17,6 +17,7 @@ MODELS = {
     "distilled": lambda: enliven(timm.create_model("deit_tiny_distilled_patch16_224", **SMALL)),
 }
 DEFENCES = [
+    None,
     defences.PatchDrop(0.3),
     defences.PatchDrop(0.3, fixed_count=True),
     defences.AttentionPerturbation(0.3),
