@@ -48,7 +48,8 @@ def assessed(least: float, nb_images: int) -> float:
     for seed in range(arguments.assessments):
         y = random.integers(2, size=nb_images)
         grey = 0.5 + (2 * y - 1) * np.where(random.random(nb_images) < least - BELOW, 0.2, 0.01)
-        x = np.tile(grey[:, None, None, None], (1, 1, 2, 2))
+        # Identical images would count once.
+        x = grey[:, None, None, None] + random.uniform(-0.005, 0.005, (nb_images, 1, 2, 2))
         settings = {"max_queries": 8, "draws": 1, "seed": seed, "verbose": False}
         passed += bool(assess(model, x, y, eps=0.05, require=f"labels>={least}", **settings).met)
     return passed / arguments.assessments

@@ -33,6 +33,8 @@ NB_EXAMPLES = 16
 TRIAL_SHARE = 12
 _LEAST_TRIAL = 2
 MARGIN_DRAWS = 4
+# Luck would often pick the weaker of two examples, so one that fools only some draws is drawn so many times as often.
+_CHOOSING_ROUNDS = 5
 # The short query attack meets one in so many of the images that withstood sound gradients, and at least so many.
 _PROBED_SHARE = 8
 _LEAST_PROBED = 6
@@ -47,7 +49,7 @@ _WORTH_A_LABEL_ATTACK = 0.1
 class _Best:
     """For each image, the strongest example so far under one threat model.
 
-    :param missed: The draws on which it misses the attacker's goal, among those that choose.
+    :param missed: The draws on which it misses the attacker's goal, as a mean over the rounds that choose.
     """
 
     x_adv: np.ndarray
@@ -89,7 +91,7 @@ class Cascade:
         self._misled_by_weights = np.zeros(len(x), bool)
         self._has_start = np.zeros(len(x), bool)
         self._lacks_start = np.zeros(len(x), bool)
-        self._under_gradients = np.zeros(len(x), np.int64)
+        self._under_gradients = np.zeros(len(x))
 
     @watching()
     def run(self, is_early: bool = False) -> Arrays:
@@ -125,7 +127,7 @@ class Cascade:
         as_png = self._setup.plan.as_png
         self._chooser = Judge(self._choosing_draws, x, self._goal, constraint, as_png, clean_answers=answers)
         self._scorer = Judge(self._scoring_draws, x, self._goal, constraint, as_png, clean_answers=answers)
-        missed = self._goal.missed(answers, self._chooser.clean_correct).sum(0)
+        missed = self._goal.missed(answers, self._chooser.clean_correct).sum(0, float)
         for threat in {*self._setup.plan.threat_models, *self._setup.gradient_threats}:
             no_attack = np.full(len(x), "", object)
             self._best[threat] = _Best(x.copy(), missed.copy(), self._clean["margin"].copy(), no_attack)
@@ -255,10 +257,16 @@ class Cascade:
     def _judged(self, rows: np.ndarray, x_adv: np.ndarray) -> Arrays:
         judge = self._chooser.only(rows)
         verdict = judge.verdict(x_adv)
+        missed = judge.goal.missed(verdict.answers, verdict.held).sum(0, float)
+        mixed = np.flatnonzero((missed > 0) & (missed < self._draws))
+        if len(mixed) and self._answers.can_be_watched:
+            part = judge.only(mixed)
+            again = [part.verdict(verdict.x_adv[mixed]) for _ in range(_CHOOSING_ROUNDS)]
+            missed[mixed] = np.mean([part.goal.missed(each.answers, each.held).sum(0) for each in again], axis=0)
         return {
             "x_adv": verdict.x_adv,
             "valid": verdict.valid,
-            "missed": judge.goal.missed(verdict.answers, verdict.held).sum(0),
+            "missed": missed,
             "margin": self._margins(verdict.x_adv, judge.goal.labels),
             "varied": np.array((verdict.answers != verdict.answers[0]).any()),
         }
