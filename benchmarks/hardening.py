@@ -36,6 +36,7 @@ parser.add_argument("model")
 parser.add_argument("data", help="images with a training and a test split")
 parser.add_argument("--work", type=Path, required=True, help="a folder for this set-up's models")
 parser.add_argument("--model-args", type=json.loads, default={}, help="for timm, as JSON")
+parser.add_argument("--size", type=int, help="the side of the images, for a CNN")
 parser.add_argument("--classes", type=int, nargs="+", help="give the model a new head for these, and train it plainly")
 parser.add_argument("--counts", type=int, nargs="+", help="the training images of each of them, or of all alike")
 parser.add_argument("--test-images", type=int, default=400)
@@ -131,6 +132,9 @@ with seeded(seed, "new head"):
     loaded = load_pretrained(arguments.model, **arguments.model_args) if is_new else load_pretrained(start)
     if is_new and arguments.classes:
         loaded.replace_head(len(arguments.classes))
+if arguments.size:
+    loaded.input_shape = (3, arguments.size, arguments.size)
+    loaded.crop_pct = 1.0
 model = opened(loaded)
 x, y = images_of("train", model)
 test = images_of("test", model)

@@ -101,8 +101,9 @@ class Hardener:
             batches = (each.to(device).split(batch_size) for each in (torch.tensor(x), torch.tensor(labels)))
             short = torch.cat([losses.misclassified(*batch) for batch in zip(*batches, strict=True)])
             in_training = judged(short.numpy(force=True), seed=self._seed).robust_accuracy
+        expected = watch.expected(result.robust_accuracy, in_training)
         watch.checks.append(Check(nb_steps, result.clean_accuracy, result.robust_accuracy))
-        if has_collapsed(result, max(in_training, watch.peak)) or has_forgotten(result, right_at_first):
+        if has_collapsed(result, expected) or has_forgotten(result, right_at_first):
             watch.nb_collapses += 1
             self._classifier.model.load_state_dict(watch.kept)
             return False

@@ -122,10 +122,13 @@ def _for_small_model(recipe: Recipe, nb_weights: int, nb_images: int) -> Recipe:
 
 
 def _for_large_model(recipe: Recipe, nb_weights: int, classifier: VisionClassifier) -> Recipe:
-    """AdamW, at 4e-4 for ViT-tiny and 1e-4 for ViT-B. Batch normalisation lets a model take larger steps."""
+    """AdamW, at 4e-4 for ViT-tiny and 1e-4 for ViT-B. A CNN with batch normalisation needs far larger steps."""
+    rate = 4e-4 * (5.4e6 / nb_weights) ** 0.5
+    recipe = replace(recipe, batch_size=32, radius_warm_up=0.5)
     has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in classifier.model.plain.modules())
-    rate = (4 if has_batch_norm else 1) * 4e-4 * (5.4e6 / nb_weights) ** 0.5
-    return replace(recipe, batch_size=32, learning_rate=rate, stem_rate=1 if has_batch_norm else 4, radius_warm_up=0.5)
+    if has_batch_norm and not classifier.has_attention:
+        return replace(recipe, learning_rate=10 * rate)
+    return replace(recipe, learning_rate=rate, stem_rate=4)
 
 
 def mirroring_keeps_classes(classifier: VisionClassifier, images: TrainingImages, seed: int) -> bool:

@@ -41,6 +41,16 @@ class Watch:
     def has_given_up(self) -> bool:
         return self.nb_collapses > _MOST_RETRIES
 
+    def expected(self, robust_accuracy: float, in_training: float) -> float:
+        """What a check should have left: as much as an earlier one, or as the short attack leaves `in_training`.
+
+        A model that is not yet robust lies far below the second too. So that counts only once it has stopped gaining,
+        and never ends the training.
+        """
+        passed = [check.robust_accuracy for check in self.checks if check.step == self.kept_step]
+        has_stalled = bool(passed) and robust_accuracy <= passed[-1]
+        return max(self.peak, in_training) if has_stalled and self.nb_collapses < _MOST_RETRIES else self.peak
+
 
 def is_clearly_less(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether the mean of `first` is lower than chance explains. Both have a score for each of the same images."""

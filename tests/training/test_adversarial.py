@@ -21,7 +21,7 @@ from art_vit.training.losses import Losses
 from art_vit.training.optimizers import Muon
 from art_vit.training.parts import copied_weights, reading_features
 from art_vit.training.results import EFFORT, Comparison, compared
-from art_vit.training.watch import has_collapsed, has_forgotten
+from art_vit.training.watch import Check, Watch, has_collapsed, has_forgotten
 
 X, Y, TEST_X, TEST_Y = digits()
 QUIET = {"batch_size": 16, "seed": 0, "verbose": False}
@@ -155,6 +155,13 @@ def outcome(robust, clean=90):
 @pytest.mark.parametrize(("left", "expected", "is_collapse"), [(5, 0.6, True), (35, 0.6, False), (0, 0.15, False)])
 def test_what_counts_as_a_collapse(left, expected, is_collapse):
     assert has_collapsed(outcome(left), expected) == is_collapse
+
+
+def test_a_model_that_still_gains_is_not_held_to_the_short_attack():
+    assert Watch({}, {}).expected(0.04, in_training=0.6) == 0
+    watch = Watch({}, {}, kept_step=30, checks=[Check(30, 0.7, 0.04)])
+    assert watch.expected(0.12, in_training=0.6) == 0 and watch.expected(0.02, in_training=0.6) == 0.6
+    assert replace(watch, nb_collapses=2).expected(0.02, in_training=0.6) == 0
 
 
 def test_one_answer_for_all_counts_as_a_collapse_unless_the_model_knew_no_more():
