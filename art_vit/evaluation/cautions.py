@@ -23,9 +23,10 @@ class EvaluationWarning(UserWarning):
     """A figure may not mean what it seems to."""
 
 
-def warn(texts: Iterable[str]) -> None:
+def warn(texts: Iterable[str], nb_decorators: int = 0) -> None:
+    """Warn at the line that called the calling function, which has so many decorators."""
     for text in dict.fromkeys(texts):
-        warnings.warn(text, EvaluationWarning, stacklevel=3)
+        warnings.warn(text, EvaluationWarning, stacklevel=3 + nb_decorators)
 
 
 def of_void(reasons: Iterable[str]) -> list[str]:

@@ -80,7 +80,7 @@ def accuracy_by_radius(
             result.records |= check_attack(attack, judge, checked, result.held, batch_size)
         review(result, real_classes(estimator), False)
         results.append(replace(result, x_adv=None))
-    cautions.warn(text for result in results for text in result.warnings)
+    cautions.warn([text for result in results for text in result.warnings], nb_decorators=1)
     return results
 
 

@@ -183,7 +183,7 @@ def transfer_matrix(
     goal = Goal.of(sized[0], len(x), y)
     constraint = Constraint.of(sized[0], in_pixels(RADII[eps], sized[0]) if isinstance(eps, str) else eps)
     constraint.check_units(x)
-    cautions.warn(cautions.of_radius(constraint))
+    cautions.warn(cautions.of_radius(constraint), nb_decorators=1)
 
     def judge_of(model: BaseEstimator) -> Judge:
         return Judge.of(model, x, goal, constraint, draws=draws, batch_size=batch_size)
@@ -213,7 +213,7 @@ def transfer_matrix(
     described = names, [family_of[name] for name in names], list(attacks)
     found = Transfer(*described, correct, counted, fooled, list(copies), faults)
     for name, reasons in found.void.items():
-        cautions.warn([f"The transfer from {name} is void. {' '.join(reasons)}"])
+        cautions.warn([f"The transfer from {name} is void. {' '.join(reasons)}"], nb_decorators=1)
     return found
 
 

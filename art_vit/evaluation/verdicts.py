@@ -80,7 +80,7 @@ def evaluate(
     result.records |= query_records(attack, estimator, result.records["valid"])
     review(result, real_classes(estimator), declaration_of(attack).has_radius, noise_reasons(attack, result))
     result.warnings += cautions.of_radius(constraint)
-    cautions.warn(result.warnings)
+    cautions.warn(result.warnings, nb_decorators=1)
     return result
 
 

@@ -148,8 +148,9 @@ def test_paired_tests_and_persistence():
 
 def test_an_attack_that_stops_at_a_rejection_is_warned_of():
     strict, x, y = Ensemble([threshold(0.4), threshold(0.6)], "consensus"), flat(0.3), np.zeros(1, int)
-    with pytest.warns(EvaluationWarning, match="void.*rejects the image"):
+    with pytest.warns(EvaluationWarning, match="void.*rejects the image") as warned:
         evaluate(strict, FastGradientMethod(strict, eps=0.2), x, y)
+    assert warned[0].filename == __file__
     assert not evaluate(strict, BalancedSAGA(strict, 0.2, verbose=False), x, y).warnings
 
 
