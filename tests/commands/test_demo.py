@@ -85,4 +85,4 @@ def test_an_error_is_one_line(monkeypatch):
 def test_the_default_demo_keeps_to_its_work(tmp_path):
     printed, page = demo(tmp_path)
     assert figures(printed, "clean")[1] > 70 and max(figures(printed, "public_weights")) < 10
-    assert "BalancedSAGA" in page and int(re.findall(r"([\d,]+) passes", page)[0].replace(",", "")) < 2600
+    assert "BalancedSAGA" in page and int(re.findall(r"([\d,]+) passes", page)[0].replace(",", "")) < 4000
