@@ -15,6 +15,7 @@ import numpy as np
 from art_vit.estimators.consistency import answers_are_confirmed
 from art_vit.estimators.meter import Predict
 from art_vit.evaluation.cascade import Arrays, array_digest
+from art_vit.runs.folder import PROGRESS
 from art_vit.runs.store import read_arrays, write_arrays
 
 CLEAN = "clean"
@@ -96,7 +97,7 @@ class Journal:
     """All shards of one model under one set of settings. Another model or other settings get a folder of their own."""
 
     def __init__(self, out: Path | None, key: str) -> None:
-        self._folder = None if out is None else out / "progress" / key
+        self._folder = None if out is None else out / PROGRESS / key
 
     @property
     def of_model(self) -> Steps:

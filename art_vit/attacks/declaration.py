@@ -40,7 +40,6 @@ class Declaration:
     :param draws: From the attack to the draws of a random model that it averages in each step.
     :param withstands_noise: From the attack to whether it copes with answers that vary, in another way than by
         averaging gradients. Ask `allows_for_noise`, which joins all the ways.
-    :param learns_from_batch: The images of one call help each other, so it is weaker on a few.
     :param revision: Raised when a correction changes the attack's results, so that stored ones are computed again.
         A function of a study's options, where the correction concerns only some.
     """
@@ -58,7 +57,6 @@ class Declaration:
     draws: Callable[[Any], int] | None = None
     withstands_noise: Callable[[Any], bool] | None = None
     revision: int | Callable[[Mapping[str, Any]], int] = 0
-    learns_from_batch: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.needs, str) or not self.needs:

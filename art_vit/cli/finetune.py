@@ -60,7 +60,7 @@ class Training:
         ),
     ] = None
     batch_size: Annotated[
-        int | None, Option(min=1, help="The number of images in a step. By default 64, or 32 with --eps.")
+        int | None, Option(min=1, help="The number of images in a step. By default 64, or 32 to harden a large model.")
     ] = None
     learning_rate: Annotated[
         float | None,
@@ -69,7 +69,7 @@ class Training:
     weight_decay: Annotated[float, Option(help="The optimizer's weight decay.")] = 0.05
     augment: Annotated[
         bool | None,
-        Option(help="Mirror and shift the images. By default a long hardening shifts them, and nothing mirrors them."),
+        Option(help="Mirror and shift the images. By default only a long hardening does, where it suits the images."),
     ] = None
     seed: Seed = 0
 

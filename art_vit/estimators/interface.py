@@ -4,9 +4,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from art_vit.data.images import Geometry
 from art_vit.errors import UserError
 
-GEOMETRY = ("crop_pct", "interpolation", "crop_mode", "crop_fill")
 _PICKLE_KEY = "art_vit"
 _PICKLE_VERSION = 1
 # The names of attributes in pickles without a version.
@@ -39,7 +39,7 @@ class Estimator:
     crop_fill: tuple[float, ...] = (0.0,)
 
     def _describe_like(self, source: object, *more_names: str) -> None:
-        for name in "class_names", *GEOMETRY, *more_names:
+        for name in "class_names", *Geometry._fields, *more_names:
             setattr(self, name, getattr(source, name))
 
     def _pop_arguments(self, attributes: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The one worst case: a shard of images goes through the line-up, and each image keeps its strongest example."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -84,7 +85,7 @@ class Cascade:
         self._is_random = setup.traits.is_random
         self._has_scores = setup.traits.answers != "labels" or self._answers.can_be_watched
         self._best: dict[str, _Best] = {}
-        self._tried: dict[tuple[str, str], np.ndarray] = {}
+        self._tried: dict[tuple[str, str], np.ndarray] = defaultdict(lambda: np.zeros(len(x), bool))
         # The images that withstood the gradient attacks, and whose gradients there is no reason to doubt.
         self._trusted = np.zeros(len(x), bool)
         self._misled = np.zeros(len(x), bool)
@@ -222,13 +223,13 @@ class Cascade:
         return (missed > 0) & ~(self._trusted & (missed <= self._under_gradients))
 
     def _untried(self, attacker: Attacker) -> np.ndarray:
-        return ~self._tried.setdefault((attacker.threat, attacker.name), np.zeros(len(self._x), bool))
+        return ~self._tried[attacker.threat, attacker.name]
 
     def _attempt(self, attacker: Attacker, rows: np.ndarray, wins_ties: bool = True) -> Arrays:
         if not len(rows):
             return {}
         found = self._outcome(attacker, rows)
-        self._tried.setdefault((attacker.threat, attacker.name), np.zeros(len(self._x), bool))[rows] = True
+        self._tried[attacker.threat, attacker.name][rows] = True
         self._is_random |= bool(found["varied"])
         if attacker.threat == "labels":
             self._has_start[rows] |= ~found["no_start"]

@@ -95,7 +95,7 @@ def _member_and_rule_labels(ensemble: Ensemble, x: np.ndarray, draws: int, batch
 
 def _outcome(held: np.ndarray) -> EnsembleOutcome:
     members = ~held[:-2]
-    (majority, consensus) = (~held[-2:]).mean(1)
+    majority, consensus = (~held[-2:]).mean(1)
     return EnsembleOutcome(members.mean(1), members.all(0).mean(0), majority, consensus)
 
 

@@ -111,9 +111,10 @@ class Check:
             if label is not None:
                 part = float(np.mean(figure.labels == label))
                 check = replace(check, class_name=figure.class_name(label), class_share=part)
-            attacked = replace(check, share=figure.without_doubts().share_of(label, requirement.submissions))
-            if check.share and check.status == "met" and attacked.status != "met":
-                check = replace(check, share=replace(check.share, mark=VOID), reason=_NO_START)
+            if check.share and check.status == "met":
+                attacked = replace(check, share=figure.without_doubts().share_of(label, requirement.submissions))
+                if attacked.status != "met":
+                    check = replace(check, share=replace(check.share, mark=VOID), reason=_NO_START)
             checks.append(check)
         return min(checks, key=cls.rank)
 

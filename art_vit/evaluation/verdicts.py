@@ -180,9 +180,8 @@ def review(result: Evaluation, nb_classes: int, is_bounded: bool, void: Sequence
 
 def noise_reasons(attack: EvasionAttack, result: Evaluation) -> list[str]:
     """Why the figure is void, if the attack trusts single answers of a model whose answers vary."""
-    if result.missed.sum() <= _TOO_LOW_TO_MISLEAD * result.draws * len(result.missed) or declaration_of(
-        attack
-    ).allows_for_noise(attack):
+    is_too_low = result.missed.sum() <= _TOO_LOW_TO_MISLEAD * result.draws * len(result.missed)
+    if is_too_low or declaration_of(attack).allows_for_noise(attack):
         return []
     answers = Answers(attack.estimator)
     is_random = not answers.is_deterministic if answers.can_be_watched else draws_vary(result.records, result.draws)

@@ -44,7 +44,7 @@ def _row(run: Run, result: CellResult) -> tuple[str, list[Picture]]:
     shown = slice(None) if len(example["clean"]) in (1, 3) else slice(1)
     clean, change = (example[key][shown].astype(np.float32) for key in ("clean", "change"))
     label = result.columns["label"][row]
-    (before, after) = example["answers"]
+    before, after = example["answers"]
 
     def called(answer: int) -> str:
         return (

@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 from art_vit.evaluation import Share
 from art_vit.evaluation.figures import Figure
 from art_vit.evaluation.requirements import Check
-from art_vit.files import replacing
 from art_vit.reports.tables import Table, Value, markdown_text
 from art_vit.reports.verdict import Panel, Verdict
+from art_vit.runs.store import write_text
 from art_vit.threats import THREAT_MODELS, Ball
 
 FORMAT_VERSION = 1
@@ -29,8 +29,7 @@ def write_verdict_files(verdict: Verdict, folder: Path, **facts: Any) -> None:
         texts["junit.xml"] = as_junit(verdict)
     (folder / "junit.xml").unlink(missing_ok=True)
     for name, text in texts.items():
-        with replacing(folder / name) as file:
-            file.write(text.encode(errors="replace"))
+        write_text(folder / name, text)
 
 
 def as_data(verdict: Verdict) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import numpy as np
 from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.views import Answers, as_tensor_classifier
+from art_vit.evaluation.attackers import GRADIENT_PASSES
 
-# In passes: the time of a gradient, and of a query with the attack's own work.
-_GRADIENT_TIME = 3.0
+# In passes: the time of a query with the attack's own work.
 _QUERY_TIME = 1.3
 _UNITS = (("days", 86_400), ("h", 3600), ("min", 60))
 
@@ -26,7 +26,7 @@ class Rates(NamedTuple):
     @classmethod
     def from_pass(cls, seconds: float) -> Self:
         """Estimate them from the time of one pass, with no further call of the model."""
-        return cls(_QUERY_TIME * seconds, seconds, _GRADIENT_TIME * seconds)
+        return cls(_QUERY_TIME * seconds, seconds, GRADIENT_PASSES * seconds)
 
     @classmethod
     def measured(cls, estimator: Classifier, x: np.ndarray) -> Self:
@@ -39,7 +39,7 @@ class Rates(NamedTuple):
         try:
             gradient = _seconds(lambda: as_tensor_classifier(estimator).loss_gradient(x, y)) / len(x)
         except (ValueError, FloatingPointError):
-            gradient = _GRADIENT_TIME * query  # The model has none, so only BPDA can ask for one.
+            gradient = GRADIENT_PASSES * query  # The model has none, so only BPDA can ask for one.
         return cls(query, verdict, gradient)
 
     def seconds(self, *, queries: float = 0, gradients: float = 0, verdicts: float = 0) -> float:

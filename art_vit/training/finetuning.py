@@ -38,10 +38,10 @@ def finetune(
     it trains on adversarial examples, and prints the accuracies on held-out images before and after.
 
     :param nb_epochs: By default 1. With `eps`, it follows from the number of images.
-    :param batch_size: By default 64, or 32 with `eps`.
+    :param batch_size: By default 64, or 32 to harden a million weights or more.
     :param learning_rate: By default 1e-4. With `eps`, it follows from the number of weights that train.
     :param augment: Mirror images, and shift them by up to an eighth of their size. By default, a hardening of many
-        epochs shifts them, and nothing mirrors them.
+        epochs shifts them, and mirrors them if the model knows every class in a mirror too.
     :param max_images: Use only so many images, held-out ones included, with the classes as even as they can be.
     :param last_blocks: Train only so many of the last blocks and what follows them. With 0, train only the head.
     :param eps: The radius, in the units of the images.

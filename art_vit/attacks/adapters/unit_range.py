@@ -74,7 +74,7 @@ class WatchedBatch:
     def end_pass(self) -> None:
         if self._last is None:
             return
-        (points, logits, flat) = self._last
+        points, logits, flat = self._last
         self._last = None
         if not flat.any():
             return

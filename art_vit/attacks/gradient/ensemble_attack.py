@@ -11,7 +11,6 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.adapters.gradient_watch import gradient_errors
 from art_vit.attacks.base import (
     DEFAULT_EPS,
     check_limits,
@@ -23,16 +22,16 @@ from art_vit.attacks.base import (
     scale_defaults,
 )
 from art_vit.attacks.declaration import Cost, Declaration
+from art_vit.attacks.gradient.batches import Tick, in_batches
 from art_vit.checks import check_choice, check_count, check_number
 from art_vit.errors import UserError
 from art_vit.estimators.ensemble import Ensemble, resized
 from art_vit.estimators.gradients import input_gradient
-from art_vit.estimators.inputs import checked_images, clip_bounds, real_classes, to_tensor
+from art_vit.estimators.inputs import checked_images, clip_bounds, real_classes
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import AsLogits, check_scores, margins
 from art_vit.estimators.surrogates import wrapped
 from art_vit.estimators.views import as_tensor_classifier
-from art_vit.progress import progress
 from art_vit.threats.geometry import project
 
 Objective = Callable[[Tensor], Tensor]
@@ -165,19 +164,18 @@ class EnsembleAttack(EvasionAttack):
         labels = given_or_predicted_labels(self, x, y)
         members = [AttackedModel(estimator, self.attention, self.nb_draws) for estimator in self.member_estimators()]
         device = self.estimator.device
-        x_adv = np.empty_like(x)
         self.bounds = clip_bounds(self.estimator, device)
-        starts = range(0, len(x), self._group_size())
-        bar = progress(title=type(self).__name__, total=len(starts) * self._ticks(), verbose=self.verbose)
-        with bar, gradient_errors(self, x):
-            for batch in (slice(start, start + starts.step) for start in starts):
-                clean = to_tensor(x[batch], device)
-                batch_labels = torch.from_numpy(labels[batch]).to(device)
-                for member in members:
-                    member.free = None if mask is None else to_tensor(mask[batch], device)
-                x_adv[batch] = self._perturb(members, clean, batch_labels, bar.update).numpy(force=True)
+
+        def perturb(clean: Tensor, goals: Tensor, movable: Tensor | None, tick: Tick) -> Tensor:
+            for member in members:
+                member.free = movable
+            return self._perturb(members, clean, goals, tick)
+
+        x_adv = in_batches(
+            self, perturb, x, labels, mask, device=device, size=self._group_size(), nb_ticks=self._ticks()
+        )
         self.gradients = [member.gradients_taken / max(1, len(x)) for member in members]
-        return x_adv if mask is None else np.where(mask, x_adv, x)
+        return x_adv
 
     @abstractmethod
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:

@@ -11,7 +11,6 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.adapters.gradient_watch import gradient_errors
 from art_vit.attacks.base import (
     check_limits,
     check_norm,
@@ -21,14 +20,14 @@ from art_vit.attacks.base import (
     refuse_unknown,
 )
 from art_vit.attacks.declaration import Cost, Declaration, register_attack
+from art_vit.attacks.gradient.batches import Tick, in_batches
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel
 from art_vit.checks import check_choice, check_count, check_number, import_extra
 from art_vit.estimators.gradients import differentiating
-from art_vit.estimators.inputs import checked_images, clip_bounds, to_tensor
+from art_vit.estimators.inputs import checked_images, clip_bounds
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import margins
 from art_vit.estimators.views import as_tensor_classifier
-from art_vit.progress import progress
 from art_vit.threats.geometry import lengths, norm_order, per_image
 
 # An example must pass the boundary by this share of its largest logit, so that another batch's rounding keeps it there.
@@ -137,24 +136,21 @@ class FMN(EvasionAttack):
         free = None if mask is None else checked_mask(mask, x)
         labels = given_or_predicted_labels(self, x, y)
         device = self.estimator.device
-        x_adv = np.empty_like(x)
         low, high = clip_bounds(self.estimator, device)
         search = self._search(low, high)
         model = AttackedModel(self.estimator, None, self.nb_draws)
-        is_random = not as_tensor_classifier(self.estimator).is_deterministic
-        starts = range(0, len(x), self.batch_size)
-        bar = progress(title="FMN", total=len(starts) * self.max_iter, verbose=self.verbose)
-        with bar, full_precision(), gradient_errors(self, x):
-            for rows in (slice(start, start + self.batch_size) for start in starts):
-                clean = to_tensor(x[rows], device)
-                goals = torch.from_numpy(labels[rows]).to(device)
-                model.free = None if free is None else to_tensor(free[rows], device)
-                margin = self._margin(goals)
-                noise = _noise(model, margin, clean) if is_random else 0.0
-                two_classes = _TwoClassModel(model, margin, noise, low, high, bar.update)
-                found = search.run(two_classes, clean, torch.zeros_like(goals))
-                x_adv[rows] = found.clamp(low, high).numpy(force=True)
-        return x_adv if free is None else np.where(free, x_adv, x)
+
+        def perturb(clean: Tensor, goals: Tensor, movable: Tensor | None, tick: Tick) -> Tensor:
+            model.free = movable
+            margin = self._margin(goals)
+            noise = _noise(model, margin, clean) if model.is_random else 0.0
+            two_classes = _TwoClassModel(model, margin, noise, low, high, tick)
+            return search.run(two_classes, clean, torch.zeros_like(goals)).clamp(low, high)
+
+        with full_precision():
+            return in_batches(
+                self, perturb, x, labels, free, device=device, size=self.batch_size, nb_ticks=self.max_iter
+            )
 
     def _margin(self, goals: Tensor) -> Callable[[Tensor], Tensor]:
         return lambda logits: margins(logits, goals, self.targeted, getattr(self.estimator, "reject_class", None))

@@ -130,7 +130,7 @@ class GuidedRegression:
     def _measure(self, ids: Tensor, centres: Tensor, directions: Tensor) -> tuple[Tensor, Tensor]:
         """From pairs of opposite probes: the leads (images, rivals), and their slopes (images, directions, rivals)."""
         search = self._search
-        (n, count, nb_pixels) = directions.shape
+        n, count, nb_pixels = directions.shape
         length = _PROBE_LENGTH * self._pixel_eps * math.sqrt(nb_pixels)
         answers: dict[float, list[Tensor]] = {length: [], -length: []}
         for part in torch.arange(n * count, device=ids.device).split(search.batch_size):

@@ -57,7 +57,6 @@ class LabelRegression(RegressionAttack):
         takes_mask=True,
         probes_leave_radius=True,
         withstands_noise=lambda attack: True,
-        learns_from_batch=True,
         revision=1,
     )
     _per_image_options: ClassVar[tuple[str, ...]] = ("x_adv_init",)

@@ -78,7 +78,7 @@ class NES(ScoreAttack):
         super().__init__(estimator, reread=reread, **kwargs)
 
     def _search(self, search: ScoreSearch) -> Tensor:
-        (n, C, H, W) = search.clean.shape
+        n, C, H, W = search.clean.shape
         order = norm_order(self.norm)
         sigma = max(self.sigma, 4 * search.rounding * search.span, search.grain)
         current = search.clean.clone()

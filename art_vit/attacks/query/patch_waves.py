@@ -47,7 +47,7 @@ class PatchWaves:
 
     def pixels(self, coefficients: Tensor) -> Tensor:
         """Coefficients of length 1 give pixels with a mean square of 1."""
-        (C, H, W) = self.shape
+        C, H, W = self.shape
         n = len(coefficients)
         side = self._patch_size
         rows = len(self._rows)

@@ -29,7 +29,6 @@ class ScoreRegression(RegressionAttack, ScoreAttack):
         takes_mask=True,
         probes_leave_radius=True,
         withstands_noise=lambda attack: True,
-        learns_from_batch=True,
     )
     attack_params = [*RegressionAttack.attack_params, "margin", "aaa_period"]
 

@@ -11,7 +11,6 @@ from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.adapters.gradient_watch import gradient_errors
 from art_vit.attacks.base import (
     attack_seed,
     check_limits,
@@ -23,15 +22,15 @@ from art_vit.attacks.base import (
     scale_defaults,
 )
 from art_vit.attacks.declaration import Cost, Declaration
+from art_vit.attacks.gradient.batches import Tick, in_batches
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel
 from art_vit.attacks.losses import log_odds
 from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.errors import UserError
 from art_vit.estimators.ensemble import Ensemble, at_size
 from art_vit.estimators.gradients import differentiating
-from art_vit.estimators.inputs import checked_images, clip_bounds, to_tensor
+from art_vit.estimators.inputs import checked_images, clip_bounds
 from art_vit.estimators.views import Answers, as_tensor_classifier
-from art_vit.progress import progress
 from art_vit.randomness import RandomStream
 from art_vit.threats.geometry import norm_order, project, steepest, unit
 
@@ -143,16 +142,12 @@ class TransferAttack(EvasionAttack):
             labels = known_labels(Answers(surrogate).labels(x, self.batch_size))
         device = surrogate.device
         stream = RandomStream(attack_seed(self))
-        x_adv = np.empty_like(x)
         members = [AttackedModel(model, None, nb_draws=1) for model in single_models(self.estimator)]
-        starts = range(0, len(x), self.batch_size)
-        bar = progress(title=type(self).__name__, total=len(starts) * self.max_iter, verbose=self.verbose)
-        with bar, gradient_errors(self, x):
-            for rows in (slice(start, start + self.batch_size) for start in starts):
-                batch = Batch(self, members, torch.from_numpy(labels[rows]).to(device), stream)
-                movable = None if free is None else to_tensor(free[rows], device)
-                x_adv[rows] = self._perturb(batch, to_tensor(x[rows], device), movable, bar.update).numpy(force=True)
-        return x_adv if free is None else np.where(free, x_adv, x)
+
+        def perturb(clean: Tensor, goals: Tensor, movable: Tensor | None, tick: Tick) -> Tensor:
+            return self._perturb(Batch(self, members, goals, stream), clean, movable, tick)
+
+        return in_batches(self, perturb, x, labels, free, device=device, size=self.batch_size, nb_ticks=self.max_iter)
 
     @abstractmethod
     def _gradient_function(self, batch: Batch, clean: Tensor) -> Callable[[Tensor], Tensor]:

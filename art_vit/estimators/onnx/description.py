@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, Field, PositiveInt, ValidationError
 
+from art_vit.data.images import Geometry
 from art_vit.errors import UserError, first_problem
-from art_vit.estimators.interface import GEOMETRY
 from art_vit.estimators.signature import MeanAndStd, TensorSpec
 from art_vit.models import ModelLoadError
 from art_vit.models.stored import KEY, CropMode, Interpolation
@@ -19,7 +19,7 @@ from art_vit.models.transformers_processor import read_processor
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-ATTRIBUTES = (*GEOMETRY, "reject_class")
+ATTRIBUTES = (*Geometry._fields, "reject_class")
 # The values of black and white: https://onnx.ai/onnx/repo-docs/MetadataProps.html
 _PIXEL_RANGES = {
     "normalized_0_1": (0, 1),
