@@ -7,8 +7,8 @@ from art_vit.attacks.declaration import ATTACKS
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.views import Answers
 from art_vit.estimators.wrappers import ProvingClassifier
-from art_vit.evaluation.cascade import REVISION
 from art_vit.evaluation.plans import Setup
+from art_vit.evaluation.revisions import CASCADE_REVISION, JUDGE_REVISION, attacks_revision
 from art_vit.runs.identity import (
     behaves_as_recorded,
     can_be_hashed,
@@ -18,7 +18,6 @@ from art_vit.runs.identity import (
     repeats_its_answers,
 )
 from art_vit.runs.store import digest
-from art_vit.studies.protocols.base import JUDGE_REVISION, attacks_revision
 from art_vit.threats import Ball, Sticker
 
 _MODEL = "model"
@@ -28,7 +27,7 @@ _NB_ASKED_AGAIN = 48
 
 def key_of(setup: Setup) -> str:
     models = [setup.estimator, *setup.surrogates, *([] if setup.undefended is None else [setup.undefended])]
-    revisions = REVISION, JUDGE_REVISION, attacks_revision(ATTACKS)
+    revisions = CASCADE_REVISION, JUDGE_REVISION, attacks_revision(ATTACKS)
     return digest(repr(setup.plan), revisions, [list(contents_of(model)) for model in models])
 
 

@@ -30,8 +30,6 @@ Arrays = dict[str, np.ndarray]
 # From a step's name and its work to its result, which may be one that an earlier start stored.
 Remember = Callable[[str, Callable[[], Arrays]], Arrays]
 
-# Raised when a correction here or in the line-up changes results, so that stored ones are not reused.
-REVISION = 5
 NB_EXAMPLES = 16
 # An attacker is tried on one in so many of the unbroken images, and on at least two.
 TRIAL_SHARE = 12

@@ -1,6 +1,7 @@
 """Intervals and tests over images. Draws of a defence on one image are not independent, so images are the unit."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -92,6 +93,32 @@ def paired_p_value(first: np.ndarray, second: np.ndarray) -> float:
         )
     test = stats.permutation_test((differences,), np.mean, permutation_type="samples", batch=100, random_state=0)
     return float(test.pvalue)
+
+
+@dataclass(frozen=True)
+class PValue:
+    """`value` is corrected for the `nb_tests` that were made together."""
+
+    value: float
+    uncorrected: float
+    nb_tests: int
+
+    def __str__(self) -> str:
+        return "< 0.001" if self.value < 0.001 else f"{self.value:.2g}"
+
+
+def against_leader(leader: np.ndarray, others: Sequence[np.ndarray]) -> list[PValue]:
+    """Paired tests on the same images, corrected for their number by Holm's (1979) method."""
+    single = np.array([paired_p_value(leader, other) for other in others])
+    order = np.argsort(single)
+    corrected = np.empty_like(single)
+    corrected[order] = np.maximum.accumulate(single[order] * np.arange(len(single), 0, -1)).clip(max=1)
+    return [PValue(p, own, len(single)) for p, own in zip(corrected.tolist(), single.tolist(), strict=True)]
+
+
+def margin_of_error(values: np.ndarray) -> float:
+    """Half of the 95% interval of their mean."""
+    return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
 
 
 def survives_repeats(held: np.ndarray, nb_draws: int, repeats: int) -> np.ndarray:

@@ -173,7 +173,12 @@ class Setup:
         images = checked_images(model, x[first])
         Constraint.of(model, request.change).check_units(images)
         with seeded(request.seed, "observation"):
-            traits = observe(model, images)
+            return cls.planned(request, observe(model, images))
+
+    @classmethod
+    def planned(cls, request: Request, traits: Traits) -> Self:
+        """The plan for a model with these traits."""
+        model = request.estimator
         untested = request.obstacles(traits.why_no_gradients)
         if traits.answers == "labels" and "queries" not in request.asked:
             untested.setdefault("queries", _NO_SCORES)

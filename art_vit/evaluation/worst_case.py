@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from art_vit.evaluation.faults import CONSTANT, is_clear_gain, is_constant, masking_reasons, void_reasons
+from art_vit.evaluation.faults import CONSTANT, is_constant, void_reasons
 from art_vit.evaluation.figures import Figure
 from art_vit.evaluation.intervals import Share
 from art_vit.evaluation.results import Evaluation
@@ -44,12 +44,6 @@ class ThreatFigure(Evaluation):
             void.append(_IDLE)
         return cls(records, change, draws, void=void, threat=threat, is_final=is_final)
 
-    @classmethod
-    def of_attack(cls, threat: str, name: str, result: Evaluation, void: list[str]) -> Self:
-        """The worst case where there is only the one attack."""
-        records = {"attack": np.full(len(result.held), name), **result.records}
-        return cls(records, result.change, result.draws, void=void, threat=threat)
-
     @property
     def share(self) -> Share:
         """The robust accuracy, as a share of all the images, with its interval."""
@@ -75,28 +69,6 @@ class ThreatFigure(Evaluation):
         """`facts` are further fields of the `Figure`."""
         own = self.records["held"], self.draws, self.records["label"], self.void, list(self.winners)
         return Figure(self.threat, *own, self.records.get("no_start", False), self.is_final, self.error, **facts)
-
-    def beside(self, others: Sequence[tuple[str, Evaluation]]) -> Self:
-        """With further attacks, by name, on the same images, which were judged apart.
-
-        They have no separate draws to be chosen on. So a mix of them counts only where the draws all agree, and
-        otherwise the lowest single figure does.
-        """
-        if not others:
-            return self
-        names = np.array([self.attack, *([name] * len(self.attack) for name, _ in others)], object)
-        held = np.stack([self.records["held"], *(each.records["held"] for _, each in others)])
-        images = np.arange(held.shape[1])
-        choice = held.argmin(0) if np.isin(held, (0, self.draws)).all() else np.full_like(images, held.sum(1).argmin())
-        records = self.records | {"held": held[choice, images], "attack": names[choice, images]}
-        # Where nothing is left, no fault of an attack can have made the figure too high.
-        return replace(self, records=records, x_adv=None, void=self.void if records["held"].any() else [])
-
-    def tested_for_masking(self, by_gradients: np.ndarray) -> Self:
-        """Void if it lies clearly below what the gradient attacks alone leave, which is `by_gradients` draws."""
-        misled = is_clear_gain(by_gradients - self.records["held"], self.draws)
-        reasons = masking_reasons(self.records | {"misled": misled})
-        return replace(self, void=self.void or reasons)
 
 
 def per_image(shards: Sequence[Mapping[str, np.ndarray]], threat_models: Sequence[str] = ()) -> Columns:

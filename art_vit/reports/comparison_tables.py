@@ -5,11 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from art_vit.evaluation.intervals import OUTDATED
+from art_vit.evaluation.intervals import OUTDATED, against_leader
 from art_vit.plurals import counted
-from art_vit.reports.ranking import (
+from art_vit.reports.study_tables import LEADER, P_COLUMN, PAIRED_TESTS, THREATS, figure, measure, robust
+from art_vit.reports.tables import Entry, Table, Value, with_best_marked
+from art_vit.studies import Run
+from art_vit.studies.figures import clean_results, has_proof
+from art_vit.studies.protocols.attack_work import is_unaware, query_budget
+from art_vit.studies.ranking import (
     Contender,
-    against_leader,
     attack_title,
     common_images,
     common_seeds,
@@ -19,11 +23,6 @@ from art_vit.reports.ranking import (
     ranked,
     subject_of,
 )
-from art_vit.reports.study_tables import LEADER, P_COLUMN, PAIRED_TESTS, THREATS, figure, measure, robust
-from art_vit.reports.tables import Entry, Table, Value, with_best_marked
-from art_vit.studies import Run
-from art_vit.studies.figures import clean_results, has_proof
-from art_vit.studies.protocols.attack_work import is_unaware, query_budget
 from art_vit.studies.results import CellResult, grouped
 
 _NAMES = ["Model", "Defence"]
@@ -90,7 +89,7 @@ def _worst_case(results: list[CellResult]) -> Entry | None:
     if not all(result.facts for result in results) or not common_seeds(results):
         return None
     images = common_images(results)
-    entry = Contender(results, images, losses=np.zeros(0)).figure
+    entry = Entry.over_seeds(Contender(results, images, losses=np.zeros(0)).shares)
     return replace(entry, mark=entry.mark or OUTDATED) if any(result.is_outdated for result in results) else entry
 
 

@@ -7,28 +7,26 @@ import numpy as np
 
 from art_vit.evaluation import EvaluationWarning
 from art_vit.evaluation.cautions import of_classes
-from art_vit.evaluation.intervals import share
+from art_vit.evaluation.intervals import PValue, against_leader, margin_of_error, share
 from art_vit.evaluation.transfer import Transfer
 from art_vit.plurals import counted
-from art_vit.reports.ranking import (
+from art_vit.reports.study_tables import THREATS, ensemble_ranking, measure, with_setting
+from art_vit.reports.tables import Entry
+from art_vit.studies import Run
+from art_vit.studies.figures import clean_results, figure_of_clean_images, is_useless
+from art_vit.studies.protocols.attack_work import is_unaware, needs_only_labels, query_budget
+from art_vit.studies.protocols.ensemble_attacks import named_members
+from art_vit.studies.ranking import (
     Contender,
-    against_leader,
     attack_title,
     best_of_each_defence,
     comparisons,
     contests,
     has_void,
     is_affordable,
-    margin_of_error,
     ranked,
     share_of_all_images,
 )
-from art_vit.reports.study_tables import THREATS, ensemble_ranking, measure, with_setting
-from art_vit.reports.tables import PValue
-from art_vit.studies import Run
-from art_vit.studies.figures import clean_results, figure_of_clean_images, is_useless
-from art_vit.studies.protocols.attack_work import is_unaware, needs_only_labels, query_budget
-from art_vit.studies.protocols.ensemble_attacks import named_members
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult, grouped
 from art_vit.threats import THREAT_MODELS
@@ -157,13 +155,14 @@ def _kept(name: str, contender: Contender) -> str:
     result = contender.result
     # In a partial run, `held` covers only the images that every setting has done.
     base = "the same images" if len(held) == result.nb_images else f"the {result.nb_images:,} that it has done so far"
+    figure = Entry.over_seeds(contender.shares)
     attack = _against(contender)
     if contender.is_of_one_attack and (budget := query_budget(result.cell)):
         attack += f" with at most {counted(budget, 'query')} an image"
     if contender.is_of_one_attack and len(contender.results) > 1:
         attack += ". No other attack here hurts it more"
     return (
-        f"{name} keeps {contender.figure} of the {counted(len(held), 'attacked image')}, against {attack}. "
+        f"{name} keeps {figure} of the {counted(len(held), 'attacked image')}, against {attack}. "
         f"With no attack, it gets {result.value.clean_accuracy:.1%} of {base} right."
     )
 

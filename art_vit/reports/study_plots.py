@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 
 from art_vit.evaluation.intervals import share
 from art_vit.reports.plots import UNDEFENDED, Curve, plot_curves, plot_transfer, trade_off_curve
-from art_vit.reports.ranking import attack_title, best_of_each_defence, is_void, ranked
 from art_vit.reports.study_tables import measure
 from art_vit.studies import Run
 from art_vit.studies.figures import clean_results
+from art_vit.studies.ranking import attack_title, best_of_each_defence, is_void, ranked
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult, grouped
 from art_vit.threats.geometry import within_radius

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from art_vit.evaluation import Evaluation, Share
-from art_vit.evaluation.intervals import OUTDATED
+from art_vit.evaluation.intervals import OUTDATED, PValue, against_leader, margin_of_error
 from art_vit.evaluation.results import MEANINGS
 from art_vit.plurals import counted
-from art_vit.reports.ranking import against_leader, clean_losses, margin_of_error
-from art_vit.reports.tables import Entry, PValue, Table, Value, with_best_marked
+from art_vit.reports.tables import Entry, Table, Value, with_best_marked
 from art_vit.studies import Run
 from art_vit.studies.protocols import PROTOCOLS
 from art_vit.studies.protocols.ensemble_attacks import NO_ATTACK, member_names, named_members
+from art_vit.studies.ranking import clean_losses
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult
 from art_vit.threats import THREAT_MODELS

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from art_vit.evaluation import Share
+from art_vit.evaluation.intervals import PValue, Share
 
 
 @dataclass(frozen=True)
@@ -57,18 +57,6 @@ class Entry(Share):
 
     def __str__(self) -> str:
         return super().__str__().replace("%", f"%{self.plus_minus}")
-
-
-@dataclass(frozen=True)
-class PValue:
-    """`value` is corrected for the `nb_tests` that were made together."""
-
-    value: float
-    uncorrected: float
-    nb_tests: int
-
-    def __str__(self) -> str:
-        return "< 0.001" if self.value < 0.001 else f"{self.value:.2g}"
 
 
 Value = str | int | float | Share | PValue | None

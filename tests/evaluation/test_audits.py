@@ -13,6 +13,7 @@ from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.defences import AAA, PatchPermutation, SmallNoise
 from art_vit.evaluation import Evaluation, attackers_of, paired_p_value
 from art_vit.evaluation.attackers import without_defences
+from art_vit.evaluation.joining import Judged, worst_of
 from art_vit.evaluation.worst_case import ThreatFigure
 from art_vit.threats import THREAT_MODELS, Ball
 
@@ -144,15 +145,33 @@ def test_each_attacker_keeps_to_its_threat_model():
     assert {"BSR", "MEF", "PGD", "BalancedSAGA"} == set(attackers_of("public_weights", defended, eps=0.1))
 
 
+def leaving(count, threat, name, kind=Evaluation):
+    records = {"label": np.arange(20) % 2, "clean_correct": np.ones(20), "held": (np.arange(20) < count) * 1}
+    return Judged(threat, name, kind(records, Ball(0.1), 1), [])
+
+
 @pytest.mark.parametrize(("by_queries", "is_void"), [(13, False), (5, True), (0, False)])
 def test_a_figure_is_void_where_queries_clearly_beat_gradients_and_leave_some(by_queries, is_void):
-    def holding(count):
-        records = {"label": np.arange(20) % 2, "clean_correct": np.ones(20), "held": (np.arange(20) < count) * 1}
-        return Evaluation(records, Ball(0.1), 1)
-
-    worst = ThreatFigure.of_attack("white_box", "PGD", holding(15), []).beside([("Square", holding(by_queries))])
+    worst = worst_of("white_box", [leaving(15, "white_box", "PGD"), leaving(by_queries, "queries", "Square")])
     assert worst.robust_accuracy == by_queries / 20 and worst.winners == {"PGD": 5, "Square": 15 - by_queries}
-    assert bool(worst.tested_for_masking(holding(15).records["held"]).void) == is_void
+    assert bool(worst.void) == is_void
+
+
+@pytest.mark.parametrize(
+    ("other", "is_void"),
+    [
+        (leaving(4, "white_box", "BPDA"), False),
+        (leaving(12, "white_box", "FGSM"), True),
+        (leaving(12, "white_box", "audit", kind=ThreatFigure), False),
+        (leaving(7, "queries", "Square"), True),
+        (leaving(0, "queries", "Square"), False),
+    ],
+)
+def test_a_void_attack_is_replaced_only_by_one_with_its_access_that_leaves_no_more(other, is_void):
+    misled = leaving(8, "white_box", "PGD")._replace(void=["Misled."])
+    worst = worst_of("white_box", [misled, other])
+    assert worst.robust_accuracy == min(0.4, other.value.robust_accuracy) and bool(worst.void) == is_void
+    assert bool(worst_of("white_box", [misled._replace(is_required=True), other]).void) == other.value.held.any()
 
 
 def test_a_surrogate_of_another_size():

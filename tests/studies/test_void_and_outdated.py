@@ -68,6 +68,21 @@ def test_a_void_attack_does_not_hide_one_that_leaves_nothing(digit_study):
     assert "keeps 0.0%" in found.headline
 
 
+@pytest.mark.parametrize(("other", "is_void"), [({"name": "PGD", "bpda": "plain"}, False), ("RayS", True)])
+def test_the_table_and_the_verdict_agree_on_a_worst_case_with_a_void_attack(digit_study, other, is_void):
+    attacks = [{"name": "PGD"}, {"name": other} if isinstance(other, str) else other]
+    run = digit_study("rounding", "plain", attacks=[each | {"models": "rounding"} for each in attacks], max_queries=20)
+    misled, sound = (result.value for result in run.select("attack"))
+    assert misled.void and not sound.void and sound.robust_accuracy > 0
+    report = write_report(run).parent
+    figure = json.loads((report / "verdict.json").read_bytes())["results"][0]["figures"]["white_box"]
+    tables = json.loads((report / "results.json").read_bytes())["tables"].values()
+    (table,) = (each for each in tables if "Worst case" in each["columns"])
+    entry = table["rows"][0][table["columns"].index("Worst case")]
+    assert entry["value"] == figure["value"] == np.minimum(misled.held, sound.held).mean()
+    assert ("mark" in entry) == bool(figure["void"]) == is_void
+
+
 def test_a_constant_model_is_not_the_most_robust_and_does_not_choose_the_images(digit_study):
     run = digit_study("constant", "plain", "other", attacks="RayS", max_queries=10)
     (found,) = findings(run)

@@ -21,6 +21,7 @@ from art_vit.estimators.scores import are_probabilities
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import Evaluation, evaluate
 from art_vit.evaluation.gradient_checks import has_stand_in
+from art_vit.evaluation.revisions import revision_of
 from art_vit.evaluation.verdicts import review
 from art_vit.opening import plug_ins
 from art_vit.opening.spelling import maybe_number
@@ -178,7 +179,7 @@ class Attacks(Protocol[AttackSection, AttackWork]):
         return pricing.of(target, queries=queries, gradients=gradients * averaged, verdicts=verdicts)
 
     def revision(self, work: AttackWork) -> int:
-        own = 0 if "plug_in" in work else base.revision_of(named_attack(work["attack"]).declaration, work["options"])
+        own = 0 if "plug_in" in work else revision_of(named_attack(work["attack"]).declaration, work["options"])
         # At first, a stand-in was not checked against the model's own gradient.
         return super().revision(work) + own + ("bpda" in work)
 

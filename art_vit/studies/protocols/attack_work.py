@@ -5,6 +5,7 @@ from typing import Any, NotRequired, TypedDict
 
 from art_vit.opening.plug_ins import PlugInStamp
 from art_vit.studies.records import Cell, Stored, Work
+from art_vit.threats import THREAT_MODELS
 
 
 class SubstituteWork(TypedDict):
@@ -33,12 +34,12 @@ def is_targeted(cell: Cell[Any]) -> bool:
 
 
 def threat_of(cell: Cell[Any], needs: Sequence[str]) -> str:
-    """The threat model whose access the attack needs. `needs` is that of its declaration."""
+    """The threat model whose access the attack needs. `needs` is that of its declaration, or names the threat model."""
+    if len(needs) == 1 and needs[0] in THREAT_MODELS:
+        return needs[0]
     if "surrogates" in cell.work:
         return "surrogate"
-    if cell.threat == "gradients":
-        return "white_box"
-    return "labels" if list(needs) == ["labels"] else cell.threat
+    return "white_box" if cell.threat == "gradients" else cell.threat
 
 
 def attack_method(stored: Stored[AttackWork]) -> dict[str, str]:

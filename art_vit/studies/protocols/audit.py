@@ -11,12 +11,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from art_vit.attacks.declaration import ATTACKS
 from art_vit.checks import check_choice
 from art_vit.errors import UserError
-from art_vit.estimators.traits import why_only_queries
-from art_vit.evaluation import Audit, cascade
+from art_vit.estimators.traits import Traits, why_only_queries
+from art_vit.estimators.views import Answers
+from art_vit.evaluation import Audit
 from art_vit.evaluation.audits import audit_records
-from art_vit.evaluation.effort import Effort
+from art_vit.evaluation.effort import Attacker, Effort
 from art_vit.evaluation.plans import Request, Setup
 from art_vit.evaluation.requirements import Requirement, parse_requirements
+from art_vit.evaluation.revisions import CASCADE_REVISION, attacks_revision
 from art_vit.evaluation.worst_case import Columns, ThreatFigure, per_image
 from art_vit.opening import plug_ins
 from art_vit.opening.description import listed
@@ -173,7 +175,7 @@ class Audits(Protocol[AuditSection, AuditWork]):
         return Price(*np.sum(prices, axis=0))
 
     def revision(self, work: AuditWork) -> int:
-        return super().revision(work) + cascade.REVISION + base.attacks_revision(ATTACKS)
+        return super().revision(work) + CASCADE_REVISION + attacks_revision(ATTACKS)
 
 
 class WorstCases(Audits):
@@ -269,13 +271,11 @@ def _request(work: AuditWork, targets: Targets, batch_size: int, seed: int = 0, 
     )
 
 
-def _attackers(request: Request) -> list[Any]:
+def _attackers(request: Request) -> list[Attacker]:
     """As far as they can be told without the images."""
     model = request.estimator
-    obstacles = request.obstacles(why_only_queries(model))
-    threats = [name for name in THREAT_MODELS if name in request.asked or not request.threat_models]
-    is_random = not getattr(model, "is_deterministic", False)
-    return [each for name in threats if name not in obstacles for each in request.line_up.of(name, is_random)]
+    traits = Traits(not Answers(model).is_deterministic, why_only_queries(model), "scores", (), 0.0)
+    return Setup.planned(request, traits).everyone()
 
 
 def _migrated(stored: Stored[AuditWork]) -> Columns:

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from art_vit.attacks.declaration import ATTACKS, Declaration
 from art_vit.errors import UserError
 from art_vit.evaluation import Share
 from art_vit.evaluation.faults import FAULT_COLUMNS
+from art_vit.evaluation.revisions import JUDGE_REVISION
 from art_vit.runs.costs import Rates
 from art_vit.runs.store import digest
 from art_vit.studies.planning import Planner, made_change
@@ -21,8 +21,6 @@ from art_vit.threats import Ball, Change, Constraint, Sticker
 from art_vit.threats.changes import GREY_LEVELS
 
 SectionType = TypeVar("SectionType", bound=Section)
-# Raised when a correction of the judge or its checks changes results. Stored cells of a lower one are outdated.
-JUDGE_REVISION = 1
 
 
 @dataclass
@@ -161,15 +159,6 @@ def members_of(*targets: Target) -> list[str]:
 def seed_role(work: Mapping[str, Any]) -> str:
     """The work without its paths and its plug-ins' code, so that moving or editing a file changes no draw."""
     return digest(without_paths({key: value for key, value in work.items() if key != "substitute"}, keep_code=False))
-
-
-def revision_of(declaration: Declaration, options: Mapping[str, Any]) -> int:
-    return declaration.revision(options) if callable(declaration.revision) else declaration.revision
-
-
-def attacks_revision(names: Iterable[str]) -> int:
-    """The corrections that our attacks of those names have had."""
-    return sum(revision_of(ATTACKS[name].declaration, {}) for name in names)
 
 
 @dataclass

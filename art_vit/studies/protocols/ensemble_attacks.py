@@ -12,6 +12,7 @@ from art_vit.errors import UserError
 from art_vit.estimators import Ensemble
 from art_vit.evaluation import search_saga_weights
 from art_vit.evaluation.ensembles import EnsembleOutcome, ensemble_attacks, judged_outcomes
+from art_vit.evaluation.revisions import attacks_revision
 from art_vit.runs.costs import Rates
 from art_vit.studies.planning import Planner
 from art_vit.studies.protocols import base
@@ -129,9 +130,7 @@ class EnsembleAttacks(Protocol[EnsembleAttacksSection, EnsembleWork]):
         )
 
     def revision(self, work: EnsembleWork) -> int:
-        return super().revision(work) + base.attacks_revision(
-            ["MIM", "PGD", "SAGA", "BalancedSAGA", "Auto-SAGA", "ARC"]
-        )
+        return super().revision(work) + attacks_revision(["MIM", "PGD", "SAGA", "BalancedSAGA", "Auto-SAGA", "ARC"])
 
 
 def _parts_of(name: str, study: Settings) -> list[str]:

@@ -11,6 +11,7 @@ from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.checks import check_choice
 from art_vit.estimators.ensemble import check_compatible
 from art_vit.evaluation import Transfer, transfer_matrix
+from art_vit.evaluation.revisions import attacks_revision
 from art_vit.evaluation.transfer import DEFAULT_ATTACKS, transfer_attack, transfer_attacks
 from art_vit.opening.description import listed
 from art_vit.studies.attack_names import attack_name
@@ -134,7 +135,7 @@ class TransferMatrix(Protocol[TransferSection, TransferWork]):
         return Price(*np.sum(prices, axis=0))
 
     def revision(self, work: TransferWork) -> int:
-        return super().revision(work) + base.attacks_revision(work["attacks"])
+        return super().revision(work) + attacks_revision(work["attacks"])
 
 
 def _all_targets(work: TransferWork) -> list[Target]:

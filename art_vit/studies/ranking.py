@@ -2,21 +2,16 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import stats
 
-from art_vit.evaluation import paired_p_value
-from art_vit.evaluation.intervals import share
-from art_vit.evaluation.worst_case import ThreatFigure
-from art_vit.reports.tables import Entry, PValue
-from art_vit.studies import Run
-from art_vit.studies.figures import clean_results, is_useless
+from art_vit.evaluation.intervals import Share, share
+from art_vit.evaluation.joining import strongest, void_reasons_of
+from art_vit.studies.figures import clean_results, is_useless, judged
 from art_vit.studies.records import NO_DEFENCE, Cell
-from art_vit.studies.results import CellResult, grouped
+from art_vit.studies.results import CellResult, Run, grouped
 
 
 @dataclass(eq=False)
@@ -35,9 +30,19 @@ class Contender:
         """Each image's worst case over the attacks."""
         found = {}
         for seed in common_seeds(self.results):
-            first, *others = (self._on_the_images(result.by_seed[seed]) for result in self.results)
-            found[seed] = first.beside([("", each) for each in others]).held
+            held = np.stack([self._held(result.by_seed[seed]) for result in self.results])
+            found[seed] = held[strongest(held, 1), np.arange(held.shape[1])]
         return found
+
+    @cached_property
+    def is_void(self) -> bool:
+        """Under any seed. An attack that ignores a model's noise is ranked all the same, as the papers do."""
+        for seed, held in self.held_by_seed.items():
+            results = [result.by_seed[seed] for result in self.results]
+            found = [each._replace(void=each.value.void) for result in results for each in judged(result)]
+            if void_reasons_of(found, held):
+                return True
+        return False
 
     @cached_property
     def held(self) -> np.ndarray:
@@ -45,17 +50,17 @@ class Contender:
         return np.mean(list(self.held_by_seed.values()), axis=0).round(12)
 
     @property
-    def figure(self) -> Entry:
-        return Entry.over_seeds({seed: share(held, has_void(self.results)) for seed, held in self.held_by_seed.items()})
+    def shares(self) -> dict[int | None, Share]:
+        return {seed: share(held, self.is_void) for seed, held in self.held_by_seed.items()}
 
     @cached_property
     def result(self) -> CellResult:
         """Of the single attack that hurts it most."""
-        return min(self.results, key=lambda result: self._on_the_images(result).held.mean())
+        return min(self.results, key=lambda result: self._held(result).mean())
 
     @property
     def is_of_one_attack(self) -> bool:
-        return np.isclose(self.held.mean(), self._on_the_images(self.result).held.mean()).item()
+        return np.isclose(self.held.mean(), self._held(self.result).mean()).item()
 
     @property
     def cost(self) -> float | None:
@@ -68,9 +73,8 @@ class Contender:
         plain = f"the model {cell.shown_setting}" if cell.saved else plain
         return plain if cell.defence == NO_DEFENCE else cell.setting
 
-    def _on_the_images(self, result: CellResult) -> ThreatFigure:
-        held = result.value.records["held"][np.isin(result.columns["image"], self.images)]
-        return ThreatFigure.of_attack("", "", replace(result.value, records={"held": held}), [])
+    def _held(self, result: CellResult) -> np.ndarray:
+        return result.value.held[np.isin(result.columns["image"], self.images)]
 
 
 def attack_title(cell: Cell) -> str:
@@ -119,8 +123,8 @@ def common_images(results: list[CellResult]) -> np.ndarray:
 def ranked(run: Run, results: list[CellResult]) -> list[Contender]:
     """The settings of one of the `contests`. The most robust comes first, and those that cost too much come last.
 
-    Only settings that have met every attack take part, and on the images that all have done. A setting on
-    which any attack is void is left out, since that attack might have been its worst.
+    Only settings that have met every attack take part, and on the images that all have done. A setting whose worst
+    case is void is left out.
     """
     nb_attacks = len({attack_title(result.cell) for result in results})
     is_of_models = len({result.cell.model for result in results}) > 1
@@ -147,15 +151,6 @@ def best_of_each_defence(contenders: list[Contender]) -> list[Contender]:
     return [own[0] for own in grouped(contenders, lambda each: each.result.cell.defence).values()]
 
 
-def against_leader(leader: np.ndarray, others: Sequence[np.ndarray]) -> list[PValue]:
-    """Paired tests on the same images, corrected for their number by Holm's (1979) method."""
-    single = np.array([paired_p_value(leader, other) for other in others])
-    order = np.argsort(single)
-    corrected = np.empty_like(single)
-    corrected[order] = np.maximum.accumulate(single[order] * np.arange(len(single), 0, -1)).clip(max=1)
-    return [PValue(p, own, len(single)) for p, own in zip(corrected.tolist(), single.tolist(), strict=True)]
-
-
 def is_affordable(run: Run, contender: Contender) -> bool:
     """A strength that `max_drop` chose counts by that limit too, or chance in its measured cost could unrank it."""
     subject = contender.result.cell.subject
@@ -174,20 +169,15 @@ def clean_losses(run: Run, model: str, setting: str) -> np.ndarray:
     return (before - after) / pair[0].cell.work["draws"]
 
 
-def margin_of_error(values: np.ndarray) -> float:
-    """Half of the 95% interval of their mean."""
-    return float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
-
-
 def is_void(result: CellResult) -> bool:
     """Under any seed."""
     return any(each.value.void for each in result.by_seed.values())
 
 
 def has_void(results: list[CellResult]) -> bool:
-    """Whether a void attack might have been the worst. It cannot where a sound one has left nothing."""
-    sound = [result.value for result in results if not is_void(result)]
-    return len(sound) < len(results) and all(each.held.any() for each in sound)
+    """Whether the worst case of any one setting among these results is void."""
+    settings = grouped(results, subject_of).values()
+    return any(Contender(each, common_images(each), np.zeros(0)).is_void for each in settings)
 
 
 def share_of_all_images(run: Run, contender: Contender) -> float:
