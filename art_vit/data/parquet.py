@@ -20,7 +20,7 @@ from .decoding import decode_image
 from .errors import DataError, reading
 from .labels import Labelling, ModelClasses, from_one_hot, several_labels
 from .request import Request, choose_labels
-from .splits import split_named
+from .splits import split_hinted, split_named
 from .spool import Spool
 from .stamps import Stamps
 
@@ -45,12 +45,15 @@ class ParquetImages(Dataset):
             schema = file.schema_arrow
         self._image_column = _find_image_column(paths[0], schema)
         label_column = _find_label_column(paths[0], schema, request.labels)
+        names = _stored_names(schema, label_column) if label_column else None
         labels = []
         size = 0
         for path in paths:
             with _opened(path) as file:
                 if not file.schema_arrow.equals(schema):
                     raise DataError(f"{path}: has other columns than {paths[0].name}. Keep one dataset in a folder.")
+                if label_column and _stored_names(file.schema_arrow, label_column) != names:
+                    raise DataError(f"{path}: has other classes than {paths[0].name}. Keep one dataset in a folder.")
                 file_start = size
                 for number in range(file.num_row_groups):
                     self._groups.append(_RowGroup(path, number, size - file_start, size))
@@ -59,10 +62,7 @@ class ParquetImages(Dataset):
                     labels += file.read(columns=[label_column]).column(0).to_pylist()
         if size == 0:
             raise DataError(f"{paths[0]}: has no rows. Choose another file or split.")
-        labelling = Labelling()
-        if label_column:
-            labelling = self._label(labels, _stored_names(schema, label_column), request.model)
-        super().__init__(size, labelling)
+        super().__init__(size, self._label(labels, names, request.model))
 
     def _label(self, labels: list, stored_names: list[str] | None, model: ModelClasses) -> Labelling:
         if all(label is None for label in labels):
@@ -122,13 +122,17 @@ class ParquetImages(Dataset):
 def open_parquet_folder(root: Path, files: list[str], request: Request) -> Dataset:
     by_split = defaultdict(list)
     for file in files:
-        own_names = file.removesuffix(".parquet").split("/")
+        own_names = [*file.removesuffix(".parquet").split("/"), _series_of(file)]
         asked = request.split in own_names and not split_named(request.split or "")
         by_split[request.split if asked and request.split else _split_of(file)].append(root / file)
     splits = by_split.keys() - {""}
     paths = by_split[request.choose_split(splits, root) if splits else ""]
     if len(folders := sorted({str(path.parent) for path in paths})) > 1:
         raise DataError(f"{root}: holds several datasets, such as {folders[0]} and {folders[1]}. Name one of them.")
+    # `test` and `test_ood` both have the word "test", and are two splits all the same.
+    if len(series := set(filter(split_hinted, map(_series_of, paths)))) > 1:
+        chosen = request.choose_split(series, root)
+        paths = [path for path in paths if _series_of(path) == chosen]
     return ParquetImages(paths, request)
 
 
@@ -148,8 +152,13 @@ def _split_of(file: str) -> str:
         for word in re.findall("[A-Za-z]+", part):
             if split := split_named(word):
                 return split
+    return "" if _series_of(file) in ("data", "part") else _series_of(file)
+
+
+def _series_of(file: str | Path) -> str:
+    """What the names of a set of shards start with; empty for any other file."""
     shard = _SHARD_NAME.match(Path(file).name)
-    return shard[1] if shard and shard[1] not in ("data", "part") else ""
+    return shard[1] if shard else ""
 
 
 @contextmanager

@@ -251,3 +251,22 @@ def test_a_parquet_split_is_chosen_by_its_own_name(tmp_path):
     write_parquet(tmp_path / "seen/0.parquet", PIXELS[:2], LABELS[:2])
     write_parquet(tmp_path / "unseen/0.parquet")
     assert_holds_the_images(open_dataset(tmp_path, split="unseen"))
+
+
+def test_parquet_splits_that_share_a_word_are_not_joined(tmp_path):
+    write_parquet(tmp_path / "test-00000-of-00001.parquet")
+    write_parquet(tmp_path / "test_ood-00000-of-00001.parquet", PIXELS[:2], LABELS[:2])
+    assert_holds_the_images(open_dataset(tmp_path))
+    assert_holds_the_images(open_dataset(tmp_path, split="test"))
+    assert len(open_dataset(tmp_path, split="test_ood")) == 2
+    (tmp_path / "test-00000-of-00001.parquet").rename(tmp_path / "test_seen-00000-of-00001.parquet")
+    with pytest.raises(DataError, match="one of: test_ood, test_seen"):
+        open_dataset(tmp_path)
+
+
+def test_parquet_files_that_number_their_classes_differently_are_not_joined(tmp_path):
+    write_parquet(tmp_path / "a.parquet", names=["cat", "dog", "eel"])
+    write_parquet(tmp_path / "b.parquet", names=["eel", "dog", "cat"])
+    with pytest.raises(DataError, match=r"b\.parquet: has other classes than a\.parquet"):
+        open_dataset(tmp_path)
+    assert len(open_dataset(tmp_path, labels="none")) == 14
