@@ -12,7 +12,7 @@ from PIL import Image
 from art_vit.spelling import writable
 
 from .errors import DataError
-from .images import Shape, checked_geometry, displayed_shape, fit_picture
+from .images import Shape, as_displayed, checked_geometry, fit_picture
 from .labels import Labelling
 
 
@@ -64,7 +64,8 @@ class Dataset(ABC):
         picture = self._picture(index)
         if isinstance(picture, np.ndarray):
             return 1 if picture.shape[2] == 1 else 3, picture.shape[0], picture.shape[1]
-        return displayed_shape(picture)
+        image = as_displayed(picture)
+        return len(image.getbands()), image.height, image.width
 
     def fingerprint(self, *, with_labels: bool = True) -> str:
         """The SHA-256 of the stored images and the labels, in order. Names and locations do not count."""

@@ -58,7 +58,7 @@ def _open_named(around: Surroundings, labels: str, request: Request) -> Dataset:
     for name, wanted in ((labels, None), (file, column)):
         for start in (around.folder, around.split_folder or around.root, around.root):
             if os.path.isfile(path := Path(os.path.normpath(start.path / os.path.expanduser(name)))):
-                table = LabelTable(path, around.index)
+                table = LabelTable(path, around.folder)
                 if dataset := _open_table(table, around, replace(request, labels=wanted), vouched=True):
                     return dataset
                 raise DataError(f"{path}: names no image in {around.folder.path}. Choose another table or split.")
@@ -71,7 +71,7 @@ def _open_named(around: Surroundings, labels: str, request: Request) -> Dataset:
 
 
 def _open_one_of(paths: list[Path], around: Surroundings, request: Request) -> Dataset | None:
-    tables = [table for path in paths if (table := LabelTable(path, around.index)).may_hold_labels]
+    tables = [table for path in paths if (table := LabelTable(path, around.folder)).may_hold_labels]
     splits = {around.split_of(table.path) or "" for table in tables}
     if len(splits) > 1 and "" not in splits:  # train.csv and test.csv for one folder of images
         chosen = request.choose_split(splits, around.root.path)
@@ -89,7 +89,7 @@ def _rows(table: LabelTable, around: Surroundings, request: Request, vouched: bo
     """The table's rows for the chosen split."""
     # A table for the whole tree may name a.png in two splits, and then it must not be taken for this one's.
     for_this_split = table.has_splits or around.split_of(table.path) or around.is_in_split(table.path)
-    rows = table.rows(request, around.index if for_this_split else around.root_index, vouched=vouched)
+    rows = table.rows(request, around.folder if for_this_split else around.root, vouched=vouched)
     rows = [row._replace(image=Path(os.path.normpath(row.image))) for row in rows]
     return [row for row in rows if not around.split_folder or around.is_in_split(row.image)]
 
@@ -140,7 +140,7 @@ def _in_stated_split(images: list[str], tables: list[Path], around: Surroundings
     """Only the images of the wanted split, where a table beside the class folders has a column of splits."""
     for path in [] if request.splits_read else tables:
         try:
-            table = LabelTable(path, around.index)
+            table = LabelTable(path, around.folder)
         except DataError:
             continue  # `_compare` reports it.
         if table.has_splits:
@@ -153,7 +153,7 @@ def _compare(path: Path, around: Surroundings, labels: dict[str, int], request: 
     """Refuse a table that contradicts the `labels` of the class folders. Return why, where it cannot be compared."""
     root = around.folder.path
     try:
-        table = LabelTable(path, around.index)
+        table = LabelTable(path, around.folder)
         rows = _rows(table, around, request) if table.may_hold_labels else []
         rows = [row for row in rows if row.image.is_relative_to(root)]
         images = [writable(row.image.relative_to(root).as_posix()) for row in rows]

@@ -53,7 +53,7 @@ def fit_picture(picture: Image.Image | np.ndarray, shape: Shape, geometry: Geome
         if picture.dtype.kind == "f":
             return _fit_floats(picture.astype(np.float32), shape, geometry)
         picture = Image.fromarray((picture[..., 0] if picture.shape[2] == 1 else picture).astype(np.uint8))
-    image = _as_displayed(picture)
+    image = as_displayed(picture)
     if image.mode == "F":
         return _fit_floats(np.atleast_3d(np.asarray(image)), shape, geometry)
     pixels = _resized(image.convert("L" if shape[0] == 1 else "RGB"), shape, geometry) / 255
@@ -92,11 +92,6 @@ def _resized(image: Image.Image, shape: Shape, geometry: Geometry) -> np.ndarray
     return np.asarray(image, dtype=np.float32)
 
 
-def displayed_shape(image: Image.Image) -> Shape:
-    image = _as_displayed(image)
-    return len(image.getbands()), image.height, image.width
-
-
 def checked_geometry(shape: Shape, **settings: Any) -> Geometry:
     geometry = Geometry(**settings)
     if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
@@ -116,7 +111,7 @@ def within(pixels: np.ndarray, white: int) -> bool:
     return float(pixels.min()) >= -_ROUNDING_SLACK and float(pixels.max()) <= white + _ROUNDING_SLACK
 
 
-def _as_displayed(image: Image.Image) -> Image.Image:
+def as_displayed(image: Image.Image) -> Image.Image:
     """Upright and opaque, in mode L, RGB, or F with values in 0..1."""
     white = _white(image)
     if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:

@@ -12,7 +12,6 @@ from art_vit.spelling import bare
 from .dataset import Dataset
 from .errors import DataError
 from .folders import ImageFiles
-from .image_index import ImageIndex
 from .labels import WORDNET_ID, Labelling, several_labels, whole_number
 from .layout import plainly_splits
 from .request import FILE_HEADINGS, OR_NONE, Request, choose_labels, is_id_heading, may_hold_labels, usual_label_heading
@@ -31,12 +30,12 @@ class Row(NamedTuple):
 class LabelTable:
     """A table, with the columns that hold its files and its splits."""
 
-    def __init__(self, path: Path, index: ImageIndex) -> None:
+    def __init__(self, path: Path, folder: Folder) -> None:
         self.path = path
-        self._table = table = read_table(path, index.names_image)
+        self._table = table = read_table(path, folder.names_image)
         if not table.records:
             raise DataError(f"{path}: lists no images. Add a row such as 'cat.jpg,281' for each.")
-        self._file_column = _find_file_column(table, index)
+        self._file_column = _find_file_column(table, folder)
         self._split_column = _column_called(table, "split")
         taken = (self._file_column, self._split_column)
         self._others = {column: heading for column, heading in enumerate(table.headings) if column not in taken}
@@ -53,7 +52,7 @@ class LabelTable:
     def may_hold_labels(self) -> bool:
         return bool(self._candidates)
 
-    def rows(self, request: Request, index: ImageIndex, *, vouched: bool = False) -> list[Row]:
+    def rows(self, request: Request, folder: Folder, *, vouched: bool = False) -> list[Row]:
         """The rows of the wanted split. `vouched` says that the user gave this table as the labels."""
         records = self._table.records
         if self._split_column is not None:
@@ -64,7 +63,7 @@ class LabelTable:
         for record, label in zip(records, self._labels(records, request, vouched), strict=True):
             file = self._cell(record, self._file_column, "file")
             place = f"{self.path}, {record.place}"
-            image = index.find(file, self.path.parent, place)
+            image = folder.find(file, self.path.parent, place)
             if first := rows.get(image):
                 cause = "Several labels for one image are not supported. " if first.label != label else ""
                 raise DataError(f"{place}: {file!r} is already on {first.place}. {cause}Delete one of the rows.")
@@ -145,9 +144,9 @@ class LabelTable:
 
 
 def open_label_table(path: Path, request: Request) -> Dataset:
-    index = ImageIndex(Folder(path.parent))
-    table = LabelTable(path, index)
-    rows = table.rows(request, index, vouched=True)
+    folder = Folder(path.parent)
+    table = LabelTable(path, folder)
+    rows = table.rows(request, folder, vouched=True)
     if not table.has_splits:
         rows = _in_one_split(rows, path, request)
     return images_of(rows, path.parent, table.labelling(rows, request))
@@ -181,7 +180,7 @@ def _column_called(table: Table, heading: str) -> int | None:
     return columns[0] if columns else None
 
 
-def _find_file_column(table: Table, index: ImageIndex) -> int:
+def _find_file_column(table: Table, folder: Folder) -> int:
     for heading in FILE_HEADINGS:
         if (column := _column_called(table, heading)) is not None:
             return column
@@ -189,7 +188,7 @@ def _find_file_column(table: Table, index: ImageIndex) -> int:
     found = [
         column
         for column, cell in enumerate(table.records[0].cells)
-        if index.names_image(cell) and (not cell.isdigit() or is_id_heading(table.headings[column]))
+        if folder.names_image(cell) and (not cell.isdigit() or is_id_heading(table.headings[column]))
     ]
     if not found:
         raise DataError(f"{table.path}: no column names the images. {HEADER_CURE}")

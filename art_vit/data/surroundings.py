@@ -9,7 +9,6 @@ from pathlib import Path
 from art_vit.spelling import bare, composed
 
 from .errors import reading
-from .image_index import ImageIndex
 from .request import FILE_HEADINGS, is_id_heading
 from .splits import split_hinted
 from .tables import TABLE_SUFFIXES
@@ -29,8 +28,6 @@ class Surroundings:
         self.root = trail[0]
         self.folder = trail[-1]
         self.split_folder = split_folder
-        self.index = ImageIndex(self.folder)
-        self.root_index = ImageIndex(self.root)
         self._trail = trail
 
     @cached_property
@@ -49,7 +46,7 @@ class Surroundings:
     def split_of(self, file: Path) -> str | None:
         """The split that the path of `file` suggests, as in `train.csv` or `labels/val/a.txt`."""
         parts = self.name(file).split("/") if file.is_relative_to(self.root.path) else [file.name]
-        if len(parts) > 1 and self.index.matches(file.stem):  # named after an image, which may be called anything
+        if len(parts) > 1 and self.folder.matches(file.stem):  # named after an image, which may be called anything
             parts.pop()
         return next(filter(None, map(split_hinted, reversed(parts))), None)
 
@@ -62,7 +59,7 @@ class Surroundings:
         found = defaultdict(list)
         for file in self._files:
             if file.suffix.lower() in _SIDECAR_SUFFIXES:
-                for image in self.index.matches(file.stem) if not is_image(file.stem) else []:
+                for image in self.folder.matches(file.stem) if not is_image(file.stem) else []:
                     found[image].append(file)
         return dict(found)
 
@@ -88,9 +85,9 @@ class Surroundings:
         cells = {cell.strip() for line in lines for cell in (*re.split(r'[,;\t|"]', line), *line.split()[:1])}
         has_ids = any(bare(cell) in FILE_HEADINGS or is_id_heading(cell) for cell in cells if len(cell) < 20)
         names = {posixpath.basename(composed(cell).replace("\\", "/")) for cell in cells}
-        named = {name for name in names if (has_ids or not name.isdigit()) and self.index.matches(name)}
+        named = {name for name in names if (has_ids or not name.isdigit()) and self.folder.matches(name)}
         if table.suffix.lower() not in (".txt", ".json") and any(map(is_image, named)):
             return True
         # Prose may mention an image, and any word may be one's name without the extension.
-        images = {image for name in named for image in self.index.matches(name)}
+        images = {image for name in named for image in self.folder.matches(name)}
         return 2 * len(images) >= max(1, min(len(self.folder.images), sum(map(bool, lines))))

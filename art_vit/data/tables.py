@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from art_vit.plurals import counted
 from art_vit.spelling import bare
@@ -48,27 +48,24 @@ def read_table(path: Path, names_image: Callable[[str], bool]) -> Table:
     if suffix == ".parquet":
         from .parquet import read_rows
 
-        return _from_objects(path, [(f"row {number}", row) for number, row in enumerate(read_rows(path))])
-    with reading(
-        path, "Save it as 'CSV UTF-8'." if suffix in TEXT_SUFFIXES else "Save it as UTF-8.", UnicodeDecodeError
-    ):
+        return _from_objects(path, {f"row {number}": row for number, row in enumerate(read_rows(path))})
+    encoding = "'CSV UTF-8'" if suffix in TEXT_SUFFIXES else "UTF-8"
+    with reading(path, f"Save it as {encoding}.", UnicodeDecodeError):
         text = path.read_text(encoding="utf-8-sig")
     lines = list(io.StringIO(text))
     if suffix == ".json":
         content = _parse_json(text, path)
-        if isinstance(content, dict):
-            if not any(map(names_image, content)):
-                raise _not_a_list(path)
+        if isinstance(content, dict) and any(map(names_image, content)):
             content = [
                 {"file": file, **(value if isinstance(value, dict) else {"label": value})}
                 for file, value in content.items()
             ]
         if not isinstance(content, list):
             raise _not_a_list(path)
-        return _from_objects(path, [(f"entry {number}", each) for number, each in enumerate(content, 1)])
+        return _from_objects(path, {f"entry {number}": each for number, each in enumerate(content, 1)})
     if suffix not in TEXT_SUFFIXES:
         filled = [(f"line {number}", line) for number, line in enumerate(lines, 1) if line.strip()]
-        return _from_objects(path, [(place, _parse_json(line, f"{path}, {place}")) for place, line in filled])
+        return _from_objects(path, {place: _parse_json(line, f"{path}, {place}") for place, line in filled})
     layout = _find_layout(path, lines, names_image)
     header_place = f"line {layout.lines_before_rows}" if layout.has_header else None
     return Table(path, layout.headings, header_place, list(_read_records(path, lines, layout)))
@@ -85,12 +82,10 @@ def _not_a_list(place: object) -> DataError:
     )
 
 
-def _from_objects(path: Path, entries: list[tuple[str, object]]) -> Table:
-    objects = {}
-    for place, entry in entries:
+def _from_objects(path: Path, objects: dict[str, Any]) -> Table:
+    for place, entry in objects.items():
         if not isinstance(entry, dict):
             raise _not_a_list(f"{path}, {place}")
-        objects[place] = entry
     headings = list(dict.fromkeys(key for entry in objects.values() for key in entry))
     records = [Record(place, [_as_cell(entry.get(key)) for key in headings]) for place, entry in objects.items()]
     return Table(path, headings, "its keys", records)
