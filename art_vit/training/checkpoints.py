@@ -37,27 +37,9 @@ class Checkpoint:
     watch: Watch | None
 
     def save(self, path: Path) -> None:
-        watch = self.watch
-        state = {
-            "format": FORMAT,
-            "identity": self.identity,
-            "start": self.start,
-            "recipe": asdict(self.recipe),
-            "losses": self.losses,
-            "model": self.model,
-            "optimizer": self.optimizer,
-            "scaler": self.scaler,
-            "watch": watch
-            and {
-                "start": watch.start,
-                "kept": watch.kept,
-                "kept_step": watch.kept_step,
-                "peak": watch.peak,
-                "nb_collapses": watch.nb_collapses,
-                "checks": [tuple(check) for check in watch.checks],
-                "tally": watch.tally,
-            },
-        }
+        state = {"format": FORMAT, **vars(self), "recipe": asdict(self.recipe)}
+        if self.watch:
+            state["watch"] = vars(self.watch) | {"checks": [tuple(check) for check in self.watch.checks]}
         with replacing(path) as file:
             torch.save(state, file)
 

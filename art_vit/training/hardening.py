@@ -5,15 +5,15 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from art_vit.attacks import Race
-from art_vit.data.selection import select_balanced
 from art_vit.estimators.classifier import VisionClassifier
-from art_vit.estimators.inputs import checked_images, to_tensor
+from art_vit.estimators.inputs import to_tensor
 from art_vit.estimators.training import Trainer
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import judge
@@ -97,7 +97,7 @@ class Hardener:
         ball = losses.ball
         batch_size = self._recipe.batch_size
         draws = 1 if self._classifier.is_deterministic else _CHECK_DRAWS
-        effort = {"max_iter": _CHECK_STEPS, "nb_rivals": 1, "nb_draws": draws, "batch_size": batch_size}
+        effort: dict[str, Any] = {"max_iter": _CHECK_STEPS, "nb_rivals": 1, "nb_draws": draws, "batch_size": batch_size}
         with seeded(self._seed, "check", nb_steps), quietly():
             attack = Race(self._classifier, ball.eps, norm=ball.norm, verbose=False, **effort)
             judged = partial(judge, self._classifier, x, y=labels, change=ball, draws=draws, batch_size=batch_size)
@@ -124,16 +124,11 @@ class Hardener:
 
     def labelled(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These images with their labels, or where there are none, with the answers of the starting model."""
-        x = checked_images(self._classifier, self._images.x[positions])
+        x = self._images.read(positions)
         if self._images.has_labels:
             return x, self._images.classes[positions]
         with seeded(self._seed, "held-out labels"):
             return x, Answers(self._original).labels(x, self._recipe.batch_size)
-
-    def _sample(self, count: int) -> np.ndarray:
-        """The positions of some training images, with even classes."""
-        training = self._images.training
-        return training[select_balanced(self._images.classes[training], count, self._seed)]
 
     def _losses(self, nb_steps: int) -> Losses:
         ball = Ball(self._recipe.warmed_up(nb_steps, self._total) * self._ball.eps, self._ball.norm)
@@ -141,7 +136,7 @@ class Hardener:
 
     @cached_property
     def _stem_filter(self) -> StemFilter:
-        x = checked_images(self._classifier, self._images.x[self._sample(_NB_IMAGES_FOR_THE_FILTER)])
+        x = self._images.read(self._images.sample(_NB_IMAGES_FOR_THE_FILTER))
         return StemFilter(self._classifier, x, self._ball, self._recipe.stem_filter)
 
     @cached_property
@@ -154,7 +149,7 @@ class Hardener:
     @cached_property
     def _checked(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The images of every check, their labels, and which of them the starting weights get right."""
-        x, labels = self.labelled(self._sample(_NB_CHECKED_IMAGES))
+        x, labels = self.labelled(self._images.sample(_NB_CHECKED_IMAGES))
         with with_weights(self._classifier, self.watch.start), seeded(self._seed, "check", 0):
             return x, labels, Answers(self._classifier).labels(x, self._recipe.batch_size) == labels
 

@@ -6,6 +6,7 @@ import math
 import numpy as np
 from torch import Tensor
 
+from art_vit.data.selection import select_balanced
 from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.inputs import checked_images, class_indices
@@ -35,6 +36,8 @@ class TrainingImages:
         if not len(x):
             raise UserError("There are no images to train on.")
         self.x = checked_images(classifier, x) if isinstance(x, np.ndarray | Tensor) else x
+        self._classifier = classifier
+        self._seed = settings.seed
         self.has_labels = y is not None
         self.classes = np.zeros(len(x), np.int64) if y is None else class_indices(y, classifier.nb_classes, len(x))
         self.used = limited(self.classes, settings.max_images, settings.seed)
@@ -54,6 +57,13 @@ class TrainingImages:
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.keys.tobytes() + self.classes.tobytes()).hexdigest()
+
+    def read(self, positions: np.ndarray) -> np.ndarray:
+        return checked_images(self._classifier, self.x[positions])
+
+    def sample(self, count: int) -> np.ndarray:
+        """The positions of some training images, with even classes."""
+        return self.training[select_balanced(self.classes[self.training], count, self._seed)]
 
 
 def keys_of(classifier: VisionClassifier, x: Images, positions: np.ndarray, verbose: bool) -> np.ndarray:

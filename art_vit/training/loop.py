@@ -17,28 +17,32 @@ from art_vit.estimators import PatchCleanser, VisionClassifier
 from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.inputs import to_tensor
 from art_vit.estimators.training import Images, Trainer, TrainingFailed
-from art_vit.evaluation import cautions
+from art_vit.evaluation import audit, cautions
+from art_vit.evaluation.worst_case import ThreatFigure
 from art_vit.models.digests import digest_of
 from art_vit.plurals import counted
 from art_vit.progress import progress
 from art_vit.randomness import seeded
 from art_vit.threats import Ball, Constraint
+from art_vit.threats.access import PROVED
 from art_vit.training.batches import Batches, augmented
 from art_vit.training.checkpoints import Checkpoint, load_checkpoint
 from art_vit.training.hardening import Hardener
 from art_vit.training.images import TrainingImages
 from art_vit.training.migration import from_format_1
 from art_vit.training.optimizers import Muon, adamw, learning_rate_at
-from art_vit.training.parts import Weights, copied_weights, trainable_weights, training_only
+from art_vit.training.parts import Weights, copied_weights, trainable_weights, training_only, with_weights
 from art_vit.training.proofs import consistency_loss, masked_loss, proof_for
 from art_vit.training.recipe import recipe_for
-from art_vit.training.results import Comparison, Hardening, compared
+from art_vit.training.results import Comparison, Hardening, quietly
 from art_vit.training.settings import Settings
 from art_vit.training.watch import Watch
 
 _SECONDS_BETWEEN_CHECKPOINTS = 120
 _LONGEST_GRADIENT = 1.0
 _STEPS_IN_THE_SHOWN_LOSS = 20
+# Of the attacks that measure the weights before and after.
+EFFORT: dict[str, Any] = {"max_iter": 6, "nb_gradients": 8, "max_queries": 200}
 
 
 class Training:
@@ -80,10 +84,7 @@ class Training:
             return
         migrate = partial(from_format_1, identity=self.identity, classifier=self.classifier, images=self.images)
         stored = load_checkpoint(path, migrate)
-        weights = self.classifier.model.state_dict()
-        if stored.identity.get("defences") == [repr(defence) for defence in self.classifier.defences]:
-            stored.identity["defences"] = self.identity["defences"]  # A plug-in may be stored by its `repr`.
-        stored.check_belongs_to(path, self.identity, weights)
+        stored.check_belongs_to(path, self.identity, self.classifier.model.state_dict())
         self.recipe = stored.recipe
         self.losses = stored.losses
         self._lay_out_steps()
@@ -150,10 +151,21 @@ class Training:
         return f"under white-box attacks at {self.change}"
 
     def compared(self, start: Weights, x: np.ndarray, labels: np.ndarray) -> Comparison:
-        """The figures of the weights `start` and of the present ones, on these images."""
-        assert self.change is not None
-        options: dict[str, Any] = {"batch_size": self.recipe.batch_size, "seed": self.settings.seed}
-        return compared(self.classifier, start, x, labels, self.change, self.proof, verbose=self.verbose, **options)
+        """Put the weights `start` and the present ones to the white-box attacks of `assess`, or to their proof."""
+        threat = PROVED if self.proof else "white_box"
+        # One answer of a smoothed classifier is already a vote over many draws.
+        effort = {"draws": 1} if self.proof else EFFORT
+        options = {"batch_size": self.recipe.batch_size, "seed": self.settings.seed, "verbose": self.verbose, **effort}
+        audited = partial(audit, self.proof or self.classifier, x, labels, change=self.change, **options)
+
+        def worst_case() -> ThreatFigure:
+            with quietly():
+                found = audited(threat_models=[threat], every_attack=False)
+            return found.proved or found[threat].worst_case
+
+        with with_weights(self.classifier, start):
+            before = worst_case()
+        return Comparison(before, worst_case())
 
     def _lay_out_steps(self) -> None:
         training = self.images.training

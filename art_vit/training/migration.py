@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from art_vit.estimators.classifier import VisionClassifier
-from art_vit.estimators.inputs import checked_images
 from art_vit.models.digests import digest_of
 from art_vit.training.images import TrainingImages
 from art_vit.training.recipe import usual_shift
@@ -38,7 +37,7 @@ def from_format_1(
     stored = {name: old.get(name) for name in identity}
     stored |= {name: identity[name] for name in _NOT_STORED}
     stored |= {name: None for name in _FILLED_IN if identity[name] is None}
-    if old["data"] == _fingerprint(classifier, images):
+    if old["data"] == _fingerprint(images):
         stored["data"] = identity["data"]
     defences = classifier.defences
     if len(old["defences"]) == len(defences) and all(
@@ -62,8 +61,8 @@ def from_format_1(
     }
 
 
-def _fingerprint(classifier: VisionClassifier, images: TrainingImages) -> str:
+def _fingerprint(images: TrainingImages) -> str:
     """Of all the labels, and a sample of the images."""
     used = images.used
-    sample = images.x[used[np.linspace(0, len(used) - 1, min(len(used), _NB_SAMPLED)).astype(np.int64)]]
-    return hashlib.sha256(images.classes.tobytes() + checked_images(classifier, sample).tobytes()).hexdigest()
+    sample = images.read(used[np.linspace(0, len(used) - 1, min(len(used), _NB_SAMPLED)).astype(np.int64)])
+    return hashlib.sha256(images.classes.tobytes() + sample.tobytes()).hexdigest()

@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor, nn
 
-from art_vit.data.selection import select_balanced
 from art_vit.estimators.classifier import VisionClassifier
-from art_vit.estimators.inputs import checked_images
 from art_vit.estimators.views import Answers
 from art_vit.randomness import seeded
 from art_vit.training.images import TrainingImages
@@ -171,16 +169,16 @@ def mirroring_keeps_classes(classifier: VisionClassifier, images: TrainingImages
     """Whether the model knows every class, mirrored as well. It does not with digits, or with arrows on road signs."""
     if not images.has_labels:
         return False
-    classes = images.classes[images.training]
-    chosen = select_balanced(classes, max(_NB_MIRRORED, len(np.unique(classes))), seed)
+    present = np.unique(images.classes[images.training])
+    chosen = images.sample(max(_NB_MIRRORED, len(present)))
     right = np.zeros((2, classifier.nb_classes))
     with seeded(seed, "mirroring"):
         for part in np.array_split(chosen, math.ceil(len(chosen) / _NB_MIRRORED)):
-            x = checked_images(classifier, images.x[images.training[part]])
+            x = images.read(part)
             for row, batch in enumerate([x, np.flip(x, 3 if classifier.channels_first else 2).copy()]):
-                is_right = Answers(classifier).labels(batch, _PLAIN_BATCH_SIZE) == classes[part]
-                right[row] += np.bincount(classes[part], is_right, classifier.nb_classes)
-    as_given, mirrored = right[:, np.unique(classes)]
+                is_right = Answers(classifier).labels(batch, _PLAIN_BATCH_SIZE) == images.classes[part]
+                right[row] += np.bincount(images.classes[part], is_right, classifier.nb_classes)
+    as_given, mirrored = right[:, present]
     return bool(as_given.sum() > len(chosen) / 2 and (mirrored > _LEAST_KEPT_IF_MIRRORED * as_given).all())
 
 

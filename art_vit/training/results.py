@@ -3,21 +3,16 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from art_vit.estimators.classifier import VisionClassifier
-from art_vit.evaluation import audit, cautions
+from art_vit.evaluation import cautions
 from art_vit.evaluation.figures import class_name
 from art_vit.evaluation.worst_case import ThreatFigure
-from art_vit.threats import Change
 from art_vit.threats.access import PROVED
-from art_vit.training.parts import Weights, with_weights
-from art_vit.training.proofs import Prover
 from art_vit.training.watch import Watch, is_clearly_less
 
-EFFORT: dict[str, Any] = {"max_iter": 6, "nb_gradients": 8, "max_queries": 200}
 _MOST_CLASSES_SHOWN = 20
 
 
@@ -67,34 +62,6 @@ class Comparison(NamedTuple):
         if len(weakest_first) > _MOST_CLASSES_SHOWN:
             lines.append(f"These are the {_MOST_CLASSES_SHOWN} weakest of {len(weakest_first)} classes.")
         return lines
-
-
-def compared(
-    classifier: VisionClassifier,
-    start: Weights,
-    x: np.ndarray,
-    labels: np.ndarray,
-    change: Change,
-    proof: Prover | None = None,
-    *,
-    batch_size: int,
-    seed: int,
-    verbose: bool,
-) -> Comparison:
-    """Put the weights `start` and the present ones to the white-box attacks of `assess`, or to their `proof`."""
-    threat = PROVED if proof else "white_box"
-    # One answer of a smoothed classifier is already a vote over many draws.
-    effort = {"draws": 1} if proof else EFFORT
-
-    def worst_case() -> ThreatFigure:
-        options = {"change": change, "batch_size": batch_size, "seed": seed, "verbose": verbose, **effort}
-        with quietly():
-            found = audit(proof or classifier, x, labels, threat_models=[threat], every_attack=False, **options)
-        return found.proved or found[threat].worst_case
-
-    with with_weights(classifier, start):
-        before = worst_case()
-    return Comparison(before, worst_case())
 
 
 class Hardening(list[float]):

@@ -18,10 +18,12 @@ from art_vit.evaluation.worst_case import ThreatFigure
 from art_vit.threats import Ball
 from art_vit.training import TrainingFailed
 from art_vit.training.hardening import Hardener
+from art_vit.training.loop import EFFORT, Training
 from art_vit.training.losses import Losses
 from art_vit.training.optimizers import Muon
 from art_vit.training.parts import copied_weights, reading_features
-from art_vit.training.results import EFFORT, Comparison, compared
+from art_vit.training.results import Comparison
+from art_vit.training.settings import Settings
 from art_vit.training.watch import Check, Watch, has_collapsed, has_forgotten
 
 X, Y, TEST_X, TEST_Y = digits()
@@ -116,7 +118,9 @@ def test_the_held_out_attack_finds_a_linear_models_exact_robust_accuracy(norm):
     score = ((x - 0.5) * w).sum((1, 2, 3))
     reach = np.abs(score) / np.linalg.norm(w.ravel(), 1 if norm == np.inf else 2)
     model, ball = wrap(Linear(w), nb_classes=2), Ball(float(np.median(reach)), norm)
-    figures = compared(model, copied_weights(model), x, (score > 0).astype(int), ball, **QUIET)
+    labels = (score > 0).astype(int)
+    training = Training(model, x, labels, Settings(eps=ball.eps, norm=norm, batch_size=16), verbose=False)
+    figures = training.compared(copied_weights(model), x, labels)
     assert (figures.after.held == (reach > ball.eps)).all()
 
 
@@ -252,7 +256,7 @@ def test_training_that_only_harms_fails_and_leaves_the_starting_weights(learning
 def test_resumes_bit_for_bit_even_on_the_interrupted_model(make, options, monkeypatch, tmp_path):
     settings = {"y": np.arange(20) % 5, "eps": 0.01, "nb_epochs": 2, "batch_size": 6, "held_out": 6, "verbose": False}
     settings |= options
-    monkeypatch.setattr("art_vit.training.results.EFFORT", {"max_iter": 1, "nb_gradients": 1, "max_queries": 2})
+    monkeypatch.setattr("art_vit.training.loop.EFFORT", {"max_iter": 1, "nb_gradients": 1, "max_queries": 2})
     unbroken, broken, step = make(), make(), Hardener.step
     expected = finetune(unbroken, images(20), checkpoint=tmp_path / "unbroken.pt", **settings)
 
