@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import InitVar, field
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from art.estimators.estimator import BaseEstimator
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from art_vit.attacks.settings import Count, Flag, check_settings, with_settings
 from art_vit.errors import UserError
 from art_vit.estimators.inputs import REJECTED, class_indices, real_classes
 from art_vit.estimators.views import Answers
@@ -29,16 +31,56 @@ class WrongArgument(UserError, TypeError):
     """A keyword that an attack does not have, or an argument of the wrong type."""
 
 
+@with_settings
+class BaseAttack(EvasionAttack):
+    """Checks its settings when it is made, and after each `set_params`. A subclass adds fields `@with_settings`."""
+
+    estimator: InitVar[Any] = field(kw_only=False)
+    # An attack with several norms makes this a keyword.
+    norm: Any = field(default=np.inf, init=False)
+    targeted: Flag = False
+    batch_size: Count = 32
+    verbose: Flag = True
+
+    def __post_init__(self, estimator: Any) -> None:
+        targeted = self.targeted
+        # Not the constructor of an ART attack among the bases, which has no `max_iter=None` and may compute from it.
+        EvasionAttack.__init__(self, estimator=estimator)
+        # ART's constructor has reset it.
+        self.targeted = targeted
+        self._check_params()
+
+    def _check_other_keyword(self, keyword: str, value: object) -> None:
+        """Refuse a keyword that is no setting. An attack with one norm may still be told that norm."""
+        name = type(self).__name__
+        if keyword != "norm" or not self.declaration.norms:
+            raise WrongArgument(f"{name}() got an unexpected keyword argument {keyword!r}")
+        check_norm(name, value, (norm_order(self.norm),))
+
+    def _check_params(self) -> None:
+        for name in self.attack_params:
+            if isinstance(value := getattr(self, name), OfRange):
+                setattr(self, name, in_pixels(value, self.estimator))
+        check_limits({name: getattr(self, name) for name in self.attack_params})
+        if "norm" in self.attack_params:
+            check_norm(type(self).__name__, self.norm, self.declaration.norms)
+        check_settings(self)
+
+
+# The field's default would hide ART's property of this name.
+del BaseAttack.targeted
+
+
+@with_settings
+class StickerAttack(BaseAttack):
+    """An attack that paints one square, whose side is `sticker` pixels."""
+
+    sticker: Count = field(default=32, kw_only=False)
+
+
 def in_pixels(value: Setting, estimator: BaseEstimator) -> Setting | float:
     """A share of the range in the units of the estimator's images. Any other value stays as it is."""
     return value * pixel_span(estimator) if isinstance(value, OfRange) else value
-
-
-def scale_defaults(attack: EvasionAttack) -> None:
-    """Put each of the attack's `attack_params` that is a share of the range into the units of its images."""
-    for name in attack.attack_params:
-        if isinstance(value := getattr(attack, name, None), OfRange):
-            setattr(attack, name, in_pixels(value, attack.estimator))
 
 
 def check_limits(settings: Mapping[str, object]) -> None:
@@ -60,24 +102,22 @@ def check_norm(attack_name: str, norm: object, norms: tuple[float, ...]) -> floa
     return order
 
 
-def refuse_other_keywords(attack: EvasionAttack, keywords: Mapping[str, object]) -> None:
-    """Refuse the keywords that no constructor took. An attack with one norm may still be told that norm."""
-    name = type(attack).__name__
-    for keyword, value in keywords.items():
-        if keyword != "norm" or not attack.declaration.norms:
-            raise WrongArgument(f"{name}() got an unexpected keyword argument {keyword!r}")
-        check_norm(name, value, (norm_order(attack.norm),))
+def broadcast(name: str, value: ArrayLike, x: np.ndarray) -> np.ndarray:
+    """An option of `generate`, in the shape of `x`."""
+    try:
+        return np.broadcast_to(value, x.shape)
+    except ValueError:
+        raise UserError(f"`{name}` has shape {np.shape(value)}, which does not fit images of {x.shape}.") from None
 
 
-def checked_mask(mask: ArrayLike, x: np.ndarray) -> np.ndarray:
+def given_mask(options: Mapping[str, Any], x: np.ndarray) -> np.ndarray | None:
     """ART's `mask`, which is 0 where a pixel must stay, as booleans of the shape of `x`."""
-    mask = np.asarray(mask)
+    if options.get("mask") is None:
+        return None
+    mask = np.asarray(options["mask"])
     if mask.dtype.kind not in "biuf" or not (mask >= 0).all():
         raise UserError("`mask` must be 0 where a pixel must stay, and above 0 where it may change.")
-    try:
-        return np.broadcast_to(mask != 0, x.shape)
-    except ValueError:
-        raise UserError(f"`mask` has shape {mask.shape}, which does not fit images of {x.shape}.") from None
+    return broadcast("mask", mask != 0, x)
 
 
 def given_labels(attack: EvasionAttack, y: Any, nb_images: int) -> np.ndarray | None:
@@ -86,9 +126,9 @@ def given_labels(attack: EvasionAttack, y: Any, nb_images: int) -> np.ndarray | 
     return None if y is None else class_indices(y, real_classes(attack.estimator), nb_images)
 
 
-def given_or_predicted_labels(attack: EvasionAttack, x: np.ndarray, y: Any) -> np.ndarray:
+def given_or_predicted_labels(attack: EvasionAttack, x: np.ndarray, y: Any, model: BaseEstimator) -> np.ndarray:
     labels = given_labels(attack, y, len(x))
-    return known_labels(Answers(attack.estimator).labels(x, attack.batch_size)) if labels is None else labels
+    return known_labels(Answers(model).labels(x, attack.batch_size)) if labels is None else labels
 
 
 def known_labels(answers: Labels) -> Labels:
@@ -104,7 +144,8 @@ def attack_seed(attack: EvasionAttack) -> int:
     return derive_seed(seed, "attack", type(attack).__name__)
 
 
-def refuse_unknown(attack: EvasionAttack, options: dict[str, Any], known: tuple[str, ...] = ()) -> None:
-    unknown = [name for name, value in options.items() if name not in known and value is not None]
-    if unknown:
-        raise UserError(f"{type(attack).__name__}.generate does not take `{unknown[0]}`.")
+def refuse_unknown(attack: EvasionAttack, options: Mapping[str, Any], **is_taken: bool) -> None:
+    """Refuse the options of `generate` that the attack would ignore."""
+    for name, value in options.items():
+        if value is not None and not is_taken.get(name):
+            raise UserError(f"{type(attack).__name__}.generate does not take `{name}`.")

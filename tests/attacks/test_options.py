@@ -1,5 +1,7 @@
 """Every option of an attack takes effect or is refused, and means the same in any pixel range."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -199,3 +201,28 @@ def test_no_matrix_of_classes_by_classes_is_made(name, options, monkeypatch):
 def test_attention_that_no_member_has_is_refused():
     with pytest.raises(ValueError, match="no member has attention"):
         attacks.SAGA(cnn(), attention="rollout")
+
+
+@pytest.mark.parametrize(
+    ("kind", "positional"),
+    [
+        (attacks.Race, ["eps", "max_iter"]),
+        (attacks.MEF, ["eps", "max_iter"]),
+        (attacks.PatchTransfer, ["sticker", "max_iter"]),
+        (attacks.LabelPatch, ["sticker"]),
+        (attacks.GFCS, ["surrogates"]),
+        (attacks.Square, []),
+    ],
+)
+def test_the_signature_shows_every_setting_and_which_go_by_position(kind, positional):
+    arguments = inspect.signature(kind).parameters
+    assert set(arguments) == {"estimator", *kind.attack_params}
+    assert [name for name, each in arguments.items() if each.kind != each.KEYWORD_ONLY] == ["estimator", *positional]
+
+
+@pytest.mark.parametrize("kind", [attacks.HopSkipJump, attacks.SimBA])
+def test_arts_name_for_the_estimator_is_taken_and_other_keywords_are_refused(kind):
+    model = linear()
+    assert kind(classifier=model).estimator is model
+    with pytest.raises(TypeError, match="unexpected keyword argument 'eps'"):
+        kind(model, eps=0.1)

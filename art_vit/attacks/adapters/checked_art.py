@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from art.attacks import EvasionAttack, evasion
+from art.estimators.classification import ClassifierMixin
 from torch import Tensor
 
 from art_vit.attacks.adapters.gradient_watch import GradientWatch, gradient_errors
 from art_vit.attacks.adapters.stock import declaration_of
-from art_vit.attacks.base import checked_mask, pixel_span, refuse_unknown
+from art_vit.attacks.base import given_mask, pixel_span, refuse_unknown
 from art_vit.attacks.declaration import Cost
 from art_vit.checks import check_number
 from art_vit.errors import UserError
@@ -26,21 +27,17 @@ from art_vit.progress import shows_bars
 from art_vit.threats.geometry import norm_order
 
 
-class _Watched:
+class _Watched(ClassifierMixin):
     """Stands in for an estimator during one `generate`. ART itself would turn a NaN gradient into zero."""
 
     def __init__(self, estimator: Any, watch: GradientWatch, targeted: bool) -> None:
+        self._nb_classes = estimator.nb_classes
         self._estimator = estimator
         self._watch = watch
         self._targeted = targeted
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._estimator, name)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        # ART chooses its code by `isinstance`.
-        return type(self._estimator)
 
     def loss_gradient(self, x: Any, y: Any, **kwargs: Any) -> Any:
         gradient = self._estimator.loss_gradient(x, y, **kwargs)
@@ -117,8 +114,8 @@ class CheckedAttack(EvasionAttack):
         x = checked_images(self.estimator, x)
         declaration = declaration_of(self)
         watch = GradientWatch()
-        refuse_unknown(self, kwargs, ("mask",) if declaration.takes_mask else ())
-        mask = {} if kwargs.get("mask") is None else {"mask": checked_mask(kwargs["mask"], x).astype(np.float32)}
+        refuse_unknown(self, kwargs, mask=declaration.takes_mask)
+        mask = {} if (free := given_mask(kwargs, x)) is None else {"mask": free.astype(np.float32)}
         with full_precision(not declaration.half_precision), gradient_errors(self, x):
             x_adv = self._generate_watched(watch, x, y, **mask)
         watch.warn(type(self).__name__, len(x))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from art_vit.attacks.adapters.gradient_watch import GradientWatch, gradient_erro
 from art_vit.attacks.adapters.stock import stated_declaration
 from art_vit.attacks.adapters.unit_range import UnitRangeModule, WatchedBatch
 from art_vit.attacks.base import (
+    BaseAttack,
     attack_seed,
     check_limits,
     check_norm,
@@ -24,7 +24,7 @@ from art_vit.attacks.base import (
     refuse_unknown,
 )
 from art_vit.attacks.declaration import Declaration
-from art_vit.checks import check_choice, check_count, check_number, check_seed
+from art_vit.checks import check_choice, check_number, check_seed
 from art_vit.errors import UserError
 from art_vit.estimators.gradients import NonFiniteGradientError
 from art_vit.estimators.inputs import checked_images, real_classes, to_tensor
@@ -36,7 +36,7 @@ from art_vit.randomness import derive_seed, seeded
 _NORM_NAMES = {np.inf: "Linf", 2: "L2", 1: "L1"}
 
 
-class TorchAttack(EvasionAttack):
+class TorchAttack(BaseAttack):
     """Runs a torchattacks attack through the whole estimator, with its preprocessors, defences and precision.
 
     :param attack: A class's name, such as `"PGD"`, or anything that makes the attack from a module and `options`.
@@ -60,14 +60,10 @@ class TorchAttack(EvasionAttack):
         verbose: bool = True,
         **options: Any,
     ) -> None:
-        super().__init__(estimator=estimator)
         self.attack = attack
         self.options = options
-        self.targeted = targeted
-        self.batch_size = batch_size
         self.seed = seed
-        self.verbose = verbose
-        self._check_params()
+        super().__init__(estimator, targeted=targeted, batch_size=batch_size, verbose=verbose)
 
     def set_params(self, **kwargs: Any) -> None:
         own = {name: kwargs.pop(name) for name in list(kwargs) if name in self.attack_params}
@@ -84,7 +80,7 @@ class TorchAttack(EvasionAttack):
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
         refuse_unknown(self, kwargs)
         x = checked_images(self.estimator, x)
-        labels = given_or_predicted_labels(self, x, y)
+        labels = given_or_predicted_labels(self, x, y, self.estimator)
         module = UnitRangeModule(as_tensor_classifier(self.estimator))
         seed = attack_seed(self)
         device = self.estimator.device
@@ -164,9 +160,7 @@ class TorchAttack(EvasionAttack):
             raise UserError(f"`n_classes` is {self.options['n_classes']}, but the model has {nb_classes} classes.")
 
     def _check_params(self) -> None:
-        check_count("batch_size", self.batch_size)
-        for name in ("targeted", "verbose"):
-            check_choice(name, getattr(self, name), (False, True))
+        super()._check_params()
         check_seed(self.seed)
         check_limits(self.options)
         self._name = self.attack if isinstance(self.attack, str) else getattr(self.attack, "__name__", "torchattacks")

@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any
 
 import torch
-from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import Cost, register_attack
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
-from art_vit.checks import check_count
+from art_vit.attacks.settings import Count, with_settings
 from art_vit.errors import UserError
 from art_vit.estimators.gradients import input_gradient
 from art_vit.estimators.scores import goal_reached, top_classes
@@ -23,6 +21,7 @@ _OVERSHOOT = 0.05
 
 
 @register_attack("ARC")
+@with_settings
 class ARC(EnsembleAttack):
     """Bends each step towards one member's nearest boundary after another, and never lets expected accuracy rise.
 
@@ -32,19 +31,9 @@ class ARC(EnsembleAttack):
     declaration = replace(
         EnsembleAttack.declaration, cost=lambda attack: Cost(gradients=attack.nb_rivals * attack.max_iter)
     )
-    attack_params = [*EnsembleAttack.attack_params, "nb_rivals"]
 
-    def __init__(
-        self,
-        estimator: PyTorchClassifier,
-        eps: float = DEFAULT_EPS,
-        max_iter: int = 20,
-        *,
-        nb_rivals: int = 2,
-        **kwargs: Any,
-    ) -> None:
-        self.nb_rivals = nb_rivals
-        super().__init__(estimator, eps, max_iter, **kwargs)
+    max_iter: int = field(default=20, kw_only=False)
+    nb_rivals: Count = 2
 
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         def expected_success(points: Tensor) -> Tensor:
@@ -87,6 +76,5 @@ class ARC(EnsembleAttack):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_count("nb_rivals", self.nb_rivals)
         if self.targeted and self.nb_rivals > 2:
             raise UserError("A targeted ARC follows one boundary, the target's. Leave `nb_rivals` out.")

@@ -8,17 +8,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import Cost, register_attack
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
-from art_vit.checks import check_number
+from art_vit.attacks.settings import NonNegative, Positive, Share, with_settings
 from art_vit.portable.images import pixel_span
 
 
 @register_attack("Auto-SAGA")
+@with_settings
 class AutoSAGA(EnsembleAttack):
     """SAGA that learns a weight for each member and pixel as it goes, at two gradients of each member a step.
 
@@ -32,27 +31,12 @@ class AutoSAGA(EnsembleAttack):
     """
 
     declaration = replace(EnsembleAttack.declaration, cost=lambda attack: Cost(gradients=2 * attack.max_iter))
-    attack_params = [*EnsembleAttack.attack_params, "eps_step", "learning_rate", "sharpness", "decay", "attention"]
 
-    def __init__(
-        self,
-        estimator: PyTorchClassifier,
-        eps: float = DEFAULT_EPS,
-        max_iter: int = 10,
-        *,
-        eps_step: float | None = None,
-        learning_rate: float = 10_000.0,
-        sharpness: float = 50.0,
-        decay: float = 0.0,
-        attention: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.eps_step = eps_step
-        self.learning_rate = learning_rate
-        self.sharpness = sharpness
-        self.decay = decay
-        self.attention = attention
-        super().__init__(estimator, eps, max_iter, **kwargs)
+    eps_step: Positive | None = None
+    learning_rate: NonNegative = 10_000.0
+    sharpness: Positive = 50.0
+    decay: Share = 0.0
+    attention: str | None = None
 
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         step = float(self.eps_step or self.eps * max(0.005 / 0.031, 1 / self.max_iter))
@@ -74,11 +58,3 @@ class AutoSAGA(EnsembleAttack):
             momentum = self.decay * blend
             tick()
         return x
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        if self.eps_step is not None:
-            check_number("eps_step", self.eps_step, above=True)
-        check_number("learning_rate", self.learning_rate)
-        check_number("sharpness", self.sharpness, above=True)
-        check_number("decay", self.decay, 0, 1)

@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.attacks.losses import log_odds
+from art_vit.attacks.settings import with_settings
 from art_vit.estimators.scores import margins
 from art_vit.portable.member import Objective
 from art_vit.threats.geometry import per_image, unit
@@ -36,6 +35,7 @@ class _MostFooled:
 
 
 @register_attack("BalancedSAGA")
+@with_settings
 class BalancedSAGA(EnsembleAttack):
     """Blends the members' gradients at unit length, with the weights that bring all of them to the goal together.
 
@@ -49,21 +49,10 @@ class BalancedSAGA(EnsembleAttack):
     """
 
     declaration = replace(EnsembleAttack.declaration, passes_rejections=True, revision=1)
-    attack_params = [*EnsembleAttack.attack_params, "attention"]
     _decay = 0.5
     _nb_corrections = 3
 
-    def __init__(
-        self,
-        estimator: PyTorchClassifier,
-        eps: float = DEFAULT_EPS,
-        max_iter: int = 10,
-        *,
-        attention: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.attention = attention
-        super().__init__(estimator, eps, max_iter, **kwargs)
+    attention: str | None = None
 
     def _perturb(self, members: list[AttackedModel], clean: Tensor, labels: Tensor, tick: Callable[[], Any]) -> Tensor:
         goals = labels

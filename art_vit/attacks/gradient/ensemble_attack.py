@@ -1,6 +1,7 @@
 """The base of the white-box attacks on all members of an ensemble."""
 
 from collections.abc import Sequence
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,9 @@ from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
 from art_vit.attacks.adapters.gradient_watch import gradient_errors
-from art_vit.attacks.base import (
-    DEFAULT_EPS,
-    check_limits,
-    checked_mask,
-    given_labels,
-    known_labels,
-    refuse_other_keywords,
-    refuse_unknown,
-    scale_defaults,
-)
+from art_vit.attacks.base import DEFAULT_EPS, BaseAttack, given_mask, given_or_predicted_labels, refuse_unknown
 from art_vit.attacks.declaration import Cost, Declaration
+from art_vit.attacks.settings import with_settings
 from art_vit.errors import UserError
 from art_vit.estimators.ensemble import Ensemble
 from art_vit.estimators.gradients import input_gradient
@@ -27,7 +20,7 @@ from art_vit.estimators.inputs import checked_images, real_classes
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import AsLogits, check_scores, margins
 from art_vit.estimators.surrogates import wrapped
-from art_vit.estimators.views import Answers, as_tensor_classifier
+from art_vit.estimators.views import as_tensor_classifier
 from art_vit.portable.attack import MemberAttack
 from art_vit.portable.member import Member, Objective
 from art_vit.progress import progress
@@ -75,7 +68,8 @@ class AttackedModel(Member):
         return input_gradient(objective, x)
 
 
-class EnsembleAttack(MemberAttack):
+@with_settings
+class EnsembleAttack(BaseAttack, MemberAttack):
     """A `MemberAttack` on an `Ensemble`, a list of classifiers, or one classifier. It checks its input first."""
 
     declaration = Declaration(
@@ -87,30 +81,19 @@ class EnsembleAttack(MemberAttack):
         draws=lambda attack: attack.nb_draws,
     )
 
-    def __init__(
-        self,
-        estimator: PyTorchClassifier | Sequence[PyTorchClassifier],
-        eps: float = DEFAULT_EPS,
-        max_iter: int = 10,
-        *,
-        targeted: bool = False,
-        nb_draws: int = 1,
-        batch_size: int = 32,
-        verbose: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        refuse_other_keywords(self, kwargs)
-        super().__init__(
-            estimator, eps, max_iter, targeted=targeted, nb_draws=nb_draws, batch_size=batch_size, verbose=verbose
-        )
+    eps: float = field(default=DEFAULT_EPS, kw_only=False)
+    max_iter: int = field(default=10, kw_only=False)
+    nb_draws: int = 1
+
+    def __post_init__(self, estimator: PyTorchClassifier | Sequence[PyTorchClassifier]) -> None:
+        MemberAttack.__init__(self, estimator, **{name: getattr(self, name) for name in MemberAttack.attack_params})
 
     @torch.inference_mode(False)
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
-        refuse_unknown(self, kwargs, ("mask",) if self.declaration.takes_mask else ())
+        refuse_unknown(self, kwargs, mask=self.declaration.takes_mask)
         x = checked_images(self.estimator, x)
-        mask = None if kwargs.get("mask") is None else checked_mask(kwargs["mask"], x)
         with gradient_errors(self, x):
-            return super().generate(x, y, mask=mask)
+            return super().generate(x, y, mask=given_mask(kwargs, x))
 
     def member_estimators(self) -> list[Any]:
         as_tensor_classifier(self.estimator)
@@ -129,8 +112,7 @@ class EnsembleAttack(MemberAttack):
         return self.classifiers[0] if len(self.classifiers) == 1 else Ensemble(self.classifiers)
 
     def _labels(self, x: np.ndarray, y: Any) -> np.ndarray:
-        labels = given_labels(self, y, len(x))
-        return known_labels(Answers(self.classifiers[0]).labels(x, self.batch_size)) if labels is None else labels
+        return given_or_predicted_labels(self, x, y, self.classifiers[0])
 
     def _member(self, estimator: Any) -> AttackedModel:
         return AttackedModel(estimator, self.attention, self.nb_draws)
@@ -142,6 +124,5 @@ class EnsembleAttack(MemberAttack):
         return lambda logits: margins(logits, labels, self.targeted)
 
     def _check_params(self) -> None:
-        scale_defaults(self)
-        check_limits({name: getattr(self, name) for name in self.attack_params})
         super()._check_params()
+        MemberAttack._check_params(self)

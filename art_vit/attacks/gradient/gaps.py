@@ -10,12 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel
-from art_vit.estimators.scores import rejections
+from art_vit.estimators.scores import ROUNDING, rejections
 from art_vit.threats.geometry import lengths, per_image, unit
 
 ANY_CLASS = -1
-# A point must cross the boundary by this share of its largest logit, so that another batch's rounding keeps it there.
-_ROUNDING = 1e-4
 # A row of zeros is a rejection, and must not pass for a tie.
 _REJECTED_GAP = 100.0
 # The gradient follows a soft maximum over classes, at this share of the logits' standard deviation.
@@ -82,6 +80,7 @@ class Gaps:
         self.is_random = any(member.is_random for member in members)
         self.exclusive = quorum.exclusive
         self.nb_members = len(members)
+        self.batch_size = batch_size
         self._members = members
         self._labels = labels
         self._eps = eps
@@ -156,7 +155,8 @@ class Gaps:
     def _reading(self, pairs: Pairs, logits: list[Tensor]) -> Reading:
         margins = self._member_gaps(self._goal(pairs), logits)
         largest = torch.stack([each.nan_to_num(neginf=0).abs().amax((0, 2)) for each in logits])
-        clearance = _ROUNDING * largest + SAFE_DEVIATIONS * self._noise[:, pairs.images]
+        # So that another batch's rounding keeps the point across the boundary.
+        clearance = ROUNDING * largest + SAFE_DEVIATIONS * self._noise[:, pairs.images]
         nb_crossed = (margins < -clearance / self._units[:, pairs.images]).sum(0)
         return Reading(
             self._member_gaps(pairs, logits).sort(0).values[self._quorum - 1],

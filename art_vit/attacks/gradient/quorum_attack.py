@@ -1,7 +1,7 @@
 """The base of the attacks that fool as many members of an ensemble as its rule asks for."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,14 +26,15 @@ class Outcome:
 
     def __init__(self, gaps: Gaps, clean: Tensor) -> None:
         self._gaps = gaps
+        self._clean = clean
+        self._images = torch.arange(len(clean), device=clean.device)
         self.least_margin = clean.new_full((len(clean),), torch.inf)
         self.best = clean.clone()
         self.done = torch.zeros_like(self.least_margin, dtype=torch.bool)
 
     def may_go_further(self) -> Tensor:
         """The images on which enough members are fooled, at least on some draws."""
-        everyone = torch.arange(len(self.best), device=self.best.device)
-        return self.done | (self.least_margin < LUCKY_DEVIATIONS * self._gaps.noise(everyone))
+        return self.done | (self.least_margin < LUCKY_DEVIATIONS * self._gaps.noise(self._images))
 
     def note(self, pairs: Pairs, x: Tensor, reading: Reading) -> bool:
         """Keep each image's best point. Return whether an image may be newly done."""
@@ -51,6 +52,17 @@ class Outcome:
         self._keep(pairs.images, x[crossed], fools)
         self.done.index_fill_(0, pairs.images[fools], True)
         return True
+
+    def _finish_clean(self, pairs: Pairs) -> None:
+        """Finish the images that fool the models as they are. The first pairs must be one for each image."""
+        for rows in self._images.split(self._gaps.batch_size):
+            self.finish(pairs.only(rows), self._clean[rows], self._gaps.at_clean(pairs.only(rows)))
+
+    def _unbroken_batches(self, rows: Tensor, images: Tensor) -> Iterator[Tensor]:
+        """Batches of `rows`, which skip each row whose entry in `images` is done by then."""
+        while len(rows := rows[~self.done[images[rows]]]):
+            yield rows[: self._gaps.batch_size]
+            rows = rows[self._gaps.batch_size :]
 
     def _keep(self, images: Tensor, x: Tensor, chosen: Tensor) -> None:
         """Make the chosen points the results. Of several for one image the first counts, or a GPU would mix them."""
@@ -87,15 +99,13 @@ class QuorumAttack(EnsembleAttack):
             rows = everyone
             for quorum in range(2, len(members) + 1):
                 rows = rows[run.may_go_further()]
-                if len(rows):
-                    run = search(members, rows, quorum)
-                    best[rows] = self._better(members, labels[rows], best[rows], run.best)
-                else:
+                if not len(rows):
                     break
+                run = search(members, rows, quorum)
+                best[rows] = self._better(members, labels[rows], best[rows], run.best)
         else:
-            run = search(
-                members, everyone, len(members) if rule == "consensus" else len(members) // 2 + 1, is_vote=True
-            )
+            size = len(members) if rule == "consensus" else len(members) // 2 + 1
+            run = search(members, everyone, size, is_vote=True)
             best = run.best
             rows = everyone[~run.done]
             if rule == "majority" and len(rows):

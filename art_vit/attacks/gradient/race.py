@@ -6,20 +6,17 @@ images that are hard to attack. Its loss is that of Gowal et al. 2019, https://a
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import DEFAULT_EPS, check_norm
 from art_vit.attacks.declaration import Cost, register_attack
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.attacks.gradient.gaps import ANY_CLASS, Gaps, Pairs, Quorum, Reading
 from art_vit.attacks.gradient.quorum_attack import LUCKY_DEVIATIONS, Outcome, QuorumAttack
-from art_vit.checks import check_count
+from art_vit.attacks.settings import Count, with_settings
 from art_vit.estimators.inputs import real_classes
 from art_vit.estimators.precision import full_precision
 from art_vit.threats.geometry import norm_order, per_image, project, steepest
@@ -80,6 +77,7 @@ def _cost(attack: "Race") -> Cost:
 
 
 @register_attack("Race")
+@with_settings
 class Race(QuorumAttack):
     """A white-box attack that gives each image and each wrong class only as many steps as they show promise for.
 
@@ -96,22 +94,11 @@ class Race(QuorumAttack):
     """
 
     declaration = replace(EnsembleAttack.declaration, norms=(math.inf, 2.0), cost=_cost, passes_rejections=True)
-    attack_params = [*EnsembleAttack.attack_params, "norm", "nb_rivals"]
 
-    def __init__(
-        self,
-        estimator: PyTorchClassifier,
-        eps: float = DEFAULT_EPS,
-        max_iter: int = 100,
-        *,
-        norm: float | str = np.inf,
-        nb_rivals: int = 9,
-        nb_draws: int = 8,
-        **kwargs: Any,
-    ) -> None:
-        self.norm = norm
-        self.nb_rivals = nb_rivals
-        super().__init__(estimator, eps, max_iter, nb_draws=nb_draws, **kwargs)
+    max_iter: int = field(default=100, kw_only=False)
+    norm: float | str = np.inf
+    nb_rivals: Count = 9
+    nb_draws: int = 8
 
     def steps_of(self, stage: Stage) -> int:
         return max(_FIRST_STEPS, round(stage.steps * self.max_iter))
@@ -127,11 +114,6 @@ class Race(QuorumAttack):
         gaps = Gaps(models, clean, labels, quorum, eps=float(self.eps), order=order, batch_size=self.batch_size)
         return _Run(self, gaps, clean, labels, free).run()
 
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_norm("Race", self.norm, self.declaration.norms)
-        check_count("nb_rivals", self.nb_rivals)
-
 
 class _Run(Outcome):
     """One race. Pair `p` belongs to image `p % nb_images`, so the likeliest classes of all images come first."""
@@ -139,7 +121,6 @@ class _Run(Outcome):
     def __init__(self, attack: Race, gaps: Gaps, clean: Tensor, labels: Tensor, free: Tensor | None) -> None:
         super().__init__(gaps, clean)
         self._attack = attack
-        self._clean = clean
         self._free = free
         self._order = norm_order(attack.norm)
         self._eps = float(attack.eps)
@@ -149,7 +130,6 @@ class _Run(Outcome):
             classes = gaps.rivals(min(attack.nb_rivals, real_classes(attack.estimator) - 1))
         if not gaps.exclusive and classes.shape[1] > 1:
             classes = torch.cat([torch.full_like(labels[:, None], ANY_CLASS), classes], 1)
-        self._images = torch.arange(len(clean), device=clean.device)
         self._pairs = Pairs(self._images.repeat(classes.shape[1]), classes.T.flatten())
         self._points = clean.repeat(classes.shape[1], *[1] * (clean.dim() - 1))
         self._gap = clean.new_full((len(self._points),), torch.inf)
@@ -157,10 +137,7 @@ class _Run(Outcome):
 
     def run(self) -> "_Run":
         nb_images = len(self._clean)
-        batch_size = self._attack.batch_size
-        for rows in self._images.split(batch_size):
-            pairs = self._pairs.only(rows)
-            self.finish(pairs, self._clean[rows], self._gaps.at_clean(pairs))
+        self._finish_clean(self._pairs)
         # One step at a time, since on a model that is not robust the second gradient is seldom needed.
         for _ in range(_FIRST_STEPS):
             self._advance(self._images, 1, _FIRST_DRAWS)
@@ -194,13 +171,12 @@ class _Run(Outcome):
         return self._eps * steepest(change, self._order)
 
     def _advance(self, rows: Tensor, nb_steps: int, draws: float, restart: Tensor | None = None) -> None:
-        """Descend from these pairs, a batch at a time. A fooled image's other pairs are skipped."""
+        """Descend from these pairs, a batch at a time."""
         if self._gaps.is_random and nb_steps > _FIRST_STEPS:
             # A lucky reading of an early point must not beat the longer run that went on from it.
             self.least_margin.index_fill_(0, self._pairs.images[rows], torch.inf)
-        while len(rows := self._unfinished(rows)):
-            self._descend(rows[: self._attack.batch_size], nb_steps, draws, restart)
-            rows = rows[self._attack.batch_size :]
+        for batch in self._unbroken_batches(rows, self._pairs.images):
+            self._descend(batch, nb_steps, draws, restart)
 
     def _descend(self, rows: Tensor, nb_steps: int, draws: float, restart: Tensor | None) -> None:
         """Momentum steps that fall from twice the radius along a cosine. The first steps of a pair do not fall."""
@@ -243,9 +219,6 @@ class _Run(Outcome):
 
     def _inside(self, rows: Tensor, x: Tensor) -> Tensor:
         return project(x, self._clean[self._pairs.images[rows]], self._eps, self._order).clamp_(*self._attack.bounds)
-
-    def _unfinished(self, rows: Tensor) -> Tensor:
-        return rows[~self.done[self._pairs.images[rows]]]
 
     def _note(self, rows: Tensor, x: Tensor, reading: Reading) -> bool:
         """Keep the best point of each pair and of each image. Return whether an image is newly done."""

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 from art.attacks.evasion import BoundaryAttack
@@ -12,13 +11,14 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.query_attack import BoundaryWalk
 from art_vit.attacks.query.search import LabelSearch
 from art_vit.attacks.query.selection import indices_of, put, reads_are_free
-from art_vit.checks import check_number
+from art_vit.attacks.settings import NonNegative, with_settings
 from art_vit.threats.geometry import lengths, per_image, unit
 
 _HALVINGS = 6
 
 
 @register_attack("Boundary")
+@with_settings
 class Boundary(BoundaryWalk, BoundaryAttack):
     """A random walk along the boundary: sideways on the sphere around the image, then towards the image.
 
@@ -31,34 +31,16 @@ class Boundary(BoundaryWalk, BoundaryAttack):
     """
 
     declaration = replace(BoundaryWalk.declaration, norms=(2.0,), takes_mask=True)
-    attack_params = [
-        *BoundaryWalk.attack_params,
-        *("delta", "epsilon", "step_adapt", "num_trial", "sample_size", "init_size", "min_epsilon"),
-    ]
     presets = {"gu2023": {"max_iter": 5000, "sample_size": 20, "max_queries": 250_000}}
     _upstream = BoundaryAttack
 
-    def __init__(
-        self,
-        estimator: Any,
-        *,
-        delta: float = 0.01,
-        epsilon: float = 0.01,
-        step_adapt: float = 0.667,
-        num_trial: int = 25,
-        sample_size: int = 5,
-        init_size: int = 100,
-        min_epsilon: float = 0.0,
-        **kwargs: Any,
-    ) -> None:
-        self.delta = delta
-        self.epsilon = epsilon
-        self.step_adapt = step_adapt
-        self.num_trial = num_trial
-        self.sample_size = sample_size
-        self.init_size = init_size
-        self.min_epsilon = min_epsilon
-        super().__init__(estimator, **kwargs)
+    delta: NonNegative = 0.01
+    epsilon: NonNegative = 0.01
+    step_adapt: NonNegative = 0.667
+    num_trial: int = 25
+    sample_size: int = 5
+    init_size: int = 100
+    min_epsilon: NonNegative = 0.0
 
     def _group_size(self) -> int:
         return math.ceil(2 * super()._group_size() / self.sample_size)
@@ -133,8 +115,3 @@ class Boundary(BoundaryWalk, BoundaryAttack):
         noise.baddbmm_(noise @ outward[:, :, None], outward[:, None], alpha=-1)
         samples = torch.addcmul((clean + offset * shrink[:, None])[:, None], noise, scale)
         return search.clip(samples.view(len(ids), self.sample_size, *points.shape[1:]))
-
-    def _check_params(self) -> None:
-        for name in ("delta", "epsilon", "step_adapt", "min_epsilon"):
-            check_number(name, getattr(self, name))
-        super()._check_params()

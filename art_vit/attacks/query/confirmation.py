@@ -1,7 +1,5 @@
 """Telling an example that a random model always gets wrong from one that had a lucky draw."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -15,10 +13,8 @@ _STAGES = (1, 2, 4, 8, 16, 32)
 _STAGES_IN_FLOAT32 = 3
 
 
-def confirm(
-    search: Search, ids: Tensor, points: Tensor, fools: Callable[[Tensor, Tensor], Tensor], batch_size: int
-) -> Tensor:
-    """Finish each image whose point `fools` the model 63 times running, or to the end of a budget of at least 1.
+def confirm(search: Search, ids: Tensor, points: Tensor) -> Tensor:
+    """Finish each image whose point fools the model 63 times running, or to the end of a budget of at least 1.
 
     :return: For each point, whether its first answer was wrong.
     """
@@ -28,8 +24,8 @@ def confirm(
         counts = search.left()[ids[rows]].clamp_max(count)
         misses = torch.zeros_like(rows)
         with full_precision(stage < _STAGES_IN_FLOAT32 or not search.noise_drowns_rounding):
-            for part in probe_batches(counts, batch_size):
-                misses.index_add_(0, part, (~fools(ids[rows[part]], points[rows[part]])).long())
+            for part in probe_batches(counts, search.batch_size):
+                misses.index_add_(0, part, (~search.fools(ids[rows[part]], points[rows[part]])).long())
         if not stage:
             first_was_wrong = misses == 0
             search.record(ids, points, first_was_wrong)
@@ -41,8 +37,8 @@ def confirm(
     return first_was_wrong
 
 
-def confirm_clean(search: Search, fools: Callable[[Tensor, Tensor], Tensor], batch_size: int) -> None:
+def confirm_clean(search: Search) -> None:
     """Take up again each image that was finished by its first answer, unless that was no luck."""
     ids = (search.done & (search.left() > 0)).nonzero()[:, 0]
     search.done.index_fill_(0, ids, False)
-    confirm(search, ids, search.clean[ids], fools, batch_size)
+    confirm(search, ids, search.clean[ids])

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +13,9 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.query_attack import BoundaryWalk
 from art_vit.attacks.query.search import LabelSearch
 from art_vit.attacks.query.selection import add_rows, probe_batches
-from art_vit.checks import check_number
+from art_vit.attacks.settings import Positive, with_settings
 from art_vit.errors import UserError
-from art_vit.threats.geometry import lengths, norm_order, per_image, steepest
+from art_vit.threats.geometry import lengths, per_image, steepest
 
 _LINE_SEARCH_QUERIES = 20
 _LEAST_PROBES = 50
@@ -26,6 +25,7 @@ _START_TRIES = 100
 
 
 @register_attack("GeoDA")
+@with_settings
 class GeoDA(BoundaryWalk, evasion.GeoDA):
     """Estimates the boundary's normal among low frequencies, and looks for the boundary along it from the image.
 
@@ -37,27 +37,14 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
     """
 
     declaration = replace(BoundaryWalk.declaration, norms=(2.0, math.inf, 1.0), takes_mask=True)
-    attack_params = [*BoundaryWalk.attack_params, "norm", "sub_dim", "bin_search_tol", "lambda_param", "sigma"]
     presets = {"gu2023": {"sub_dim": 20, "max_iter": 4000, "bin_search_tol": 1e-4, "lambda_param": 0.6, "sigma": 2e-4}}
     _upstream = evasion.GeoDA
 
-    def __init__(
-        self,
-        estimator: Any,
-        *,
-        norm: Any = 2,
-        sub_dim: int = 10,
-        bin_search_tol: float = 1e-4,
-        lambda_param: float = 0.6,
-        sigma: float = 2e-4,
-        **kwargs: Any,
-    ) -> None:
-        self.norm = norm
-        self.sub_dim = sub_dim
-        self.bin_search_tol = bin_search_tol
-        self.lambda_param = lambda_param
-        self.sigma = sigma
-        super().__init__(estimator, **kwargs)
+    norm: float | str = 2
+    sub_dim: int = 10
+    bin_search_tol: Positive = 1e-4
+    lambda_param: Positive = 0.6
+    sigma: Positive = 2e-4
 
     def _search(self, search: LabelSearch) -> None:
         n, C, H, W = search.clean.shape
@@ -69,9 +56,8 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
         def ever_noisier(ids: Tensor, attempt: int) -> Tensor:
             if attempt >= _NOISY_STARTS:
                 return search.random_images(ids, attempt)
-            return search.clip(
-                search.clean[ids] + 0.02 * (attempt + 1) * search.span * search.normal(len(ids), C, H, W)
-            )
+            size = 0.02 * (attempt + 1) * search.span
+            return search.clip(search.clean[ids] + size * search.normal(len(ids), C, H, W))
 
         search.find_start(_START_TRIES, ever_noisier, others_after=_NOISY_STARTS)
         current = search.best.clone()
@@ -86,9 +72,9 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
                 noise = search.normal(len(batch), *normal.shape[1:])
                 offsets = search.on_free_pixels(owners, rows.T @ noise @ columns)
                 probes = search.clip(current[owners].add_(offsets, alpha=sigma))
-                sides = search.is_adversarial(owners, probes, within_budget=True) * 2.0 - 1
+                sides = search.fools(owners, probes) * 2.0 - 1
                 add_rows(normal, owners, sides / counts[owners], noise)
-            direction = steepest(search.on_free_pixels(ids, rows.T @ normal[ids] @ columns), norm_order(self.norm))
+            direction = steepest(search.on_free_pixels(ids, rows.T @ normal[ids] @ columns), search.order)
             ids, crossed = self._cross(search, ids, direction)
             current[ids] = self._to_boundary(search, ids, crossed)
 
@@ -125,8 +111,6 @@ class GeoDA(BoundaryWalk, evasion.GeoDA):
         return search.bisect(ids, search.on_segment(ids, far), halvings)
 
     def _check_params(self) -> None:
-        for name in ("bin_search_tol", "lambda_param", "sigma"):
-            check_number(name, getattr(self, name), above=True)
         super()._check_params()
         if self.targeted:
             raise UserError("GeoDA has no targeted version. Use HopSkipJump or Boundary.")

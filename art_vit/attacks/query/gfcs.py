@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, ClassVar
+from dataclasses import field, replace
 
 import numpy as np
 import torch
@@ -15,11 +14,11 @@ from art_vit.attacks.declaration import Cost, register_attack
 from art_vit.attacks.query.guided_regression import MOST_DIRECTIONS, GuidedRegression
 from art_vit.attacks.query.guided_search import GuidedSearch
 from art_vit.attacks.query.query_attack import ScoreAttack
-from art_vit.attacks.query.search import ScoreSearch, Search, SearchProblem
+from art_vit.attacks.query.search import SearchProblem
 from art_vit.attacks.query.selection import indices_of, put
+from art_vit.attacks.settings import Count, Flag, Positive, with_settings
 from art_vit.attacks.transfer.mef import MEF
 from art_vit.attacks.transfer.transfer_attack import Surrogates, single_models
-from art_vit.checks import check_choice, check_count, check_number
 from art_vit.errors import UserError
 from art_vit.estimators.ensemble import check_compatible
 from art_vit.estimators.inputs import real_classes, to_tensor
@@ -32,7 +31,6 @@ from art_vit.threats.geometry import per_image, project, steepest
 
 # A random choice between two models passes this many repeats unnoticed once in 4,000 runs.
 _REPEATS_TO_SEE_NOISE = 12
-_RIVALS = 5
 _VALUES_IN_A_GROUP = 2**28
 
 
@@ -42,6 +40,7 @@ def _cost(attack: "GFCS") -> Cost:
 
 
 @register_attack("GFCS")
+@with_settings
 class GFCS(ScoreAttack):
     """Reads the target's scores, and takes its directions from the gradients of other models.
 
@@ -70,63 +69,39 @@ class GFCS(ScoreAttack):
         probes_leave_radius=True,
         withstands_noise=lambda attack: attack.noisy is not False,
     )
-    attack_params = [
-        *ScoreAttack.attack_params,
-        *("surrogates", "eps", "norm", "noisy", "eps_step", "transfer_steps", "nb_copies"),
-    ]
-    _per_image_options: ClassVar[tuple[str, ...]] = ("x_adv_init",)
+    _takes_starts = True
 
-    def __init__(
-        self,
-        estimator: Classifier,
-        surrogates: Surrogates = (),
-        *,
-        eps: float = DEFAULT_EPS,
-        norm: float | str = np.inf,
-        noisy: bool | None = None,
-        eps_step: float | None = None,
-        transfer_steps: int = 20,
-        nb_copies: int = 20,
-        **kwargs: Any,
-    ) -> None:
-        self.surrogates = surrogates
-        self.eps = eps
-        self.norm = norm
-        self.noisy = noisy
-        self.eps_step = eps_step
-        self.transfer_steps = transfer_steps
-        self.nb_copies = nb_copies
-        super().__init__(estimator, **kwargs)
+    surrogates: Surrogates = field(default=(), kw_only=False)
+    eps: Positive = DEFAULT_EPS
+    norm: float | str = np.inf
+    noisy: Flag | None = None
+    eps_step: Positive | None = None
+    transfer_steps: Count = 20
+    nb_copies: Count = 20
 
-    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
-        search = GuidedSearch(oracle, problem, self.margin, self._true_margins, self._models(), self.batch_size)
-        search.mask = options.get("mask")
-        start = options.get("x_adv_init")
-        everyone = torch.arange(len(search.clean), device=search.device)
-        if start is not None:
-            start = search.clean + search.on_free_pixels(everyone, start - search.clean)
+    def _open(self, oracle: Oracle, problem: SearchProblem) -> GuidedSearch:
+        return GuidedSearch(oracle, problem, self.margin, self.aaa_period, self._models())
+
+    def _search(self, search: GuidedSearch) -> Tensor:
+        if (start := search.start) is not None:
+            start = search.clean + search.on_free_pixels(search.everyone, start - search.clean)
             start = search.clip(project(start, search.clean, search.eps, search.order))
-        # A target, a rejection and AAA's bent scores are all allowed for in the loss alone.
-        nb_rivals = _RIVALS * (not self.targeted and problem.reject_class is None and self.aaa_period is None)
         if self.noisy or (self.noisy is None and self._answers_vary(search)):
             # One wrong answer to a clean image may be luck.
             search.done.zero_()
-            start = self._transferred(search, everyone) if start is None else start
-            last = GuidedRegression(search, start, nb_rivals, is_noisy=True).run(self._iterations())
-        elif self.noisy is None:
-            oracle.limit = self.max_queries // 4
-            last = self._search(search, start)
-            oracle.limit = self.max_queries
-            if len(ids := (search.first_success < 0).nonzero()[:, 0]):
-                last[ids] = self._transferred(search, ids) if start is None else start[ids]
-            last = GuidedRegression(search, last, nb_rivals, is_noisy=False).run(self._iterations())
-        else:
-            last = self._search(search, start)
-        search.best = torch.where(per_image(search.done, last), search.best, last)
-        return search
+            start = self._transferred(search, search.everyone) if start is None else start
+            return GuidedRegression(search, start, is_noisy=True).run(self._iterations())
+        if self.noisy is not None:
+            return self._descend(search, start)
+        search.allow(self.max_queries // 4)
+        last = self._descend(search, start)
+        search.allow(self.max_queries)
+        if len(ids := (search.first_success < 0).nonzero()[:, 0]):
+            last[ids] = self._transferred(search, ids) if start is None else start[ids]
+        return GuidedRegression(search, last, is_noisy=False).run(self._iterations())
 
-    def _search(self, search: ScoreSearch, start: Tensor | None = None) -> Tensor:
-        assert isinstance(search, GuidedSearch)
+    def _descend(self, search: GuidedSearch, start: Tensor | None) -> Tensor:
+        """The paper's search."""
         current = search.clean.clone()
         loss = search.clean_loss.clone()
         logits = search.clean_logits.clone()
@@ -167,10 +142,9 @@ class GFCS(ScoreAttack):
         return current
 
     def _answers_vary(self, search: GuidedSearch) -> bool:
-        everyone = torch.arange(len(search.clean), device=search.device)
-        for _ in range(min(math.ceil(_REPEATS_TO_SEE_NOISE / len(everyone)), int(search.left().min()) // 2)):
+        for _ in range(min(math.ceil(_REPEATS_TO_SEE_NOISE / len(search.clean)), int(search.left().min()) // 2)):
             with full_precision():
-                search.probe(everyone, search.clean, within_budget=True)
+                search.probe(search.everyone, search.clean, within_budget=True)
             if not same_answers(search.latest_logits, search.clean_logits).all():
                 return True
         return False
@@ -195,12 +169,6 @@ class GFCS(ScoreAttack):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_number("eps", self.eps, above=True)
-        check_choice("noisy", self.noisy, (None, False, True))
-        for name in ("transfer_steps", "nb_copies"):
-            check_count(name, getattr(self, name))
-        if self.eps_step is not None:
-            check_number("eps_step", self.eps_step, above=True)
         if self.noisy and (self.eps_step is not None or self.reread):
             raise UserError(
                 "`eps_step` and `reread` belong to the paper's search, which is not used with `noisy=True`. Leave them "

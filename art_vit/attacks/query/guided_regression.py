@@ -14,6 +14,8 @@ from art_vit.estimators.precision import full_precision
 from art_vit.threats.geometry import lengths, per_image, steepest, unit
 
 MOST_DIRECTIONS = 48
+# The label's lead over this many classes is followed apart, since the nearest need not be the easiest to reach.
+_NB_RIVALS = 5
 # Of every five directions, these are gradients of a surrogate. The rest are colours on a grid of at least this side.
 _GRADIENT_PLACES = (0, 2)
 _COARSEST_GRID = 4
@@ -38,20 +40,16 @@ class _Trial(NamedTuple):
 class GuidedRegression:
     """Each round measures the target's slopes along some directions, and tries the example that they suggest.
 
-    :param nb_rivals: Follow the label's lead over this many classes apart, since the nearest need not be the easiest
-        to reach. With 0, follow the search's loss alone.
     :param is_noisy: Otherwise one answer settles each question.
     """
 
-    def __init__(self, search: GuidedSearch, start: Tensor, nb_rivals: int, *, is_noisy: bool) -> None:
+    def __init__(self, search: GuidedSearch, start: Tensor, *, is_noisy: bool) -> None:
         self._search = search
         self._examples = start.clone()
         self._is_noisy = is_noisy
         others = search.clean_logits.scatter(1, search.labels[:, None], -torch.inf)
-        self._rivals = others.topk(min(nb_rivals, search.nb_classes - 1)).indices
+        self._rivals = others.topk(min(_NB_RIVALS, search.nb_classes - 1) if search.has_plain_rivals else 0).indices
         self._gradients = start.new_zeros(len(start), max(1, self._rivals.shape[1]), start[0].numel())
-        # The root mean square change of a pixel in an example.
-        self._pixel_eps = search.eps / start[0].numel() ** (1 / search.order)
 
     def run(self, rounds: Iterable[int]) -> Tensor:
         """The example of each image."""
@@ -66,7 +64,7 @@ class GuidedRegression:
         for index in rounds if nb_directions > 0 else ():
             if self._is_noisy and budget >= _BUDGET_TO_STOP_EARLY:
                 ids = search.active()
-                confirm(search, ids, examples[ids], self._fools, search.batch_size)
+                confirm(search, ids, examples[ids])
             ids = search.active(search.left() >= 2 * (nb_directions + draws))
             if not len(ids):
                 break
@@ -79,7 +77,7 @@ class GuidedRegression:
 
     def _challengers(self, ids: Tensor, nb_directions: int, round_index: int) -> Tensor:
         search = self._search
-        clean = self._search.clean[ids]
+        clean = search.clean[ids]
         directions = self._directions(ids, nb_directions, _COARSEST_GRID * (1 + round_index % 4))
         half_way = (self._examples[ids] - clean) / 2
         leads, slopes = self._measure(ids, clean + half_way, directions)
@@ -96,7 +94,7 @@ class GuidedRegression:
     def _directions(self, ids: Tensor, count: int, grid: int) -> Tensor:
         """Orthonormal, (images, count, pixels). The first is the example's own change."""
         search = self._search
-        clean = self._search.clean[ids]
+        clean = search.clean[ids]
         examples = self._examples[ids]
         directions = clean.new_zeros(len(ids), count, clean[0].numel())
         directions[:, 0] = unit(examples - clean).flatten(1)
@@ -104,7 +102,7 @@ class GuidedRegression:
             cycle, place = divmod(index - 1, 5)
             if place in _GRADIENT_PLACES:
                 points = clean.lerp(examples, per_image(search.uniform(len(ids)), clean))
-                points.add_(search.uniform(*clean.shape).sub_(0.5), alpha=2 * _SCATTER * self._pixel_eps)
+                points.add_(search.uniform(*clean.shape).sub_(0.5), alpha=2 * _SCATTER * search.pixel_eps)
                 # With many classes, a mix of them all says little of the few that matter.
                 mix = search.random_mix(len(ids)) if place else self._mix_of_rivals(ids)
                 proposal = search.gradients(cycle % search.nb_surrogates, ids, search.clip(points), mix)
@@ -131,7 +129,7 @@ class GuidedRegression:
         """From pairs of opposite probes: the leads (images, rivals), and their slopes (images, directions, rivals)."""
         search = self._search
         n, count, nb_pixels = directions.shape
-        length = _PROBE_LENGTH * self._pixel_eps * math.sqrt(nb_pixels)
+        length = _PROBE_LENGTH * search.pixel_eps * math.sqrt(nb_pixels)
         answers: dict[float, list[Tensor]] = {length: [], -length: []}
         for part in torch.arange(n * count, device=ids.device).split(search.batch_size):
             rows = part // count
@@ -148,9 +146,6 @@ class GuidedRegression:
             return loss[:, None]
         logits = search.latest_logits
         return logits.gather(1, search.labels[ids, None]) - logits.gather(1, self._rivals[ids])
-
-    def _fools(self, ids: Tensor, points: Tensor) -> Tensor:
-        return self._search.probe(ids, points, within_budget=True) < -self._search.margin
 
     def _trial(self, ids: Tensor, points: Tensor, draws: int) -> _Trial:
         if not self._is_noisy:

@@ -1,6 +1,5 @@
 """A score search in which surrogate models propose the directions."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -24,15 +23,11 @@ class GuidedSearch(ScoreSearch):
         oracle: Oracle,
         problem: SearchProblem,
         margin: float,
-        undo: Callable[[Tensor], Tensor],
+        aaa_period: float | None,
         surrogates: list[PyTorchClassifier],
-        batch_size: int,
     ) -> None:
         self.nb_classes: int = surrogates[0].nb_classes
-        super().__init__(oracle, problem, margin, undo, odds=False)
-        self.order = problem.order
-        self.margin = margin
-        self.batch_size = batch_size
+        super().__init__(oracle, problem, margin, aaa_period, odds=False)
         self.clean_logits = self.latest_logits
         self.nb_surrogates = len(surrogates)
         self._surrogates = [AttackedModel(surrogate, None, nb_draws=1) for surrogate in surrogates]

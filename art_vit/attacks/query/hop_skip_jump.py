@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import torch
 from art.attacks import evasion
@@ -12,12 +11,14 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.query_attack import BoundaryWalk
 from art_vit.attacks.query.search import LabelSearch
 from art_vit.attacks.query.selection import add_rows, probe_batches, put
-from art_vit.threats.geometry import lengths, norm_order, per_image, steepest
+from art_vit.attacks.settings import with_settings
+from art_vit.threats.geometry import lengths, per_image, steepest
 
 _MOST_HALVINGS = 15
 
 
 @register_attack("HSJA", "HopSkipJump")
+@with_settings
 class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
     """Estimates the boundary's normal from probes, steps along it, and bisects back towards the image.
 
@@ -29,30 +30,17 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
     """
 
     declaration = replace(BoundaryWalk.declaration, takes_mask=True)
-    attack_params = [*BoundaryWalk.attack_params, "norm", "max_eval", "init_eval", "init_size"]
     presets = {"gu2023": {"max_iter": 20, "max_eval": 10_000, "init_eval": 100, "init_size": 100}}
     _upstream = evasion.HopSkipJump
 
-    def __init__(
-        self,
-        classifier: Any,
-        *,
-        norm: Any = 2,
-        max_eval: int = 10_000,
-        init_eval: int = 100,
-        init_size: int = 100,
-        **kwargs: Any,
-    ) -> None:
-        self.norm = norm
-        self.max_eval = max_eval
-        self.init_eval = init_eval
-        self.init_size = init_size
-        super().__init__(classifier, **kwargs)
+    norm: float | str = 2
+    max_eval: int = 10_000
+    init_eval: int = 100
+    init_size: int = 100
 
     def _search(self, search: LabelSearch) -> None:
         size = search.clean[0].numel()
-        order = norm_order(self.norm)
-        halvings = math.ceil(math.log2(100 * (math.sqrt(size) if order == 2 else size)))
+        halvings = math.ceil(math.log2(100 * (math.sqrt(size) if self.norm == 2 else size)))
         search.find_start(self.init_size)
         current = search.best.clone()
         ids = search.active()
@@ -67,7 +55,7 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
                 break
             floor = max(2 * search.rounding * search.span, search.grain) * math.sqrt(size)
             probes = (self.probe_scale * radius[ids]).clamp_min(floor)
-            direction = steepest(self._normal(search, ids, current[ids], probes, counts[ids]), order)
+            direction = steepest(self._normal(search, ids, current[ids], probes, counts[ids]), search.order)
             length = search.distances(ids, current[ids]) / math.sqrt(step + 1)
             stepped = self._step(search, ids, current[ids], direction * per_image(length, direction))
             radius[ids] = 0.01 * search.distances(ids, stepped)
@@ -95,10 +83,9 @@ class HopSkipJump(BoundaryWalk, evasion.HopSkipJump):
             noise = search.normal(*shape) if self.norm == 2 else search.uniform(*shape).sub_(0.5)
             search.on_free_pixels(ids[rows], noise)
             centres = points[rows]
-            probes = search.clip(
-                centres.addcmul(noise, per_image(radius[rows] / lengths(noise).clamp_min(1e-30), noise))
-            )
-            sides = search.is_adversarial(ids[rows], probes, within_budget=True) * 2.0 - 1
+            scale = per_image(radius[rows] / lengths(noise).clamp_min(1e-30), noise)
+            probes = search.clip(centres.addcmul(noise, scale))
+            sides = search.fools(ids[rows], probes) * 2.0 - 1
             offsets = torch.sub(probes, centres, out=noise)
             add_rows(signed, rows, sides, offsets)
             add_rows(plain, rows, torch.ones_like(sides), offsets)

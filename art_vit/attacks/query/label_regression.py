@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import replace
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.regression import LARGEST_SIZE, Regression, RegressionAttack
-from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
-from art_vit.estimators.oracle import Oracle
+from art_vit.attacks.query.search import LabelSearch
 from art_vit.threats.geometry import per_image
 
 # The share of wrong answers to aim for, first and last. A label says most near one half. Above it, the attack works
@@ -59,19 +57,17 @@ class LabelRegression(RegressionAttack):
         withstands_noise=lambda attack: True,
         revision=1,
     )
-    _per_image_options: ClassVar[tuple[str, ...]] = ("x_adv_init",)
+    _takes_starts = True
 
-    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
-        search = LabelSearch(oracle, problem)
-        search.mask = options.get("mask")
+    def _search(self, search: LabelSearch) -> Tensor:
         regression = _OnLabels(self, search)
-        if "x_adv_init" in options:
-            regression.start_from(torch.arange(len(search.clean), device=search.device), options["x_adv_init"])
+        if search.start is not None:
+            regression.start_from(search.everyone, search.start)
         elif self.targeted:
             regression.look_for_starts()
-        search.best = regression.run(self._iterations())
+        examples = regression.run(self._iterations())
         search.found_no_start = ~regression.has_hit & (search.first_success < 0)
-        return search
+        return examples
 
 
 class _OnLabels(Regression):
@@ -112,7 +108,7 @@ class _OnLabels(Regression):
             self._try_starts(ids, search.clean[ids] + change)
 
     def _try_starts(self, ids: Tensor, points: Tensor) -> None:
-        rows = self._fools(ids, points).nonzero()[:, 0]
+        rows = self.search.fools(ids, points).nonzero()[:, 0]
         if len(rows):
             self.has_hit.index_fill_(0, ids[rows], True)
             self.start_from(ids[rows], points[rows])
@@ -121,12 +117,9 @@ class _OnLabels(Regression):
         if index == self._rounds_without_start:
             self._try_starts(*self.search.starts_among_others(~self.has_hit & ~self._has_start))
 
-    def _fools(self, ids: Tensor, points: Tensor) -> Tensor:
-        return self.search.is_adversarial(ids, points, within_budget=True)
-
     def _responses(self, ids: Tensor, changes: Tensor, progress: float) -> Tensor:
         centres = self._centres(ids)
-        hits = self._answers(self._fools, ids, centres, changes, self._width[ids]).float()
+        hits = self._answers(self.search.fools, ids, centres, changes, self._width[ids]).float()
         share = hits.mean(1)
         self.has_hit[ids] |= share > 0
         self._steer(ids, _FIRST_SHARE + (_LAST_SHARE - _FIRST_SHARE) * progress - share)
@@ -134,7 +127,7 @@ class _OnLabels(Regression):
 
     def _centres(self, ids: Tensor) -> Tensor:
         search = self.search
-        clean = self.search.clean[ids]
+        clean = search.clean[ids]
         reach = self._reach[ids]
         along = torch.where(self._has_start[ids], reach.clamp_max(_LEAVE_FOR_START), reach)
         offsets = self._offsets(ids) * per_image(along, clean)
@@ -151,7 +144,7 @@ class _OnLabels(Regression):
         overshot = error * self._last_error[ids] < -(_CLEAR_ERROR**2)
         self._speed[ids] = (self._speed[ids] * torch.where(overshot, _SLOW_DOWN, _SPEED_UP)).clamp(*_SPEEDS)
         self._last_error[ids] = error
-        without_start = max(_LEAVE_FOR_START, _FURTHEST_CHANGE * span / self.pixel_eps)
+        without_start = max(_LEAVE_FOR_START, _FURTHEST_CHANGE * span / self.search.pixel_eps)
         furthest = torch.where(self._has_start[ids], _AT_START, without_start)
         move = self._speed[ids] * error * reach.abs().clamp_min(_LEAST_REACH)
         moved = (reach + move).clamp_min(_FURTHEST_BACK).minimum(furthest)

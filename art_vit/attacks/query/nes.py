@@ -3,7 +3,8 @@
 import math
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -15,16 +16,16 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.attacks.query.selection import add_rows, probe_batches, put
-from art_vit.checks import check_count, check_number
+from art_vit.attacks.settings import Count, Flag, Positive, Share, with_settings
+from art_vit.checks import check_count
 from art_vit.errors import UserError
 from art_vit.estimators.repeatability import watching_draws
 from art_vit.estimators.views import Answers
-from art_vit.threats.geometry import norm_order, per_image, project, steepest, unit
-
-_SIGMA = OfRange(0.001)
+from art_vit.threats.geometry import per_image, project, steepest, unit
 
 
 @register_attack("NES")
+@with_settings
 class NES(ScoreAttack):
     """PGD on a gradient that is estimated from pairs of opposite Gaussian probes. Each step reads its point afresh.
 
@@ -43,7 +44,6 @@ class NES(ScoreAttack):
         probes_leave_radius=True,
         withstands_noise=lambda attack: attack.sigma >= attack.eps / 2 and attack.margin > 0,
     )
-    attack_params = [*ScoreAttack.attack_params, "eps", "norm", "nb_samples", "sigma", "tile", "eps_step", "decay"]
     presets = {
         "gu2023": {
             "eps": OfRange(0.05),
@@ -54,32 +54,18 @@ class NES(ScoreAttack):
         }
     }
 
-    def __init__(
-        self,
-        estimator: Any,
-        *,
-        eps: float = DEFAULT_EPS,
-        norm: Any = np.inf,
-        nb_samples: int = 50,
-        sigma: float = _SIGMA,
-        tile: int = 1,
-        eps_step: float | None = None,
-        decay: float = 0.9,
-        reread: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        self.eps = eps
-        self.norm = norm
-        self.nb_samples = nb_samples
-        self.sigma = sigma
-        self.tile = tile
-        self.eps_step = eps_step
-        self.decay = decay
-        super().__init__(estimator, reread=reread, **kwargs)
+    eps: Positive = DEFAULT_EPS
+    norm: float | str = np.inf
+    nb_samples: Annotated[int, partial(check_count, low=2)] = 50
+    sigma: Positive = OfRange(0.001)
+    tile: Count = 1
+    eps_step: Positive | None = None
+    decay: Share = 0.9
+    reread: Flag = True
 
     def _search(self, search: ScoreSearch) -> Tensor:
         n, C, H, W = search.clean.shape
-        order = norm_order(self.norm)
+        order = search.order
         sigma = max(self.sigma, 4 * search.rounding * search.span, search.grain)
         current = search.clean.clone()
         best = search.clean.clone()
@@ -123,12 +109,5 @@ class NES(ScoreAttack):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_number("eps", self.eps, above=True)
         if not self.reread:
             raise UserError("NES keeps no answer from one step to the next, so `reread` can only be True.")
-        check_count("nb_samples", self.nb_samples, 2)
-        check_number("sigma", self.sigma, above=True)
-        check_count("tile", self.tile)
-        check_number("decay", self.decay, 0, 1)
-        if self.eps_step is not None:
-            check_number("eps_step", self.eps_step, above=True)

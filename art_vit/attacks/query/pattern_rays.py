@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +14,9 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.patch_waves import usual_patch_size
 from art_vit.attacks.query.query_attack import QueryAttack
 from art_vit.attacks.query.rays import attempt_along, finish_along
-from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
+from art_vit.attacks.query.search import LabelSearch, Search
 from art_vit.attacks.query.selection import put
-from art_vit.checks import check_number
-from art_vit.estimators.oracle import Oracle
+from art_vit.attacks.settings import Positive, with_settings
 from art_vit.threats.geometry import per_image
 
 # The steps that try whole new directions. Flat colours come first, since no flip leads back to them from a texture.
@@ -31,6 +29,7 @@ _LARGEST_GAIN = 0.4
 
 
 @register_attack("PatternRayS")
+@with_settings
 class PatternRayS(QueryAttack):
     """Flips ever smaller squares of a sign vector, and keeps a flip that still fools the model at a shorter radius.
 
@@ -43,15 +42,11 @@ class PatternRayS(QueryAttack):
     """
 
     declaration = replace(QueryAttack.declaration, probes_leave_radius=True)
-    attack_params = [*QueryAttack.attack_params, "eps"]
     norm = np.inf
 
-    def __init__(self, estimator: Any, *, eps: float = DEFAULT_EPS, **kwargs: Any) -> None:
-        self.eps = eps
-        super().__init__(estimator, **kwargs)
+    eps: Positive = DEFAULT_EPS
 
-    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
-        search = LabelSearch(oracle, problem)
+    def _search(self, search: LabelSearch) -> Tensor:
         squares = _squares(*search.clean.shape[1:]).to(search.device)
         signs = torch.ones_like(search.clean, dtype=torch.int8)
         radius = torch.full_like(search.distance, search.span)
@@ -85,12 +80,7 @@ class PatternRayS(QueryAttack):
                 flips[ids] *= ~hit
             gain[ids] = wanted
             is_shortening[ids] = hit
-        finish_along(search, signs)
-        return search
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_number("eps", self.eps, above=True)
+        return finish_along(search, signs)
 
 
 def _squares(C: int, H: int, W: int) -> Tensor:

@@ -5,33 +5,30 @@ import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import field, replace
 from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from art.attacks import EvasionAttack
 from art.estimators.classification import ClassifierMixin
 from art.estimators.estimator import BaseEstimator
 from torch import Tensor
 
 from art_vit.attacks.base import (
+    BaseAttack,
     attack_seed,
-    check_limits,
-    check_norm,
-    checked_mask,
+    broadcast,
     given_labels,
+    given_mask,
     pixel_span,
-    refuse_other_keywords,
     refuse_unknown,
-    scale_defaults,
 )
 from art_vit.attacks.declaration import Cost, Declaration
 from art_vit.attacks.query.rounding import LEAST_BUDGET, noise_drowns_rounding
 from art_vit.attacks.query.search import CLEARANCES, LabelSearch, ScoreSearch, Search, SearchProblem
-from art_vit.checks import check_choice, check_count, check_number, check_seed
-from art_vit.defences.aaa import mirror_margin
+from art_vit.attacks.settings import Count, CountOrZero, Flag, NonNegative, Positive, with_settings
+from art_vit.checks import check_choice
 from art_vit.errors import UserError
 from art_vit.estimators.inputs import checked_images, to_tensor
 from art_vit.estimators.oracle import Budget, Oracle
@@ -45,7 +42,8 @@ from art_vit.threats.geometry import norm_order, per_image, within_radius
 _BATCHES_IN_A_GROUP = 4
 
 
-class QueryAttack(EvasionAttack):
+@with_settings
+class QueryAttack(BaseAttack):
     """Attacks many images at once, and shows the model at most `max_queries` images for each.
 
     :param max_iter: By default, as many as `max_queries` allows. Schedules follow it.
@@ -68,50 +66,24 @@ class QueryAttack(EvasionAttack):
         cost=lambda attack: Cost(queries=attack.max_queries),
         passes_rejections=True,
     )
-    attack_params = [
-        "max_queries",
-        "max_iter",
-        "targeted",
-        "repeats",
-        "batch_size",
-        "channels_first",
-        "seed",
-        "verbose",
-    ]
     _estimator_requirements = (BaseEstimator, ClassifierMixin)
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
-    norm: Any = 2
     _upstream: ClassVar[Any] = None
-    _per_image_options: ClassVar[tuple[str, ...]] = ()
+    # Whether `generate` takes `x_adv_init`.
+    _takes_starts: ClassVar[bool] = False
     # Whether its queries differ by far more than bfloat16 rounds a pixel.
     _takes_large_steps: ClassVar[bool] = False
 
-    def __init__(
-        self,
-        estimator: Any,
-        *,
-        max_queries: int = 10_000,
-        max_iter: int | None = None,
-        targeted: bool = False,
-        repeats: int = 1,
-        batch_size: int = 128,
-        channels_first: bool | None = None,
-        seed: int | None = None,
-        verbose: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        refuse_other_keywords(self, kwargs)
-        # Not upstream's constructor, which has no `max_iter=None` and in places computes from it.
-        EvasionAttack.__init__(self, estimator=estimator)
-        self.max_queries = max_queries
-        self.max_iter = max_iter
-        self.targeted = targeted
-        self.repeats = repeats
-        self.batch_size = batch_size
-        self.channels_first = channels_first
-        self.seed = seed
-        self.verbose = verbose
-        self._check_params()
+    norm: Any = field(default=2, init=False)
+    max_queries: Count = 10_000
+    max_iter: CountOrZero | None = None
+    repeats: Count = 1
+    batch_size: Count = 128
+    channels_first: Flag | None = None
+    seed: CountOrZero | None = None
+
+    def __post_init__(self, estimator: Any) -> None:
+        super().__post_init__(estimator)
         self._start_record(0)
 
     @classmethod
@@ -132,12 +104,14 @@ class QueryAttack(EvasionAttack):
     @torch.inference_mode(False)
     @torch.no_grad()
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
-        refuse_unknown(self, kwargs, self._per_image_options + ("mask",) * self.declaration.takes_mask)
+        refuse_unknown(self, kwargs, mask=self.declaration.takes_mask, x_adv_init=self._takes_starts)
         x = checked_images(self.estimator, x)
         if x.ndim != 4:
             raise UserError(f"{type(self).__name__} attacks batches of images with 4 axes, not shape {x.shape}.")
         labels = given_labels(self, y, len(x))
-        options = {name: self._option(name, value, x) for name, value in kwargs.items() if value is not None}
+        mask = given_mask(kwargs, x)
+        if (start := kwargs.get("x_adv_init")) is not None:
+            start = checked_images(self.estimator, broadcast("x_adv_init", start, x))
         answers = Answers(self.estimator)
         generator = torch.Generator(answers.device).manual_seed(attack_seed(self))
         # bfloat16 rounds away the small differences that these attacks read. A tiny budget cannot confirm a success.
@@ -158,8 +132,9 @@ class QueryAttack(EvasionAttack):
             for group in groups:
                 budget = Budget(self.max_queries, self.repeats, self.batch_size, bar.update)
                 oracle = Oracle(answers, len(group), self._is_channels_first(), budget)
+                clean = self._inward(x[group], answers.device)
                 problem = SearchProblem(
-                    clean=self._inward(x[group], answers.device),
+                    clean=clean,
                     labels=None if labels is None else torch.from_numpy(labels[group]).to(answers.device),
                     targeted=self.targeted,
                     reject_class=answers.reject_class,
@@ -170,16 +145,16 @@ class QueryAttack(EvasionAttack):
                     rounding=0.0 if exact else torch.finfo(torch.float16).eps,
                     checkpoints=torch.from_numpy(self.checkpoints).to(answers.device),
                     generator=generator,
+                    batch_size=self.batch_size,
+                    mask=None if mask is None else self._inward(mask[group], answers.device),
+                    start=None if start is None else self._inward(start[group], answers.device),
                     grain=self._grain(),
+                    noise_drowns_rounding=may_round and noise_drowns_rounding(oracle, clean),
                 )
-                own = {name: self._inward(value[group], answers.device) for name, value in options.items()}
-                if may_round and noise_drowns_rounding(oracle, problem.clean):
-                    problem = replace(problem, noise_drowns_rounding=True)
                 with full_precision(exact and not problem.noise_drowns_rounding):
-                    search = self._run(oracle, problem, **own)
-                x_adv[group] = (search.best if self._is_channels_first() else search.best.movedim(1, 3)).numpy(
-                    force=True
-                )
+                    search = self._open(oracle, problem)
+                    self._run(search)
+                x_adv[group] = search.best.movedim(1, 1 if self._is_channels_first() else 3).numpy(force=True)
                 self.queries[group] = oracle.spent.numpy(force=True)
                 self.first_success[group] = search.first_success.numpy(force=True)
                 self.found_no_start[group] = search.found_no_start.numpy(force=True)
@@ -195,8 +170,16 @@ class QueryAttack(EvasionAttack):
         return x_adv
 
     @abstractmethod
-    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
-        """Attack one group of images through the oracle."""
+    def _search(self, search: Any) -> Any:
+        """Attack one group of images. Return the point to submit for each image that is not done at the end."""
+
+    def _open(self, oracle: Oracle, problem: SearchProblem) -> Search:
+        """The search that shows the attack what it may read."""
+        return LabelSearch(oracle, problem)
+
+    def _run(self, search: Any) -> None:
+        last = self._search(search)
+        search.best = torch.where(per_image(search.done, last), search.best, last)
 
     def _may_round(self, answers: Answers) -> bool:
         is_worth_asking = self._takes_large_steps and self.max_queries >= LEAST_BUDGET * self.repeats
@@ -233,15 +216,6 @@ class QueryAttack(EvasionAttack):
             )
         return x.min(), x.max()
 
-    def _option(self, name: str, value: np.ndarray, x: np.ndarray) -> np.ndarray:
-        if name == "mask":
-            return checked_mask(value, x)
-        try:
-            value = np.broadcast_to(value, x.shape)
-        except ValueError:
-            raise UserError(f"`{name}` has shape {np.shape(value)}, which does not fit images of {x.shape}.") from None
-        return checked_images(self.estimator, value) if name == "x_adv_init" else value
-
     def _is_channels_first(self) -> bool:
         shape = self.estimator.input_shape
         guess = shape[0] <= shape[-1] if self.channels_first is None else self.channels_first
@@ -252,35 +226,26 @@ class QueryAttack(EvasionAttack):
         return tensor if self._is_channels_first() or tensor.dim() < 4 else tensor.movedim(3, 1).contiguous()
 
     def _check_params(self) -> None:
-        scale_defaults(self)
         for name in self.attack_params:
             if isinstance(getattr(self, name), np.generic):
                 setattr(self, name, getattr(self, name).item())
-        check_limits({name: getattr(self, name) for name in self.attack_params})
-        if "norm" in self.attack_params:
-            order = check_norm(type(self).__name__, self.norm, self.declaration.norms)
+        super()._check_params()
+        if "norm" in self.attack_params and self.norm not in ("inf", order := norm_order(self.norm)):
             # As ART spells it.
-            self.norm = self.norm if self.norm in ("inf", order) else order
-        for name in ("max_queries", "repeats", "batch_size"):
-            check_count(name, getattr(self, name))
-        if self.max_iter is not None:
-            check_count("max_iter", self.max_iter, 0)
+            self.norm = order
         if self.repeats > self.max_queries:
             raise UserError(
                 f"`repeats` is {self.repeats}, so one answer costs more than the `max_queries` of {self.max_queries}. "
                 "Lower `repeats`, or raise `max_queries`."
             )
-        for name in ("targeted", "verbose"):
-            check_choice(name, getattr(self, name), (False, True))
-        check_choice("channels_first", self.channels_first, (None, False, True))
         if self.channels_first is not None and self.channels_first != self._is_channels_first():
             raise UserError(f"`channels_first` is {self.channels_first}, but the estimator states the opposite.")
-        check_seed(self.seed)
         if self._upstream is not None:
             settings = {name: getattr(self, name) for name in self.attack_params}
             self._upstream._check_params(SimpleNamespace(**{**settings, "max_iter": 1, "batch_size": 1}))
 
 
+@with_settings
 class ScoreAttack(QueryAttack):
     """Reads logits or probabilities.
 
@@ -290,45 +255,17 @@ class ScoreAttack(QueryAttack):
     """
 
     declaration = replace(QueryAttack.declaration, needs=("scores",))
-    attack_params = [*QueryAttack.attack_params, "margin", "reread", "aaa_period"]
     _reads_odds: ClassVar[bool] = False
 
-    def __init__(
-        self,
-        estimator: Any,
-        *,
-        margin: float = 0.0,
-        reread: bool = False,
-        aaa_period: float | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.margin = margin
-        self.reread = reread
-        self.aaa_period = aaa_period
-        super().__init__(estimator, **kwargs)
+    margin: NonNegative = 0.0
+    reread: Flag = False
+    aaa_period: Positive | None = None
 
-    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
-        search = ScoreSearch(oracle, problem, self.margin, self._true_margins, self._reads_odds and not self.aaa_period)
-        search.mask = options.get("mask")
-        last = self._search(search)
-        search.best = torch.where(per_image(search.done, last), search.best, last)
-        return search
-
-    @abstractmethod
-    def _search(self, search: ScoreSearch) -> Tensor:
-        """Return the point to submit for each image that is not done at the end."""
-
-    def _true_margins(self, reported: Tensor) -> Tensor:
-        return reported if self.aaa_period is None else reported.sign() * mirror_margin(reported.abs(), self.aaa_period)
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_number("margin", self.margin)
-        check_choice("reread", self.reread, (False, True))
-        if self.aaa_period is not None:
-            check_number("aaa_period", self.aaa_period, above=True)
+    def _open(self, oracle: Oracle, problem: SearchProblem) -> ScoreSearch:
+        return ScoreSearch(oracle, problem, self.margin, self.aaa_period, self._reads_odds)
 
 
+@with_settings
 class BoundaryWalk(QueryAttack):
     """Reads labels only, starts from any adversarial point, and returns the closest that it finds.
 
@@ -338,28 +275,17 @@ class BoundaryWalk(QueryAttack):
     declaration = replace(
         QueryAttack.declaration, norms=(2.0, math.inf), has_radius=False, probes_leave_radius=True, revision=1
     )
-    attack_params = [*QueryAttack.attack_params, "probe_scale"]
-    _per_image_options: ClassVar[tuple[str, ...]] = ("x_adv_init",)
+    _takes_starts = True
 
-    def __init__(self, estimator: Any, *, probe_scale: float = 1.0, **kwargs: Any) -> None:
-        self.probe_scale = probe_scale
-        super().__init__(estimator, **kwargs)
+    probe_scale: Positive = 1.0
 
-    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
-        search = LabelSearch(oracle, problem)
-        search.start = options.get("x_adv_init")
-        search.mask = options.get("mask")
-        oracle.limit -= (
-            min(len(CLEARANCES) if problem.rounding else 1, self.max_queries // self.repeats // 10) * self.repeats
-        )
+    def _run(self, search: LabelSearch) -> None:
+        held_back = min(len(CLEARANCES) if search.rounding else 1, self.max_queries // self.repeats // 10)
+        search.allow(self.max_queries - held_back * self.repeats)
         self._search(search)
-        search.clear_boundary(self.max_queries)
-        return search
+        search.allow(self.max_queries)
+        search.clear_boundary()
 
     @abstractmethod
     def _search(self, search: LabelSearch) -> None:
         """Ask `search` about points. It keeps the closest adversarial one of each image."""
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_number("probe_scale", self.probe_scale, above=True)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -11,16 +11,16 @@ from torch import Tensor
 from art_vit.attacks.base import DEFAULT_EPS, OfRange
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.query_attack import QueryAttack
-from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
+from art_vit.attacks.query.search import LabelSearch
 from art_vit.attacks.query.selection import put
-from art_vit.checks import check_number
-from art_vit.estimators.oracle import Oracle
+from art_vit.attacks.settings import Positive, with_settings, within
 from art_vit.threats.geometry import per_image
 
 _GOLDEN_STEP = 633  # of 1024
 
 
 @register_attack("RayS")
+@with_settings
 class RayS(QueryAttack):
     """Flips ever smaller blocks of a sign vector, and keeps a flip if the boundary along it is no further. Labels only.
 
@@ -31,20 +31,16 @@ class RayS(QueryAttack):
     """
 
     declaration = replace(QueryAttack.declaration, probes_leave_radius=True)
-    attack_params = [*QueryAttack.attack_params, "eps", "tolerance"]
     presets = {
         "mahmood2021-cifar": {"eps": OfRange(0.031), "max_queries": 10_000},
         "mahmood2021-imagenet": {"eps": OfRange(0.062), "max_queries": 10_000},
     }
     norm = np.inf
 
-    def __init__(self, estimator: Any, *, eps: float = DEFAULT_EPS, tolerance: float = 1e-3, **kwargs: Any) -> None:
-        self.eps = eps
-        self.tolerance = tolerance
-        super().__init__(estimator, **kwargs)
+    eps: Positive = DEFAULT_EPS
+    tolerance: Annotated[float, within(1e-6, 1)] = 1e-3
 
-    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
-        search = LabelSearch(oracle, problem)
+    def _search(self, search: LabelSearch) -> Tensor:
         n = len(search.clean)
         size = search.clean[0].numel()
         blocks = _blocks(size, search.device)
@@ -55,12 +51,11 @@ class RayS(QueryAttack):
         low = radius.clone()
         flips = torch.zeros_like(search.first_success)
         last_kept = torch.zeros_like(search.first_success)
+        most_flips = math.inf if self.max_iter is None else self.max_iter
         while True:
             bisecting = (radius - low > self.tolerance * search.span) | (low < search.eps)
             # After a whole round with no gain, the next would ask the same questions.
-            spent = (flips - last_kept >= len(blocks)) | (
-                flips >= (math.inf if self.max_iter is None else self.max_iter)
-            )
+            spent = (flips - last_kept >= len(blocks)) | (flips >= most_flips)
             search.done |= spent & ~bisecting
             ids = search.active()
             if not len(ids):
@@ -80,19 +75,13 @@ class RayS(QueryAttack):
             low[ids] = torch.where(kept, 0, torch.where(bisecting & ~hit, length, low[ids]))
             radius[ids] = torch.where(hit, length, radius[ids])
             search.done |= search.first_success >= 0
-        finish_along(search, signs)
-        return search
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_number("eps", self.eps, above=True)
-        check_number("tolerance", self.tolerance, 1e-6, 1)
+        return finish_along(search, signs)
 
 
 def attempt_along(search: LabelSearch, ids: Tensor, signs: Tensor, length: Tensor) -> Tensor:
     """Ask about the point at `length` along each image's signs. Inside the radius, only float32 can say yes."""
     points = _along(search, ids, signs, length)
-    hit = search.is_adversarial(ids, points, within_budget=True)
+    hit = search.fools(ids, points)
     if search.rounding:
         unconfirmed = hit & (search.distances(ids, points) <= search.eps * 1.001)
         hit &= ~unconfirmed
@@ -102,10 +91,11 @@ def attempt_along(search: LabelSearch, ids: Tensor, signs: Tensor, length: Tenso
     return hit
 
 
-def finish_along(search: LabelSearch, signs: Tensor) -> None:
+def finish_along(search: LabelSearch, signs: Tensor) -> Tensor:
     """Give each image that was not fooled inside the radius its best direction at `eps`."""
     failed = (search.first_success < 0).nonzero()[:, 0]
     search.best[failed] = _along(search, failed, signs[failed], search.distance.new_full(failed.shape, search.eps))
+    return search.best
 
 
 def _along(search: LabelSearch, ids: Tensor, signs: Tensor, length: Tensor) -> Tensor:

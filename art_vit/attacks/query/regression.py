@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -15,10 +15,9 @@ from art_vit.attacks.query.patch_waves import PatchWaves, usual_patch_size
 from art_vit.attacks.query.query_attack import QueryAttack
 from art_vit.attacks.query.search import Search
 from art_vit.attacks.query.sensitivity import Sensitivity, SmoothSensitivity
-from art_vit.checks import check_choice, check_count, check_number
+from art_vit.attacks.settings import Count, Positive, one_of, with_settings, within
 from art_vit.errors import UserError
-from art_vit.estimators.interface import Classifier
-from art_vit.threats.geometry import norm_order, per_image, steepest, unit
+from art_vit.threats.geometry import per_image, steepest, unit
 
 # The probes' root mean square change of a pixel, as shares of the pixel range.
 _FIRST_SIZE = 0.08
@@ -38,6 +37,7 @@ _SMOOTH_GROUP = 64
 Ask = Callable[[Tensor, Tensor], Tensor]
 
 
+@with_settings
 class RegressionAttack(QueryAttack):
     """Asks about large random changes, and finds by regression which of them move the answer towards its goal.
 
@@ -53,24 +53,12 @@ class RegressionAttack(QueryAttack):
         The guess is 4 for images of 32 pixels, and 16 from 128 pixels.
     """
 
-    attack_params = [*QueryAttack.attack_params, "eps", "norm", "basis", "patch_size"]
     _takes_large_steps = True
 
-    def __init__(
-        self,
-        estimator: Classifier,
-        *,
-        eps: float = DEFAULT_EPS,
-        norm: float | str = np.inf,
-        basis: str = "patches",
-        patch_size: int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.eps = eps
-        self.norm = norm
-        self.basis = basis
-        self.patch_size = patch_size
-        super().__init__(estimator, **kwargs)
+    eps: Positive = DEFAULT_EPS
+    norm: float | str = np.inf
+    basis: Annotated[str, one_of("patches", "smooth")] = "patches"
+    patch_size: Annotated[Count, within(1, _LARGEST_PATCH)] | None = None
 
     def _group_size(self) -> int:
         if self.basis == "smooth":
@@ -80,13 +68,8 @@ class RegressionAttack(QueryAttack):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_number("eps", self.eps, above=True)
-        check_choice("basis", self.basis, ("patches", "smooth"))
-        if self.patch_size is not None:
-            if self.basis != "patches":
-                raise UserError('`patch_size` shapes the probes of basis="patches" only.')
-            check_count("patch_size", self.patch_size)
-            check_number("patch_size", self.patch_size, 1, _LARGEST_PATCH)
+        if self.patch_size is not None and self.basis != "patches":
+            raise UserError('`patch_size` shapes the probes of basis="patches" only.')
 
 
 class Regression(ABC):
@@ -96,11 +79,7 @@ class Regression(ABC):
         n, C, H, W = search.clean.shape
         self.search = search
         self.budget = attack.max_queries // attack.repeats
-        self._batch_size = attack.batch_size
-        self._order = norm_order(attack.norm)
-        # The root mean square change of a pixel in an example.
-        self.pixel_eps = search.eps / (C * H * W) ** (1 / self._order)
-        self.size = min(max(_FIRST_SIZE * search.span, self.pixel_eps), LARGEST_SIZE * search.span)
+        self.size = min(max(_FIRST_SIZE * search.span, search.pixel_eps), LARGEST_SIZE * search.span)
         self._sensitivity: Sensitivity | SmoothSensitivity
         if attack.basis == "smooth":
             self._sensitivity = SmoothSensitivity(search.clean)
@@ -112,13 +91,13 @@ class Regression(ABC):
         # Whether the latest answer to each image's example, or at first to the image, was wrong.
         self.example_fools = search.done.clone()
         self._directions = torch.empty_like(search.clean)
-        self._update_directions(torch.arange(n, device=search.device))
+        self._update_directions(search.everyone)
 
     def run(self, rounds: Iterable[int]) -> Tensor:
         """The example of each image."""
         search = self.search
         nb_probes = min(4 * max(1, round(math.sqrt(self.budget) / 4)), _MOST_PROBES)
-        confirm_clean(search, self._fools, self._batch_size)
+        confirm_clean(search)
         nb_images = len(search.clean)
         for index in rounds:
             self._before_round(index)
@@ -128,13 +107,8 @@ class Regression(ABC):
             self._sensitivity.retire(nb_images - len(ids))
             nb_images = len(ids)
             self._probe(ids, nb_probes, progress=min(1.0, index * (nb_probes + 2) / self.budget))
-            self.example_fools[ids] = confirm(search, ids, self._examples(ids), self._fools, self._batch_size)
-        examples = self._examples(torch.arange(len(search.clean), device=search.device))
-        return torch.where(per_image(search.done, examples), search.best, examples)
-
-    @abstractmethod
-    def _fools(self, ids: Tensor, points: Tensor) -> Tensor:
-        """Whether the answer to each point meets the goal."""
+            self.example_fools[ids] = confirm(search, ids, self._examples(ids))
+        return self._examples(search.everyone)
 
     @abstractmethod
     def _responses(self, ids: Tensor, changes: Tensor, progress: float) -> Tensor:
@@ -150,7 +124,7 @@ class Regression(ABC):
         """Return the answers (images, changes) at each centre plus each change, times the image's width."""
         search = self.search
         answers = []
-        for part in torch.arange(len(ids) * len(changes), device=search.device).split(self._batch_size):
+        for part in torch.arange(len(ids) * len(changes), device=search.device).split(search.batch_size):
             rows = part // len(changes)
             payers = ids[rows]
             points = self._sensitivity.pixels(payers, changes.index_select(0, part % len(changes)))
@@ -183,9 +157,8 @@ class Regression(ABC):
         smaller, larger, variance = torch.cat([parts.sum(1), parts.var(1).sum(0, True) * parts.shape[1]]).tolist()
         trust = _USUAL_DIFFERENCE**2 / (_USUAL_DIFFERENCE**2 + variance)
         span = self.search.span
-        self.size = min(
-            max(self.size * math.exp(2 * trust * (larger - smaller)), _LEAST_SIZE * span), LARGEST_SIZE * span
-        )
+        size = self.size * math.exp(2 * trust * (larger - smaller))
+        self.size = min(max(size, _LEAST_SIZE * span), LARGEST_SIZE * span)
 
     def _update_directions(self, ids: Tensor) -> None:
         coefficients = unit(self._sensitivity.gradients[ids] + self._first_guess)
@@ -194,11 +167,11 @@ class Regression(ABC):
 
     def _examples(self, ids: Tensor) -> Tensor:
         search = self.search
-        return search.clip(search.clean[ids].add_(steepest(self._directions[ids], self._order), alpha=search.eps))
+        return search.clip(search.clean[ids].add_(steepest(self._directions[ids], search.order), alpha=search.eps))
 
     def _offsets(self, ids: Tensor) -> Tensor:
         """Return changes of length `eps` to probe around. Pixels whose sign is in doubt move less than that."""
         direction = self._directions[ids]
-        if self._order == math.inf:
+        if self.search.order == math.inf:
             direction = direction.mul_(math.sqrt(direction[0].numel())).clamp_(-1, 1)
         return direction.mul_(self.search.eps)

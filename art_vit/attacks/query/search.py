@@ -1,6 +1,7 @@
 """The state of a query attack on one group of images: what it may ask, and the best that it has found."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from art_vit.attacks.base import known_labels
 from art_vit.attacks.losses import log_odds
 from art_vit.attacks.query.selection import put, reads_are_free
+from art_vit.defences.aaa import mirror_margin
 from art_vit.estimators.inputs import REJECTED
 from art_vit.estimators.oracle import Oracle
 from art_vit.estimators.scores import goal_reached, margins, rejections, top_classes
@@ -35,11 +37,14 @@ class SearchProblem:
     rounding: float  # the model's relative rounding error; 0 in float32
     checkpoints: Tensor
     generator: torch.Generator
-    grain: float = 0.0  # the grey level to which the model rounds its images, if it does
-    noise_drowns_rounding: bool = False  # whether a defence's noise lets the queries run in bfloat16
+    batch_size: int
+    mask: Tensor | None  # 1 where a pixel may change
+    start: Tensor | None  # the caller's `x_adv_init`
+    grain: float  # the grey level to which the model rounds its images, if it does
+    noise_drowns_rounding: bool  # whether a defence's noise lets the queries run in bfloat16
 
 
-class Search:
+class Search(ABC):
     """Opens with one query of each clean image, which gives its label if there is none, and may finish it at once.
 
     `ids` are sorted indices of images. Pass `within_budget=True` where they are sure to have enough queries `left`, as
@@ -57,22 +62,38 @@ class Search:
         self.grain = problem.grain
         self.reject_class = problem.reject_class
         self.noise_drowns_rounding = problem.noise_drowns_rounding
-        self.mask: Tensor | None = None
+        self.order = problem.order
+        self.batch_size = problem.batch_size
+        self.mask = problem.mask
+        self.start = problem.start
         self.best = problem.clean.clone()
         self.distance = problem.clean.new_full((len(problem.clean),), torch.inf)
         self.curve = self.distance[:, None].repeat(1, len(problem.checkpoints))
         self.first_success = torch.full_like(oracle.spent, -1)
         self.done = torch.zeros_like(oracle.spent, dtype=torch.bool)
         self.found_no_start = torch.zeros_like(self.done)
-        self._everyone = torch.arange(len(problem.clean), device=self.device)
-        self._clean_logits = oracle.logits(self._everyone, problem.clean, exact=True, within_budget=True)[1]
+        self.everyone = torch.arange(len(problem.clean), device=self.device)
+        self._clean_logits = oracle.logits(self.everyone, problem.clean, exact=True, within_budget=True)[1]
         self.labels = self._own_labels() if problem.labels is None else problem.labels
 
     def _own_labels(self) -> Tensor:
         labels = top_classes(self._clean_logits.mean(1))
-        if self._problem.reject_class is not None:
-            labels.masked_fill_(labels == self._problem.reject_class, REJECTED)
+        if self.reject_class is not None:
+            labels.masked_fill_(labels == self.reject_class, REJECTED)
         return known_labels(labels)
+
+    @property
+    def pixel_eps(self) -> float:
+        """The root mean square change of a pixel in an example."""
+        return self.eps / self.clean[0].numel() ** (1 / self.order)
+
+    @abstractmethod
+    def fools(self, ids: Tensor, points: Tensor) -> Tensor:
+        """Whether the answer to each point meets the goal, for images that have the queries `left`."""
+
+    def allow(self, max_queries: int) -> None:
+        """Hold back the queries past so many, or give them out again."""
+        self._oracle.limit = max_queries
 
     def left(self) -> Tensor:
         return self._oracle.left()
@@ -91,7 +112,7 @@ class Search:
         return points.clamp_(self._problem.low, self._problem.high)
 
     def distances(self, ids: Tensor, points: Tensor) -> Tensor:
-        return lengths(points - self.clean[ids], self._problem.order)
+        return lengths(points - self.clean[ids], self.order)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._problem.generator, device=self.device)
@@ -128,9 +149,7 @@ class Search:
 
     def _reached(self, ids: Tensor, logits: Tensor) -> Tensor:
         """For logits (queries, repeats, K), whether most of the repeats meet the goal."""
-        hits = goal_reached(
-            top_classes(logits), self.labels[ids, None], self._problem.targeted, self._problem.reject_class
-        )
+        hits = goal_reached(top_classes(logits), self.labels[ids, None], self._problem.targeted, self.reject_class)
         return 2 * hits.sum(1) > hits.shape[1]
 
 
@@ -139,9 +158,11 @@ class LabelSearch(Search):
 
     def __init__(self, oracle: Oracle, problem: SearchProblem) -> None:
         super().__init__(oracle, problem)
-        self.done = self._reached(self._everyone, self._clean_logits)
-        self.record(self._everyone, self.clean, self.done)
-        self.start: Tensor | None = None
+        self.done = self._reached(self.everyone, self._clean_logits)
+        self.record(self.everyone, self.clean, self.done)
+
+    def fools(self, ids: Tensor, points: Tensor) -> Tensor:
+        return self.is_adversarial(ids, points, within_budget=True)
 
     def is_adversarial(
         self, ids: Tensor, points: Tensor, *, exact: bool = False, within_budget: bool = False
@@ -220,12 +241,11 @@ class LabelSearch(Search):
         noise = torch.nn.functional.interpolate(self.uniform(len(ids), C, min(H, tiles), min(W, tiles)), (H, W))
         return self._problem.low + (self._problem.high - self._problem.low) * noise
 
-    def clear_boundary(self, max_queries: int) -> None:
+    def clear_boundary(self) -> None:
         """Spend the queries that were held back on moving each result to where rounding cannot undo it."""
-        self._oracle.limit = max_queries
         pending = (self.distance > 0) & self.distance.isfinite() & (self.left() > 0)
         for clearance in CLEARANCES if self.rounding else CLEARANCES[:1]:
-            ids = self.rows_with_budget(self._everyone, pending)
+            ids = self.rows_with_budget(self.everyone, pending)
             if not len(ids):
                 break
             points = self.clip(self.clean[ids].lerp_(self.best[ids], 1 + clearance))
@@ -246,13 +266,18 @@ class ScoreSearch(Search):
     """Tells the attack a loss to lower. An image is done once it is adversarial by `margin`, in float32."""
 
     def __init__(
-        self, oracle: Oracle, problem: SearchProblem, margin: float, undo: Callable[[Tensor], Tensor], odds: bool
+        self, oracle: Oracle, problem: SearchProblem, margin: float, aaa_period: float | None, odds: bool
     ) -> None:
         super().__init__(oracle, problem)
         self._margin = margin
-        self._undo = undo
-        self._odds = odds
-        self.clean_loss = self._judge(self._everyone, self.clean, self._clean_logits.mean(1, keepdim=True))
+        self._aaa_period = aaa_period
+        self._odds = odds and not aaa_period
+        # A target, a rejection and AAA's bent scores are allowed for in the loss alone.
+        self.has_plain_rivals = not problem.targeted and self.reject_class is None and aaa_period is None
+        self.clean_loss = self._judge(self.everyone, self.clean, self._clean_logits.mean(1, keepdim=True))
+
+    def fools(self, ids: Tensor, points: Tensor) -> Tensor:
+        return self.probe(ids, points, within_budget=True) < -self._margin
 
     def probe(self, ids: Tensor, points: Tensor, *, within_budget: bool = False) -> Tensor:
         """The loss at points that are no candidates. It is infinite where the budget has run out."""
@@ -298,11 +323,12 @@ class ScoreSearch(Search):
         return loss
 
     def _margins(self, ids: Tensor, logits: Tensor) -> Tensor:
-        return self._undo(margins(logits, self.labels[ids], self._problem.targeted, self._problem.reject_class))
+        found = margins(logits, self.labels[ids], self._problem.targeted, self.reject_class)
+        return found if self._aaa_period is None else found.sign() * mirror_margin(found.abs(), self._aaa_period)
 
     def loss(self, ids: Tensor, logits: Tensor) -> Tensor:
         """What the attack lowers. It is negative where the goal is met."""
-        if not self._odds or self._problem.reject_class is not None:
+        if not self._odds or self.reject_class is not None:
             return self._margins(ids, logits)
         # The log-odds rise and fall with the label's probability, and do not round to 1.
         odds = log_odds(logits, self.labels[ids])

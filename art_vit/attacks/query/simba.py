@@ -1,7 +1,6 @@
 """SimBA, the simple black-box attack (Guo et al. 2019): https://arxiv.org/abs/1905.07121"""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from art.attacks import evasion
@@ -13,13 +12,12 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.attacks.query.selection import put
-from art_vit.checks import check_choice, check_number
+from art_vit.attacks.settings import Flag, Positive, with_settings
 from art_vit.errors import UserError
-
-_EPSILON = OfRange(0.1)
 
 
 @register_attack("SimBA")
+@with_settings
 class SimBA(ScoreAttack, evasion.SimBA):
     """Tries one orthonormal direction after another, and keeps a step that lowers the label's probability.
 
@@ -33,7 +31,6 @@ class SimBA(ScoreAttack, evasion.SimBA):
     declaration = replace(
         ScoreAttack.declaration, norms=(2.0,), has_radius=False, takes_mask=True, probes_leave_radius=True
     )
-    attack_params = [*ScoreAttack.attack_params, "attack", "epsilon", "order", "freq_dim", "stride", "both_ways"]
     presets = {
         "gu2023": {
             "epsilon": OfRange(0.2),
@@ -46,25 +43,12 @@ class SimBA(ScoreAttack, evasion.SimBA):
     _upstream = evasion.SimBA
     _reads_odds = True
 
-    def __init__(
-        self,
-        classifier: Any,
-        *,
-        attack: str = "dct",
-        epsilon: float = _EPSILON,
-        order: str = "random",
-        freq_dim: int = 4,
-        stride: int = 1,
-        both_ways: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        self.attack = attack
-        self.epsilon = epsilon
-        self.order = order
-        self.freq_dim = freq_dim
-        self.stride = stride
-        self.both_ways = both_ways
-        super().__init__(classifier, **kwargs)
+    attack: str = "dct"
+    epsilon: Positive = OfRange(0.1)
+    order: str = "random"
+    freq_dim: int = 4
+    stride: int = 1
+    both_ways: Flag = False
 
     def _search(self, search: ScoreSearch) -> Tensor:
         n, C, H, W = search.clean.shape
@@ -75,7 +59,7 @@ class SimBA(ScoreAttack, evasion.SimBA):
         base = search.clean.clone()
         current = search.clean.clone()
         loss = search.clean_loss.clone()
-        sequence = self._sequence(search, torch.arange(n, device=search.device))
+        sequence = self._sequence(search, search.everyone)
         # Each image has its own direction and sign, so that first and second tries share a batch. Sign 0 re-reads.
         signs = base.new_tensor([0] * self.reread + [-1, 1])
         step = sequence.new_zeros(n)
@@ -122,8 +106,6 @@ class SimBA(ScoreAttack, evasion.SimBA):
         return order
 
     def _check_params(self) -> None:
-        check_number("epsilon", self.epsilon, above=True)
-        check_choice("both_ways", self.both_ways, (False, True))
         super()._check_params()
         if self.attack == "dct" and self.order != "random":
             raise UserError('`order` sets the order of the pixels, so it needs attack="px".')

@@ -16,13 +16,14 @@ from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.attacks.query.selection import put, reads_are_free
-from art_vit.checks import check_number
-from art_vit.threats.geometry import lengths, norm_order, per_image, unit
+from art_vit.attacks.settings import Positive, PositiveShare, with_settings
+from art_vit.threats.geometry import lengths, per_image, unit
 
 _HALVE_AREA_AT = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
 
 
 @register_attack("Square")
+@with_settings
 class Square(ScoreAttack, SquareAttack):
     """Redraws one square of the perturbation at a time, and keeps it if the margin falls. One query a step.
 
@@ -34,26 +35,14 @@ class Square(ScoreAttack, SquareAttack):
     """
 
     declaration = replace(ScoreAttack.declaration, norms=(math.inf, 2.0))
-    attack_params = [*ScoreAttack.attack_params, "norm", "eps", "p_init", "nb_restarts"]
     presets = {"gu2023": {"eps": OfRange(0.03), "max_iter": 100, "p_init": 0.8, "reread": True}}
     _upstream = SquareAttack
     _takes_large_steps = True
 
-    def __init__(
-        self,
-        estimator: Any,
-        *,
-        eps: float = DEFAULT_EPS,
-        norm: Any = np.inf,
-        p_init: float = 0.8,
-        nb_restarts: int = 1,
-        **kwargs: Any,
-    ) -> None:
-        self.eps = eps
-        self.norm = norm
-        self.p_init = p_init
-        self.nb_restarts = nb_restarts
-        super().__init__(estimator, **kwargs)
+    eps: Positive = DEFAULT_EPS
+    norm: float | str = np.inf
+    p_init: PositiveShare = 0.8
+    nb_restarts: int = 1
 
     def _search(self, search: ScoreSearch) -> Tensor:
         affordable = ((self.max_queries // self.repeats - 1) // self.nb_restarts - 1) // (1 + self.reread)
@@ -68,7 +57,7 @@ class Square(ScoreAttack, SquareAttack):
 
     def _descend(self, search: ScoreSearch, nb_steps: int) -> tuple[Tensor, Tensor]:
         n, C, H, W = search.clean.shape
-        is_linf = norm_order(self.norm) == math.inf
+        is_linf = search.order == math.inf
         redraw = _Squares(search).redraw if is_linf else functools.partial(_redraw_bump, search)
         start = search.signs(n, C, 1, W) if is_linf else _bumps(search)
         current = search.clip(search.clean.add(start, alpha=search.eps)).contiguous()
@@ -91,11 +80,6 @@ class Square(ScoreAttack, SquareAttack):
             loss.index_copy_(0, ids, torch.minimum(before, after))
             step += tries
         return current, loss
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_number("eps", self.eps, above=True)
-        check_number("p_init", self.p_init, 0, 1, above=True)
 
 
 class _Squares:

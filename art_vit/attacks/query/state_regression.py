@@ -16,7 +16,7 @@ from art_vit.attacks.query.smooth_basis import SmoothBasis
 from art_vit.attacks.query.states import count_states, sort_by_state
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.scores import rejections
-from art_vit.threats.geometry import norm_order, steepest
+from art_vit.threats.geometry import steepest
 
 # The probes' root mean square, as a share of the pixel range: the least that survives rounding to 8 bits.
 _PROBE_SIZE = 1 / 255
@@ -55,12 +55,11 @@ class StateRegression(ScoreRegression):
 
     def _search(self, search: ScoreSearch) -> Tensor:
         budget = int(search.left().min())
-        everyone = torch.arange(len(search.clean), device=search.device)
         most_states = budget / (_LEAST_ROUNDS * _LEAST_PER_STATE)
         if budget >= _LEAST_ROUNDS * (_LEAST_PROBES + 1) / (1 - _COUNTING_SHARE):
             # Rounding to half precision would drown such small probes.
             with full_precision():
-                ask = partial(search.probe, everyone, search.clean, within_budget=True)
+                ask = partial(search.probe, search.everyone, search.clean, within_budget=True)
                 self.nb_states = count_states(ask, most_states, int(_COUNTING_SHARE * budget))
                 if 1 < self.nb_states <= most_states:
                     examples = self._by_state(search, self._iterations())
@@ -71,14 +70,10 @@ class StateRegression(ScoreRegression):
 
     def _by_state(self, search: ScoreSearch, rounds: Iterable[int]) -> Tensor | None:
         """The example of each image, or None if the first images show that the method does not suit the model."""
-
-        def fools(ids: Tensor, points: Tensor) -> Tensor:
-            return search.probe(ids, points, within_budget=True) < -self.margin
-
-        confirm_clean(search, fools, self.batch_size)
+        confirm_clean(search)
         ample = max(_LEAST_PROBES, _AMPLE_PER_STATE * self.nb_states)
         nb_rounds = min(max(int(int(search.left().max()) / ample), _LEAST_ROUNDS), _MOST_ROUNDS)
-        fits = [_Fit(self, search, image) for image in range(len(search.clean))]
+        fits = [_Fit(search, image, self.nb_states) for image in range(len(search.clean))]
         examples = search.clean.clone()
         explained = []
         for index, _ in zip(range(nb_rounds), rounds, strict=False):
@@ -91,7 +86,7 @@ class StateRegression(ScoreRegression):
                 is_trial_over = not index and len(explained) == min(_TRIAL_IMAGES, len(ids))
                 if is_trial_over and statistics.median(explained) < _LEAST_EXPLAINED:
                     return None
-            confirm(search, ids, examples[ids], fools, self.batch_size)
+            confirm(search, ids, examples[ids])
         return examples
 
 
@@ -101,8 +96,8 @@ class _Fit:
     :ivar explained: The share of the first round's variance within the states that it would foretell on new probes.
     """
 
-    def __init__(self, attack: StateRegression, search: ScoreSearch, image: int) -> None:
-        self._attack = attack
+    def __init__(self, search: ScoreSearch, image: int, nb_states: float) -> None:
+        self._nb_states = nb_states
         self._search = search
         self._id = torch.tensor([image], device=search.device)
         self._clean = search.clean[image]
@@ -117,12 +112,11 @@ class _Fit:
     def improve(self, nb_probes: int) -> Tensor:
         """Probe around the last example, and return the best one by all the answers so far."""
         search = self._search
-        order = norm_order(self._attack.norm)
         basis = SmoothBasis(self._clean)
         products, logits = self._probe(basis, nb_probes)
         gains = self._gains(logits)
 
-        states = F.one_hot(sort_by_state(logits, self._attack.nb_states)).float()
+        states = F.one_hot(sort_by_state(logits, self._nb_states)).float()
         averaging = states.T / states.sum(0)[:, None]
         levels = states @ (averaging @ gains)
         self._freedom += nb_probes - states.shape[1]
@@ -133,7 +127,7 @@ class _Fit:
         slopes = self._solve(products - states @ (averaging @ products), gains - levels, weights / weights.mean())
 
         directions = search.on_free_pixels(self._id, basis.pixels(slopes.T))
-        examples = search.clip(self._clean + search.eps * steepest(directions, order))
+        examples = search.clip(self._clean + search.eps * steepest(directions, search.order))
         foretold = (levels + (basis.products(examples - self._centre) @ slopes)[:, None]).amax(2)
         best = F.softplus(-foretold / spread).mean(1).argmin(0, keepdim=True)
         self._centre = examples[best][0]
@@ -144,7 +138,7 @@ class _Fit:
         search = self._search
         products = []
         logits = []
-        for coefficients in search.signs(count, len(basis)).split(self._attack.batch_size):
+        for coefficients in search.signs(count, len(basis)).split(search.batch_size):
             change = search.on_free_pixels(self._id, basis.pixels(coefficients * (_PROBE_SIZE * search.span)))
             points = search.clip(change.add_(self._centre))
             logits.append(search.logits(self._id.repeat(len(points)), points))
@@ -152,10 +146,8 @@ class _Fit:
         return torch.cat(products), torch.cat(logits)
 
     def _gains(self, logits: Tensor) -> Tensor:
-        attack = self._attack
         search = self._search
-        if attack.targeted or search.reject_class is not None or attack.aaa_period is not None:
-            # A target, a rejection and AAA's bent scores are allowed for in the loss alone.
+        if not search.has_plain_rivals:
             return -search.loss(self._id.repeat(len(logits)), logits)[:, None]
         label = search.labels[self._id]
         if self._rivals is None:

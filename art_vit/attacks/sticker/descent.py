@@ -44,7 +44,6 @@ class Schedule:
     max_iter: int
     nb_places: int
     nb_rounds: int
-    batch_size: int
 
     @property
     def half(self) -> int:
@@ -104,14 +103,12 @@ class Descent(Outcome):
         self._canvas = canvas
         self._schedule = schedule
         self._generator = generator
-        self._images = torch.arange(len(canvas.clean), device=canvas.clean.device)
 
     def run(self) -> Self:
         schedule = self._schedule
         clean = self._canvas.clean
         pairs = Pairs(self._images, self._gaps.aims(0))
-        for rows in self._images.split(schedule.batch_size):
-            self.finish(pairs.only(rows), clean[rows], self._gaps.at_clean(pairs.only(rows)))
+        self._finish_clean(pairs)
         # With no open place, an image is proved.
         self.done |= ~self._gaps.open_places.flatten(1).any(1)
         gains = self._canvas.gains(self._directions(partial(self._towards, pairs), clean))
@@ -177,9 +174,8 @@ class Descent(Outcome):
     def _directions(self, direction: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
         """`direction(rows, x[rows])` for the unbroken images, a batch at a time."""
         found = torch.zeros_like(x)
-        for rows in self._images[~self.done].split(self._schedule.batch_size):
-            if len(rows):
-                found[rows] = direction(rows, x[rows])
+        for rows in self._unbroken_batches(self._images, self._images):
+            found[rows] = direction(rows, x[rows])
         return found
 
     def _towards(self, pairs: Pairs, rows: Tensor, x: Tensor) -> Tensor:
@@ -229,11 +225,9 @@ class Descent(Outcome):
             the gap is only estimated.
         """
         stickers = stickers._replace(pixels=stickers.pixels.clone(), gaps=torch.full_like(stickers.gaps, torch.inf))
-        batch_size = self._schedule.batch_size
         rows = self._gaps.open_places[stickers.images, *stickers.places.T].nonzero()[:, 0]
-        while len(rows := rows[~self.done[stickers.images[rows]]]):
-            self._descend(stickers, rows[:batch_size], nb_steps, size, draws)
-            rows = rows[batch_size:]
+        for batch in self._unbroken_batches(rows, stickers.images):
+            self._descend(stickers, batch, nb_steps, size, draws)
         return stickers
 
     def _descend(self, stickers: Stickers, rows: Tensor, nb_steps: int, size: float, draws: float | None) -> None:

@@ -7,19 +7,18 @@ distance to the boundary in the same way (https://arxiv.org/abs/1807.04457). The
 
 import math
 from dataclasses import replace
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from art_vit.attacks.base import StickerAttack
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.confirmation import confirm, confirm_clean
 from art_vit.attacks.query.query_attack import QueryAttack
-from art_vit.attacks.query.search import LabelSearch, Search, SearchProblem
+from art_vit.attacks.query.search import LabelSearch
 from art_vit.attacks.query.selection import put
+from art_vit.attacks.settings import Flag, with_settings
 from art_vit.attacks.sticker.painter import Painter, steps
-from art_vit.checks import check_choice, check_count
-from art_vit.estimators.oracle import Oracle
 from art_vit.threats.geometry import per_image
 
 # Shares of the budget: until the first, random stickers get no help. Until the second, they are still tried.
@@ -44,7 +43,8 @@ _STEPS_BETWEEN_FRESH = 3
 
 
 @register_attack("LabelPatch")
-class LabelPatch(QueryAttack):
+@with_settings
+class LabelPatch(QueryAttack, StickerAttack):
     """Tries random stickers, and then improves one until it needs no help from the rest of the image.
 
     Its queries change pixels outside the sticker, though its example does not. It blends in other images of the
@@ -63,16 +63,11 @@ class LabelPatch(QueryAttack):
         probes_leave_radius=True,
         withstands_noise=lambda attack: attack.reread,
     )
-    attack_params = [*QueryAttack.attack_params, "sticker", "reread"]
-    _per_image_options: ClassVar[tuple[str, ...]] = ("x_adv_init",)
+    _takes_starts = True
 
-    def __init__(self, estimator: Any, sticker: int = 32, *, reread: bool = False, **kwargs: Any) -> None:
-        self.sticker = sticker
-        self.reread = reread
-        super().__init__(estimator, **kwargs)
+    reread: Flag = False
 
-    def _run(self, oracle: Oracle, problem: SearchProblem, **options: Tensor) -> Search:
-        search = LabelSearch(oracle, problem)
+    def _search(self, search: LabelSearch) -> Tensor:
         walk = _Walk(self, search)
         budget = self.max_queries // self.repeats
         nb_legs = math.ceil(budget / _QUERIES_FOR_A_GUIDE)
@@ -81,19 +76,12 @@ class LabelPatch(QueryAttack):
             if progress < _ALONE_UNTIL:
                 walk.try_alone(ids, *walk.painter.fresh(len(ids)))
             elif nb_begun <= nb_legs * (progress - _ALONE_UNTIL) / (1 - _ALONE_UNTIL):
-                walk.take_new_guides(math.ceil(budget / nb_legs / _QUERIES_FOR_A_TRY), options.get("x_adv_init"))
+                walk.take_new_guides(math.ceil(budget / nb_legs / _QUERIES_FOR_A_TRY))
                 nb_begun += 1
             else:
                 walk.advance(ids, step, progress)
-        rows = (~search.done).nonzero()[:, 0]
-        search.best[rows] = walk.painter.canvas.paste(rows, walk.places[rows], walk.pixels[rows])
         search.found_no_start = ~walk.has_guide & (search.first_success < 0)
-        return search
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_count("sticker", self.sticker)
-        check_choice("reread", self.reread, (False, True))
+        return walk.painter.canvas.paste(search.everyone, walk.places, walk.pixels)
 
 
 class _Walk:
@@ -102,7 +90,6 @@ class _Walk:
     def __init__(self, attack: LabelPatch, search: LabelSearch) -> None:
         self._search = search
         self._is_noisy = attack.reread
-        self._batch_size = attack.batch_size
         self.painter = Painter(search, attack.sticker)
         self.places, self.pixels = self.painter.fresh(len(search.clean))
         self.has_guide = torch.zeros_like(search.done)
@@ -111,14 +98,14 @@ class _Walk:
         self._stride = torch.zeros_like(search.distance)
         self._has_gained = torch.zeros_like(search.done)
         if self._is_noisy:
-            confirm_clean(search, self._fools, self._batch_size)
+            confirm_clean(search)
 
     def try_alone(self, ids: Tensor, places: Tensor, pixels: Tensor) -> None:
         """Ask about stickers that get no help, and finish the images that they fool."""
         search = self._search
         points = self.painter.canvas.paste(ids, places, pixels)
         if self._is_noisy:
-            hit = confirm(search, ids, points, self._fools, self._batch_size)
+            hit = confirm(search, ids, points)
         else:
             hit = search.is_adversarial(ids, points, exact=True, within_budget=True)
             search.record(ids, points, hit)
@@ -126,7 +113,7 @@ class _Walk:
         put(self.places, ids, hit, places)
         put(self.pixels, ids, hit, pixels)
 
-    def take_new_guides(self, nb_tries: int, given: Tensor | None) -> None:
+    def take_new_guides(self, nb_tries: int) -> None:
         """Of other images and random ones, take the guide whose boundary is nearest."""
         search = self._search
         nearest = torch.full_like(self._help, torch.inf)
@@ -136,8 +123,8 @@ class _Walk:
                 guides = search.random_images(ids, int(search.integers(_KINDS_OF_NOISE, 1)))
             else:
                 guides = search.clean[self.painter.others(ids)]
-            if not attempt and given is not None:
-                guides = given[ids]
+            if not attempt and search.start is not None:
+                guides = search.start[ids]
             elif not attempt:
                 suited, others = search.starts_among_others(~self.has_guide)
                 guides[torch.searchsorted(ids, suited)] = others
@@ -174,7 +161,7 @@ class _Walk:
         share = self._help[ids] - self._stride[ids]
         share = share if self._is_noisy else share.clamp_min(0)
         points = self._helped(ids, self._towards_guide[ids], share, places, pixels)
-        hit = self._fools(ids, points)
+        hit = search.fools(ids, points)
         for _ in range(_CONFIRMATIONS if self._is_noisy else 0):
             rows = hit.nonzero()[:, 0]
             hit[rows] = search.is_adversarial(ids[rows], points[rows])
@@ -186,7 +173,7 @@ class _Walk:
         if self._is_noisy and not step % _STEPS_BETWEEN_READINGS:
             # A lucky draw may have let a sticker through with too little help.
             ids = search.active(self.has_guide)
-            holds = ~self._fools(ids, self._helped(ids, self._towards_guide[ids], self._help[ids]))
+            holds = ~search.fools(ids, self._helped(ids, self._towards_guide[ids], self._help[ids]))
             self._help[ids] += holds * _GROW * (self._stride[ids] + _LEAST_STRIDE)
         needs_none = self._has_gained & ((self._help <= 0) | ~self.has_guide)
         if len(ids := search.active(needs_none)):
@@ -198,6 +185,3 @@ class _Walk:
         canvas = self.painter.canvas
         outside = towards * (1 - canvas.windows(places))
         return self._search.clip(canvas.paste(ids, places, pixels).addcmul_(outside, per_image(shares, outside)))
-
-    def _fools(self, ids: Tensor, points: Tensor) -> Tensor:
-        return self._search.is_adversarial(ids, points, within_budget=True)

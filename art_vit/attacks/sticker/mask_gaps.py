@@ -53,7 +53,6 @@ class MaskGaps(StickerGaps):
         self._cleanser = cleanser
         self._generator = generator
         self._nb_views = nb_views
-        self._batch_size = batch_size
         self._as_logits = AsLogits()
         self._nb_classes = member.nb_classes
         masks = cleanser.masks.to(labels.device)
@@ -151,7 +150,7 @@ class MaskGaps(StickerGaps):
         """The logits (images, M, M, K) of the clean images."""
         table = clean.new_empty(len(clean), len(self._masks), len(self._masks), self._nb_classes)
         mask_pairs = torch.combinations(self._masks, with_replacement=True)
-        for numbers in torch.arange(len(clean) * len(mask_pairs), device=clean.device).split(self._batch_size):
+        for numbers in torch.arange(len(clean) * len(mask_pairs), device=clean.device).split(self.batch_size):
             images = numbers % len(clean)
             masks = mask_pairs[numbers // len(clean)]
             logits = self._as_logits(self._cleanser.masked_logits(clean[images], masks))

@@ -1,24 +1,23 @@
 """Patch-Fool (Fu et al. 2022, https://arxiv.org/abs/2203.08392), with a search for the place."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import attack_seed, refuse_other_keywords
+from art_vit.attacks.base import StickerAttack, attack_seed
 from art_vit.attacks.declaration import Cost, register_attack
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel, EnsembleAttack
 from art_vit.attacks.gradient.gaps import Quorum
 from art_vit.attacks.gradient.quorum_attack import Outcome, QuorumAttack
+from art_vit.attacks.settings import Count, CountOrZero, with_settings
 from art_vit.attacks.sticker.canvas import Canvas
 from art_vit.attacks.sticker.descent import Descent, Schedule
 from art_vit.attacks.sticker.mask_gaps import MaskGaps
 from art_vit.attacks.sticker.sticker_gaps import StickerGaps
-from art_vit.checks import check_count, check_seed
 from art_vit.errors import UserError
 from art_vit.estimators import PatchCleanser
 from art_vit.portable.attack import OfRange
@@ -29,7 +28,8 @@ _VALUES_IN_A_GROUP = 2**24
 
 
 @register_attack("PatchFool")
-class PatchFool(QuorumAttack):
+@with_settings
+class PatchFool(QuorumAttack, StickerAttack):
     """A white-box attack that may set any pixels inside one square, and looks for the square's best place.
 
     It starts at the most sensitive place, and is done with an image as soon as that is fooled. Each further round tries
@@ -58,38 +58,18 @@ class PatchFool(QuorumAttack):
         passes_rejections=True,
         cost=lambda attack: Cost(gradients=attack.schedule.most_gradients),
     )
-    attack_params = [
-        *("sticker", "max_iter", "nb_places", "nb_rounds"),
-        *("targeted", "nb_draws", "batch_size", "seed", "verbose"),
-    ]
     _gaps: ClassVar[type[StickerGaps]] = StickerGaps
 
-    def __init__(
-        self,
-        estimator: PyTorchClassifier | Sequence[PyTorchClassifier],
-        sticker: int = 32,
-        max_iter: int = 20,
-        *,
-        nb_places: int = 6,
-        nb_rounds: int = 4,
-        targeted: bool = False,
-        nb_draws: int = 8,
-        batch_size: int = 32,
-        seed: int | None = None,
-        verbose: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        refuse_other_keywords(self, kwargs)
-        self.sticker = sticker
-        self.nb_places = nb_places
-        self.nb_rounds = nb_rounds
-        self.seed = seed
-        settings: dict[str, Any] = {"targeted": targeted, "nb_draws": nb_draws, "batch_size": batch_size}
-        super().__init__(estimator, OfRange(1), max_iter, verbose=verbose, **settings)
+    eps: float = field(default=OfRange(1), init=False)
+    max_iter: int = field(default=20, kw_only=False)
+    nb_places: Count = 6
+    nb_rounds: CountOrZero = 4
+    nb_draws: int = 8
+    seed: CountOrZero | None = None
 
     @property
     def schedule(self) -> Schedule:
-        return Schedule(self.max_iter, self.nb_places, self.nb_rounds, self.batch_size)
+        return Schedule(self.max_iter, self.nb_places, self.nb_rounds)
 
     def generate(self, x: np.ndarray, y: np.ndarray | None = None, **kwargs: Any) -> np.ndarray:
         """Put one sticker on each image. Without `y`, the labels are the model's answers."""
@@ -121,10 +101,3 @@ class PatchFool(QuorumAttack):
                 "The pixel range cannot be told from images of one value. Give the estimator `clip_values`."
             )
         return low, high
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        for name in ("sticker", "nb_places"):
-            check_count(name, getattr(self, name))
-        check_count("nb_rounds", self.nb_rounds, 0)
-        check_seed(self.seed)

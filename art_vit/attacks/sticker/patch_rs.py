@@ -1,17 +1,17 @@
 """Patch-RS (Croce et al. 2022): https://arxiv.org/abs/2006.12834"""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from art_vit.attacks.base import StickerAttack
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.query.query_attack import ScoreAttack
 from art_vit.attacks.query.search import ScoreSearch
 from art_vit.attacks.query.selection import put
+from art_vit.attacks.settings import with_settings
 from art_vit.attacks.sticker.painter import Painter, steps
-from art_vit.checks import check_count
 
 # Shares of the budget: random stickers are tried until the first, and half of the chains are dropped at each other.
 _FRESH_UNTIL = 0.1
@@ -22,7 +22,8 @@ _NEWS = 0.3
 
 
 @register_attack("PatchRS")
-class PatchRS(ScoreAttack):
+@with_settings
+class PatchRS(ScoreAttack, StickerAttack):
     """Repaints a part of the sticker or moves it, and keeps that if the margin falls. One query a step.
 
     It first tries random stickers at random places. The best few are then improved in turn, and the weaker ones are
@@ -39,12 +40,7 @@ class PatchRS(ScoreAttack):
         has_sticker=True,
         withstands_noise=lambda attack: attack.reread and attack.margin > 0,
     )
-    attack_params = [*ScoreAttack.attack_params, "sticker"]
     _takes_large_steps = True
-
-    def __init__(self, estimator: Any, sticker: int = 32, **kwargs: Any) -> None:
-        self.sticker = sticker
-        super().__init__(estimator, **kwargs)
 
     def _search(self, search: ScoreSearch) -> Tensor:
         painter = Painter(search, self.sticker)
@@ -62,11 +58,7 @@ class PatchRS(ScoreAttack):
                 ids = search.active()
             chain.offer(ids, *painter.changed(ids, chain.places, chain.pixels, turn, progress))
         best = _ranked(chains)[0]
-        return painter.canvas.paste(torch.arange(len(search.clean), device=search.device), best.places, best.pixels)
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_count("sticker", self.sticker)
+        return painter.canvas.paste(search.everyone, best.places, best.pixels)
 
 
 class _Chain:
@@ -102,8 +94,7 @@ def _ranked(chains: list[_Chain]) -> list[_Chain]:
     order = torch.stack([chain.loss for chain in chains]).argsort(dim=0, stable=True)
     images = torch.arange(order.shape[1], device=order.device)
     for name in ("places", "pixels", "loss"):
-        for chain, values in zip(
-            chains, torch.stack([getattr(each, name) for each in chains])[order, images], strict=True
-        ):
+        ranked = torch.stack([getattr(each, name) for each in chains])[order, images]
+        for chain, values in zip(chains, ranked, strict=True):
             setattr(chain, name, values)
     return chains

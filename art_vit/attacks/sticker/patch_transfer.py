@@ -3,21 +3,20 @@
 https://arxiv.org/abs/1712.09665
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
 from art_vit.attacks.base import pixel_span
 from art_vit.attacks.declaration import register_attack
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel
 from art_vit.attacks.gradient.gaps import Gaps, Pairs, Quorum, Reading
+from art_vit.attacks.settings import CountOrZero, Share, with_settings
 from art_vit.attacks.sticker.patch_fool import PatchFool
 from art_vit.attacks.sticker.sticker_gaps import StickerGaps
-from art_vit.checks import check_number
 
 # In logits. A sticker that fools its models by this much is finished.
 _FAR = 10.0
@@ -57,6 +56,7 @@ class _Disturbed(AttackedModel):
 
 
 @register_attack("PatchTransfer")
+@with_settings
 class PatchTransfer(PatchFool):
     """`PatchFool` on surrogates, for a target that it never asks. It fools all of them, and goes far past the boundary.
 
@@ -68,24 +68,12 @@ class PatchTransfer(PatchFool):
     """
 
     declaration = replace(PatchFool.declaration, needs=("surrogate",))
-    attack_params = [*PatchFool.attack_params, "shift", "noise"]
     _gaps = _FarGaps
 
-    def __init__(
-        self,
-        estimator: PyTorchClassifier | Sequence[PyTorchClassifier],
-        sticker: int = 32,
-        max_iter: int = 20,
-        *,
-        shift: float = 0.1,
-        noise: float = 0.05,
-        nb_rounds: int = 1,
-        nb_draws: int = 2,
-        **kwargs: Any,
-    ) -> None:
-        self.shift = shift
-        self.noise = noise
-        super().__init__(estimator, sticker, max_iter, nb_rounds=nb_rounds, nb_draws=nb_draws, **kwargs)
+    shift: Share = 0.1
+    noise: Share = 0.05
+    nb_rounds: CountOrZero = 1
+    nb_draws: int = 2
 
     def _member(self, estimator: Any) -> AttackedModel:
         return _Disturbed(estimator, self, self._generator) if self.shift or self.noise else super()._member(estimator)
@@ -94,8 +82,3 @@ class PatchTransfer(PatchFool):
         best = self._search(members, clean, labels, None, Quorum(len(members), self.targeted)).best
         tick()
         return best
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        for name in ("shift", "noise"):
-            check_number(name, getattr(self, name), 0, 1)

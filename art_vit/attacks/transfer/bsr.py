@@ -1,19 +1,15 @@
 """Block Shuffle and Rotation (Wang et al. 2024): https://arxiv.org/abs/2308.10299"""
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.transfer.transfer_attack import Batch, Surrogates, TransferAttack
-from art_vit.checks import check_count, check_number
-from art_vit.errors import UserError
+from art_vit.attacks.settings import Count, with_settings, within
+from art_vit.attacks.transfer.transfer_attack import Batch, TransferAttack
 
 
 def _shuffled_line(count: int, size: int, nb_parts: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
@@ -53,6 +49,7 @@ def shuffled_and_rotated(x: Tensor, nb_blocks: int, max_angle: float, generator:
 
 
 @register_attack("BSR")
+@with_settings
 class BSR(TransferAttack):
     """Follows the gradient of copies that are cut into blocks, shuffled and rotated.
 
@@ -63,35 +60,15 @@ class BSR(TransferAttack):
     :param max_angle: The largest rotation of a strip of blocks, in degrees.
     """
 
-    attack_params = [*TransferAttack.attack_params, "nb_blocks", "max_angle"]
+    nb_blocks: Count = 3
+    max_angle: Annotated[float, within(0, 180)] = 24.0
 
-    def __init__(
-        self,
-        estimator: Surrogates,
-        eps: float = DEFAULT_EPS,
-        max_iter: int = 10,
-        *,
-        decay: float = 1.0,
-        nb_blocks: int = 3,
-        max_angle: float = 24.0,
-        **kwargs: Any,
-    ) -> None:
-        self.nb_blocks = nb_blocks
-        self.max_angle = max_angle
-        super().__init__(estimator, eps, max_iter, decay=decay, **kwargs)
-
-    def _gradient_function(self, batch: Batch, clean: Tensor) -> Callable[[Tensor], Tensor]:
-        return partial(self._gradient, batch)
-
-    def _gradient(self, batch: Batch, x: Tensor) -> Tensor:
+    def _gradient(self, batch: Batch, x: Tensor, copies: slice) -> Tensor:
         x = x.detach().requires_grad_()
         black = batch.bounds[0].nan_to_num(neginf=0)
-        total = torch.zeros_like(x)
-        for copies in batch.passes():
-            altered = self._altered((x - black).repeat(copies.stop - copies.start, 1, 1, 1), batch.generator) + black
-            altered = altered.unflatten(0, (-1, len(x)))
-            total += torch.autograd.grad(altered, x, batch.directions(altered.detach()))[0]
-        return total
+        altered = self._altered((x - black).repeat(copies.stop - copies.start, 1, 1, 1), batch.generator) + black
+        altered = altered.unflatten(0, (-1, len(x)))
+        return torch.autograd.grad(altered, x, batch.directions(altered.detach()))[0]
 
     def _altered(self, x: Tensor, generator: torch.Generator) -> Tensor:
         channels, height, width = (1, 2, 3) if self.estimator.channels_first else (3, 1, 2)
@@ -99,13 +76,3 @@ class BSR(TransferAttack):
         axes = (channels, width, height) if upright else (channels, height, width)
         altered = shuffled_and_rotated(x.movedim(axes, (1, 2, 3)), self.nb_blocks, self.max_angle, generator)
         return altered.movedim((1, 2, 3), axes).contiguous()
-
-    def _check_params(self) -> None:
-        super()._check_params()
-        check_count("nb_blocks", self.nb_blocks)
-        check_number("max_angle", self.max_angle, 0, 180)
-        if len(self.estimator.input_shape) != 3:
-            raise UserError(
-                f"BSR needs images with a height, a width and channels, not shape {self.estimator.input_shape}. "
-                "MEF takes any shape."
-            )

@@ -1,6 +1,5 @@
 """Pay No Attention with PatchOut (Wei et al. 2022): https://arxiv.org/abs/2109.04176"""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,10 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from art_vit.attacks.base import DEFAULT_EPS
 from art_vit.attacks.declaration import register_attack
-from art_vit.attacks.transfer.transfer_attack import Batch, Surrogates, TransferAttack, single_models
-from art_vit.checks import check_choice, check_count, check_number
+from art_vit.attacks.settings import Count, Flag, PositiveShare, with_settings
+from art_vit.attacks.transfer.transfer_attack import Batch, TransferAttack, single_models
 from art_vit.errors import UserError
 from art_vit.estimators.views import as_tensor_classifier
 from art_vit.models.switches import without_compiling
@@ -48,6 +46,7 @@ class ConstantAttention(TorchFunctionMode):
 
 
 @register_attack("PNA", "PNA-PatchOut")
+@with_settings
 class PNA(TransferAttack):
     """Follows a transformer's gradient around its attention maps, on copies that carry a random part of the change.
 
@@ -60,34 +59,13 @@ class PNA(TransferAttack):
     :param skip_attention: With False there is only PatchOut, which needs no transformer.
     """
 
-    attack_params = [*TransferAttack.attack_params, "nb_patches", "patch_share", "skip_attention"]
+    nb_patches: Count = 14
+    patch_share: PositiveShare = 130 / 196
+    skip_attention: Flag = True
 
-    def __init__(
-        self,
-        estimator: Surrogates,
-        eps: float = DEFAULT_EPS,
-        max_iter: int = 10,
-        *,
-        decay: float = 1.0,
-        nb_patches: int = 14,
-        patch_share: float = 130 / 196,
-        skip_attention: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        self.nb_patches = nb_patches
-        self.patch_share = patch_share
-        self.skip_attention = skip_attention
-        super().__init__(estimator, eps, max_iter, decay=decay, **kwargs)
-
-    def _gradient_function(self, batch: Batch, clean: Tensor) -> Callable[[Tensor], Tensor]:
-        def gradient(x: Tensor) -> Tensor:
-            total = torch.zeros_like(x)
-            for copies in batch.passes():
-                masks = torch.stack([self._masks(x, batch.generator) for _ in range(copies.start, copies.stop)])
-                total += (masks * self._directions(batch, clean + masks * (x - clean))).sum(0)
-            return total
-
-        return gradient
+    def _gradient(self, batch: Batch, x: Tensor, copies: slice) -> Tensor:
+        masks = torch.stack([self._masks(x, batch.generator) for _ in range(copies.start, copies.stop)])
+        return (masks * self._directions(batch, batch.clean + masks * (x - batch.clean))).sum(0)
 
     def _directions(self, batch: Batch, copies: Tensor) -> Tensor:
         if not self.skip_attention:
@@ -108,11 +86,6 @@ class PNA(TransferAttack):
 
     def _check_params(self) -> None:
         super()._check_params()
-        check_count("nb_patches", self.nb_patches)
-        check_number("patch_share", self.patch_share, 0, 1, above=True)
-        if len(self.estimator.input_shape) != 3:
-            raise UserError(f"PNA needs images with a height, a width and channels, not {self.estimator.input_shape}.")
-        check_choice("skip_attention", self.skip_attention, (False, True))
         has_attention = (as_tensor_classifier(model).has_attention for model in single_models(self.estimator))
         if self.skip_attention and not any(has_attention):
             raise UserError(_NO_ATTENTION)

@@ -7,8 +7,9 @@ import copy
 import math
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import field
 from functools import partial
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 import numpy as np
 import torch
@@ -19,17 +20,17 @@ from art.estimators.estimator import BaseEstimator
 from art_vit.attacks.adapters.presets import white_box
 from art_vit.attacks.base import (
     DEFAULT_EPS,
+    BaseAttack,
     OfRange,
     WrongArgument,
     attack_seed,
     given_labels,
     refuse_unknown,
-    scale_defaults,
 )
 from art_vit.attacks.declaration import Declaration, register_attack
+from art_vit.attacks.settings import Count, CountOrZero, Positive, PositiveShare, one_of, with_settings
 from art_vit.attacks.transfer.bsr import BSR
 from art_vit.attacks.transfer.mef import MEF
-from art_vit.checks import check_choice, check_count, check_number, check_seed
 from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.ensemble import at_size
@@ -41,7 +42,6 @@ from art_vit.portable.images import resized
 from art_vit.progress import progress
 from art_vit.randomness import seeded
 
-_AUGMENTATION_EPS = OfRange(0.1)
 _FINAL_ATTACKS: dict[str, Callable[..., EvasionAttack]] = {"MIM": partial(white_box, "MIM"), "BSR": BSR, "MEF": MEF}
 
 
@@ -69,7 +69,8 @@ class _DiskSet:
 
 
 @register_attack("Substitute", "Adaptive")
-class SubstituteAttack(EvasionAttack):
+@with_settings
+class SubstituteAttack(BaseAttack):
     """Trains a copy of `substitute` on the target's hard labels, and transfers examples from it.
 
     The first `generate` trains, and later ones use the same copy, `trained`.
@@ -85,51 +86,21 @@ class SubstituteAttack(EvasionAttack):
     """
 
     declaration = Declaration(("labels",), half_precision=True)
-    attack_params = [
-        *("substitute", "x_train", "share", "eps", "max_iter", "nb_rounds", "nb_epochs", "augmentation_eps"),
-        *("learning_rate", "final_attack", "targeted", "batch_size", "seed", "verbose"),
-    ]
     _estimator_requirements = (BaseEstimator, ClassifierMixin)
-    norm = np.inf
-    final_attack = "MIM"
 
-    def __init__(
-        self,
-        estimator: Any,
-        substitute: VisionClassifier,
-        x_train: Images,
-        *,
-        share: float = 1.0,
-        eps: float = DEFAULT_EPS,
-        max_iter: int = 10,
-        nb_rounds: int = 4,
-        nb_epochs: int = 10,
-        augmentation_eps: float = _AUGMENTATION_EPS,
-        learning_rate: float = 0.015,
-        final_attack: str = "MIM",
-        targeted: bool = False,
-        batch_size: int = 32,
-        seed: int | None = None,
-        verbose: bool = True,
-    ) -> None:
-        super().__init__(estimator=estimator)
-        self.substitute = substitute
-        self.x_train = x_train
-        self.share = share
-        self.eps = eps
-        self.max_iter = max_iter
-        self.nb_rounds = nb_rounds
-        self.nb_epochs = nb_epochs
-        self.augmentation_eps = augmentation_eps
-        self.learning_rate = learning_rate
-        self.final_attack = final_attack
-        self.targeted = targeted
-        self.batch_size = batch_size
-        self.seed = seed
-        self.verbose = verbose
-        self.trained: VisionClassifier | None = None
-        self.total_queries = 0
-        self._check_params()
+    substitute: VisionClassifier = field(kw_only=False)
+    x_train: Images = field(kw_only=False)
+    share: PositiveShare = 1.0
+    eps: Positive = DEFAULT_EPS
+    max_iter: Count = 10
+    nb_rounds: CountOrZero = 4
+    nb_epochs: Count = 10
+    augmentation_eps: Positive = OfRange(0.1)
+    learning_rate: Positive = 0.015
+    final_attack: Annotated[str, one_of(*_FINAL_ATTACKS)] = "MIM"
+    seed: CountOrZero | None = None
+    trained: VisionClassifier | None = field(default=None, init=False)
+    total_queries: int = field(default=0, init=False)
 
     def set_params(self, **kwargs: Any) -> None:
         super().set_params(**kwargs)
@@ -143,15 +114,12 @@ class SubstituteAttack(EvasionAttack):
         labels = given_labels(self, y, len(x))
         if not len(x):
             return x.copy()
-        substitute = self.train()
+        substitute = at_size(self.train(), x.shape[1:])
         if labels is None:
             labels = self._ask(x)
-            labels = np.where(
-                labels == REJECTED, Answers(at_size(substitute, x.shape[1:])).labels(x, self.batch_size), labels
-            )
+            labels = np.where(labels == REJECTED, Answers(substitute).labels(x, self.batch_size), labels)
         settings: dict[str, Any] = {"max_iter": self.max_iter, "targeted": self.targeted, "batch_size": self.batch_size}
-        make = _FINAL_ATTACKS[self.final_attack]
-        attack = make(at_size(substitute, x.shape[1:]), self.eps, verbose=self.verbose, **settings)
+        attack = _FINAL_ATTACKS[self.final_attack](substitute, self.eps, verbose=self.verbose, **settings)
         with seeded(attack_seed(self), "final attack", private=False):
             return attack.generate(x, labels)
 
@@ -176,13 +144,11 @@ class SubstituteAttack(EvasionAttack):
                     for x, labels in data.batches(np.arange(len(data.labels)), self.batch_size):
                         x = fgsm.generate(x, labels)
                         data.add(x, self._ask(x))
-                for _ in progress(
-                    range(self.nb_epochs), f"Substitute on {counted(len(data.labels), 'image')}", verbose=self.verbose
-                ):
+                title = f"Substitute on {counted(len(data.labels), 'image')}"
+                for _ in progress(range(self.nb_epochs), title, verbose=self.verbose):
                     for x, labels in data.batches(np.random.permutation(len(data.labels)), self.batch_size):
-                        images = resized(
-                            to_tensor(x, substitute.device), substitute.input_shape, substitute.channels_first
-                        )
+                        images = to_tensor(x, substitute.device)
+                        images = resized(images, substitute.input_shape, substitute.channels_first)
                         trainer.step(images, torch.from_numpy(labels))
         self.trained = substitute
         return substitute
@@ -192,7 +158,7 @@ class SubstituteAttack(EvasionAttack):
         return Answers(self.estimator).labels(x, self.batch_size)
 
     def _check_params(self) -> None:
-        scale_defaults(self)
+        super()._check_params()
         if not isinstance(self.substitute, VisionClassifier):
             raise WrongArgument(f"`substitute` must be a VisionClassifier, not {type(self.substitute).__name__}.")
         if self.substitute.nb_classes != real_classes(self.estimator):
@@ -204,13 +170,3 @@ class SubstituteAttack(EvasionAttack):
             raise UserError("The substitute and the target must have the same `clip_values`.")
         if not len(self.x_train):
             raise UserError("`x_train` holds no images.")
-        check_number("share", self.share, 0, 1, above=True)
-        for name in ("eps", "augmentation_eps", "learning_rate"):
-            check_number(name, getattr(self, name), above=True)
-        for name in ("max_iter", "nb_epochs", "batch_size"):
-            check_count(name, getattr(self, name))
-        check_count("nb_rounds", self.nb_rounds, 0)
-        for name in ("targeted", "verbose"):
-            check_choice(name, getattr(self, name), (False, True))
-        check_choice("final_attack", self.final_attack, _FINAL_ATTACKS)
-        check_seed(self.seed)

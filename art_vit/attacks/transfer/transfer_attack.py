@@ -2,35 +2,25 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from dataclasses import field
+from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 import torch
-from art.attacks import EvasionAttack
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor
 
-from art_vit.attacks.base import (
-    attack_seed,
-    check_limits,
-    check_norm,
-    checked_mask,
-    given_labels,
-    known_labels,
-    refuse_unknown,
-    scale_defaults,
-)
+from art_vit.attacks.base import DEFAULT_EPS, attack_seed
 from art_vit.attacks.declaration import Cost, Declaration
-from art_vit.attacks.gradient.batches import Tick, in_batches
+from art_vit.attacks.gradient.batches import BatchedAttack, Perturb, Tick
 from art_vit.attacks.gradient.ensemble_attack import AttackedModel
 from art_vit.attacks.losses import log_odds
-from art_vit.checks import check_choice, check_count, check_number, check_seed
+from art_vit.attacks.settings import Count, CountOrZero, NonNegative, Positive, with_settings
 from art_vit.errors import UserError
 from art_vit.estimators.ensemble import Ensemble, at_size
-from art_vit.estimators.gradients import differentiating
-from art_vit.estimators.inputs import checked_images, clip_bounds
-from art_vit.estimators.views import Answers, as_tensor_classifier
+from art_vit.estimators.inputs import clip_bounds
 from art_vit.randomness import RandomStream
 from art_vit.threats.geometry import norm_order, project, steepest, unit
 
@@ -48,8 +38,14 @@ class Batch:
     """Some images under attack, and the surrogates' gradients at copies of them."""
 
     def __init__(
-        self, attack: "TransferAttack", members: list[AttackedModel], labels: Tensor, stream: RandomStream
+        self,
+        attack: "TransferAttack",
+        members: list[AttackedModel],
+        clean: Tensor,
+        labels: Tensor,
+        stream: RandomStream,
     ) -> None:
+        self.clean = clean
         self.bounds = clip_bounds(attack.estimator, labels.device)
         self.generator = stream.generator(labels.device)
         self._members = members
@@ -57,6 +53,11 @@ class Batch:
         self._sign = 1 if attack.targeted else -1
         self._nb_copies = attack.nb_copies
         self._copies_per_pass = attack.batch_size // len(labels)
+
+    @cached_property
+    def memories(self) -> Tensor:
+        """An image for each copy, in which an attack may keep what it has learned. Zero at first."""
+        return self.clean.new_zeros(self._nb_copies, *self.clean.shape)
 
     def passes(self) -> Iterator[slice]:
         """The copies of each image that go through a model together."""
@@ -73,7 +74,8 @@ class Batch:
         return total.view(copies.shape) / len(self._members)
 
 
-class TransferAttack(EvasionAttack):
+@with_settings
+class TransferAttack(BatchedAttack):
     """Makes examples on one or several surrogates, for a target that it never asks.
 
     :param estimator: A surrogate, a list of them, or an `Ensemble`, whose members count as a list. Each resizes the
@@ -92,77 +94,41 @@ class TransferAttack(EvasionAttack):
         takes_mask=True,
         draws=lambda attack: attack.nb_copies,
     )
-    attack_params = [
-        *("eps", "max_iter", "norm", "nb_copies", "eps_step", "decay"),
-        *("targeted", "batch_size", "seed", "verbose"),
-    ]
-    _estimator_requirements = (PyTorchClassifier,)
+    _takes_any_shape = False
 
-    def __init__(
-        self,
-        estimator: Surrogates,
-        eps: float,
-        max_iter: int,
-        *,
-        decay: float,
-        norm: float | str = np.inf,
-        nb_copies: int = 20,
-        eps_step: float | None = None,
-        targeted: bool = False,
-        batch_size: int = 32,
-        seed: int | None = None,
-        verbose: bool = True,
-    ) -> None:
+    eps: NonNegative = field(default=DEFAULT_EPS, kw_only=False)
+    max_iter: Count = field(default=10, kw_only=False)
+    norm: float | str = np.inf
+    nb_copies: Count = 20
+    eps_step: Positive | None = None
+    decay: NonNegative = 1.0
+    seed: CountOrZero | None = None
+
+    def __post_init__(self, estimator: Surrogates) -> None:
         if isinstance(estimator, Sequence) and not estimator:
             raise UserError(f"{type(self).__name__} needs at least one surrogate, but the list is empty.")
-        super().__init__(estimator=Ensemble(estimator, "majority") if isinstance(estimator, Sequence) else estimator)
-        self.eps = eps
-        self.max_iter = max_iter
-        self.decay = decay
-        self.norm = norm
-        self.nb_copies = nb_copies
-        self.eps_step = eps_step
-        self.targeted = targeted
-        self.batch_size = batch_size
-        self.seed = seed
-        self.verbose = verbose
-        self._check_params()
+        super().__post_init__(Ensemble(estimator, "majority") if isinstance(estimator, Sequence) else estimator)
 
-    @differentiating()
-    def generate(
-        self, x: np.ndarray, y: np.ndarray | None = None, *, mask: np.ndarray | None = None, **kwargs: Any
-    ) -> np.ndarray:
-        """Without `y`, the labels are the surrogates' answers. Pixels stay as they are where `mask` is 0."""
-        refuse_unknown(self, kwargs)
-        surrogate = self._sized_for(np.shape(x)[1:])
-        x = checked_images(surrogate, x)
-        free = None if mask is None else checked_mask(mask, x)
-        labels = given_labels(self, y, len(x))
-        if labels is None:
-            labels = known_labels(Answers(surrogate).labels(x, self.batch_size))
-        device = surrogate.device
+    def _perturb_function(self, tick: Tick) -> Perturb:
         stream = RandomStream(attack_seed(self))
         members = [AttackedModel(model, None, nb_draws=1) for model in single_models(self.estimator)]
-
-        def perturb(clean: Tensor, goals: Tensor, movable: Tensor | None, tick: Tick) -> Tensor:
-            return self._perturb(Batch(self, members, goals, stream), clean, movable, tick)
-
-        return in_batches(self, perturb, x, labels, free, device=device, size=self.batch_size, nb_ticks=self.max_iter)
+        return lambda clean, goals, movable: self._perturb(Batch(self, members, clean, goals, stream), movable, tick)
 
     @abstractmethod
-    def _gradient_function(self, batch: Batch, clean: Tensor) -> Callable[[Tensor], Tensor]:
-        """From each step's images to the summed gradient of their copies."""
+    def _gradient(self, batch: Batch, x: Tensor, copies: slice) -> Tensor:
+        """The summed gradient of these copies of a step's images."""
 
-    def _perturb(self, batch: Batch, clean: Tensor, movable: Tensor | None, tick: Callable[[], object]) -> Tensor:
+    def _perturb(self, batch: Batch, movable: Tensor | None, tick: Tick) -> Tensor:
         order = norm_order(self.norm)
         eps = float(self.eps)
         step = min(eps, 2 * eps / self.max_iter) if self.eps_step is None else float(self.eps_step)
-        gradient_at = self._gradient_function(batch, clean)
-        x = clean
+        x = clean = batch.clean
         momentum = torch.zeros_like(clean)
         for _ in range(self.max_iter):
-            gradient = gradient_at(x) if movable is None else gradient_at(x) * movable
-            momentum = float(self.decay) * momentum + unit(gradient, 1)
+            gradient = torch.zeros_like(x)
+            for copies in batch.passes():
+                gradient += self._gradient(batch, x, copies)
+            momentum = float(self.decay) * momentum + unit(gradient if movable is None else gradient * movable, 1)
             x = project(x + step * steepest(momentum, order), clean, eps, order).clamp_(*batch.bounds)
             tick()
         return x
@@ -176,16 +142,9 @@ class TransferAttack(EvasionAttack):
         return at_size(Ensemble(single_models(self.estimator), "majority"), shape)
 
     def _check_params(self) -> None:
-        scale_defaults(self)
-        for name in ("eps", "decay"):
-            check_number(name, getattr(self, name))
-        if self.eps_step is not None:
-            check_number("eps_step", self.eps_step, above=True)
-        check_norm(type(self).__name__, self.norm, self.declaration.norms)
-        check_limits({name: getattr(self, name) for name in self.attack_params})
-        for name in ("max_iter", "nb_copies", "batch_size"):
-            check_count(name, getattr(self, name))
-        for name in ("targeted", "verbose"):
-            check_choice(name, getattr(self, name), (False, True))
-        check_seed(self.seed)
-        as_tensor_classifier(self.estimator)
+        super()._check_params()
+        if len(self.estimator.input_shape) != 3 and not self._takes_any_shape:
+            raise UserError(
+                f"{type(self).__name__} needs images with a height, a width and channels, not shape "
+                f"{self.estimator.input_shape}. MEF takes any shape."
+            )
