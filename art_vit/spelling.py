@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 
 def writable(text: str) -> str:
@@ -46,3 +47,11 @@ def listed_names(names: object) -> list[str] | None:
     if isinstance(names, list | tuple) and all(isinstance(name, str | int) for name in names):
         return [str(name) for name in names]
     return None
+
+
+def are_reordered(first: Iterable[object], second: Iterable[object]) -> bool:
+    """Whether two lists of classes have some of the same names in other places, in any spelling."""
+    pairs = [(loosely(str(one)), loosely(str(other))) for one, other in zip(first, second, strict=False)]
+    differing = [(one, other) for one, other in pairs if one != other]
+    # One name alone may stand for two classes, as ImageNet's "crane" does.
+    return len({name for name, _ in differing} & {name for _, name in differing}) > 1

@@ -9,8 +9,9 @@ from common import SMALL_VIT, first_correct, hardware, labelled_images, print_ro
 
 from art_vit import VisionClassifier, evaluate
 from art_vit.attacks import BalancedSAGA, ScoreRegression, Square
+from art_vit.defences.building import range_of
 from art_vit.evaluation import judge
-from art_vit.evaluation.strength import clean_accuracy, paper_strengths
+from art_vit.evaluation.strength import clean_accuracy
 from art_vit.opening.defence_names import DEFENCES, make_defence, split_defences
 from art_vit.opening.spelling import parse_number
 
@@ -50,7 +51,7 @@ def accuracy(defence: str):
 
 def at_equal_cost(name: str) -> str:
     """The strongest of seven even steps over the paper's range that keeps to `--max-drop`, or else the weakest."""
-    ladder = [f"{name}:{strength}" for strength in paper_strengths(DEFENCES[name], min(x.shape[2:]), 7)]
+    ladder = [f"{name}:{strength}" for strength in range_of(DEFENCES[name]).spread(7, min(x.shape[2:]))]
     floor = accuracy("none").value - arguments.max_drop - 1e-9
     return ladder[max(0, bisect.bisect(ladder, False, key=lambda defence: accuracy(defence).value < floor) - 1)]
 

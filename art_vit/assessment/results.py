@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from art_vit.estimators.inputs import layout_of
 from art_vit.estimators.traits import Traits
 from art_vit.evaluation.cascade import Arrays
 from art_vit.evaluation.figures import Figure
@@ -156,8 +157,7 @@ def _examples(shards: list[FinishedShard], setup: Setup) -> list[Example]:
         )
         if len(rows):
             low, high = (clean.min(), clean.max()) if estimator.clip_values is None else estimator.clip_values
-            shape = estimator.input_shape
-            axis = 1 if getattr(estimator, "channels_first", shape[0] <= shape[-1]) else -1
+            axis = 1 if layout_of(estimator) else -1
             clean, attacked = (
                 np.moveaxis((each - low) / np.maximum(high - low, 1e-12), axis, 1) for each in (clean, attacked)
             )

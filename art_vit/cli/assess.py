@@ -20,6 +20,7 @@ from art_vit.cli.flags import (
     RayFlags,
     Require,
     Seed,
+    Sticker,
     again,
 )
 from art_vit.cli.model_flags import MODEL_HELP, EndpointFlags, ModelFlags
@@ -49,10 +50,7 @@ class Settings:
     norm: Annotated[
         str | None, Option(help="The norm in which the radius is measured: inf, which is the default, or 2.")
     ] = None
-    sticker: Annotated[
-        int | None,
-        Option(min=1, help="In place of --eps: the side, in the model's pixels, of a square that may hold anything."),
-    ] = None
+    sticker: Sticker = None
     max_calls: Annotated[
         int | None,
         Option(

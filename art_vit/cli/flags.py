@@ -32,6 +32,10 @@ Require = Annotated[
         "The exit status is 0 only if all were checked and met. Repeatable."
     ),
 ]
+Sticker = Annotated[
+    int | None,
+    Option(min=1, help="In place of --eps: the side, in the model's pixels, of a square that may hold anything."),
+]
 Seed = Annotated[int, Option(min=0, help=SEED_HELP)]
 Labels = Annotated[
     str | None, Option(help="Where the labels are: the name of a table, a column or an array, folders, or none.")

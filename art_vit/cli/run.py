@@ -20,6 +20,7 @@ from art_vit.cli.flags import (
     DryRun,
     RayFlags,
     Require,
+    Sticker,
     again,
 )
 from art_vit.cli.model_flags import MODEL_HELP, EndpointFlags, ModelFlags
@@ -38,10 +39,7 @@ class Overrides:
         str | None,
         Option(help="The L-infinity radius, which is how far an attacker may change each pixel. By default 8/255."),
     ] = None
-    sticker: Annotated[
-        int | None,
-        Option(min=1, help="In place of --eps: the side, in the model's pixels, of a square that may hold anything."),
-    ] = None
+    sticker: Sticker = None
     require: Require = None
     max_queries: Annotated[int | None, Option("--queries", help=f"{QUERIES_HELP} By default 1000.")] = None
     images: Annotated[int | None, Option(help="The number of images to attack. By default 100.")] = None

@@ -10,6 +10,7 @@ from art_vit.commands.demo_ensemble import attack_the_ensemble
 from art_vit.commands.demo_scenes import VIT, Scene, digit_scene, photograph_scene
 from art_vit.defences import PatchPermutation
 from art_vit.errors import UserError
+from art_vit.evaluation.effort import Effort
 from art_vit.reports.assessment_page import verdict_of
 from art_vit.reports.html import write_page
 from art_vit.reports.next_steps import Commands
@@ -19,7 +20,7 @@ _SHARE_MOVED = 0.05
 _THREAT_MODELS = ("queries", "public_weights", "white_box")
 # A query attacker on the demo's budget would let any defence pass.
 _REQUIREMENT = "public_weights>=50%"
-_USUAL_QUERIES = 2000
+_USUAL_QUERIES = Effort().max_queries
 
 
 def run_demo(
@@ -43,7 +44,7 @@ def run_demo(
     if images is not None and len(scene.x) < images:
         scene.warnings.append(f"There are only {len(scene.x)} images, of the {images} that were asked for.")
     if queries is not None:
-        scene.effort = scene.effort._replace(max_queries=queries)
+        scene.effort = replace(scene.effort, max_queries=queries)
     results = _assessments(scene)
     verdict = _verdict(scene, results, data)
     ensemble = attack_the_ensemble(scene)
@@ -78,7 +79,7 @@ def _assessments(scene: Scene) -> dict[str, Assessment]:
             stop_early=False,
             seed=0,
             verbose=False,
-            **scene.effort._asdict(),
+            **vars(scene.effort),
         )
     return results
 

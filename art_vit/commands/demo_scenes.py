@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -13,6 +13,7 @@ from art_vit.data import open_dataset, prepare_image
 from art_vit.data.streams import ImageStream
 from art_vit.estimators import VisionClassifier
 from art_vit.estimators.views import Answers
+from art_vit.evaluation.effort import Effort
 from art_vit.models import load_pretrained
 from art_vit.randomness import seeded
 from art_vit.training import finetune
@@ -30,18 +31,12 @@ _PHOTOGRAPHS = [
 _NB_TRAINING_DIGITS = 1400
 
 
-class Effort(NamedTuple):
-    """Counts, and not a time, so that a seed gives the same work on every machine. They are arguments of `assess`."""
-
-    max_queries: int
-    max_iter: int
-    nb_gradients: int
-    draws: int
-
-
 @dataclass
 class Scene:
-    """`eps` is the radius of the assessments. `ensemble_eps` and `ensemble_steps` are for SAGA and BalancedSAGA."""
+    """`eps` is the radius of the assessments. `ensemble_eps` and `ensemble_steps` are for SAGA and BalancedSAGA.
+
+    `effort` has counts, and not a time, so that a seed gives the same work on every machine.
+    """
 
     vit: VisionClassifier
     cnn: VisionClassifier

@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from art.estimators.classification import PyTorchClassifier
 from torch import Tensor, nn
 
-from art_vit.checks import check_count
 from art_vit.defences.base import postprocess
 from art_vit.errors import UserError
 from art_vit.estimators.gradients import (
@@ -26,6 +25,7 @@ from art_vit.estimators.inputs import (
     class_indices,
     clip_bounds,
     explaining_shape,
+    in_batches,
     label_array,
     real_classes,
     to_tensor,
@@ -118,7 +118,7 @@ class TensorClassifier(Estimator, PyTorchClassifier):
 
     def predict(self, x: np.ndarray, batch_size: int = 128, training_mode: bool = False, **kwargs: Any) -> np.ndarray:
         self._check_options(kwargs)
-        batches = self._batches(x, batch_size)
+        batches = in_batches(x, batch_size, self.device)
         if not len(x):
             return np.zeros((0, self.nb_classes), np.float32)
         with self.in_mode(training_mode), explaining_shape(self, x.shape), torch.no_grad():
@@ -151,7 +151,7 @@ class TensorClassifier(Estimator, PyTorchClassifier):
     def compute_loss(self, x: Any, y: Any, reduction: str = "none", **kwargs: Any) -> Any:
         is_tensor = isinstance(x, Tensor)
         batch_size = max(1, len(x)) if is_tensor else kwargs.get("batch_size", 128)
-        batches = self._batches(x, batch_size)
+        batches = in_batches(x, batch_size, self.device)
         labels = self._one_hot(y, len(x))
         records = is_tensor and torch.is_grad_enabled()
         with self.in_mode(False), explaining_shape(self, x.shape), torch.set_grad_enabled(records):
@@ -206,10 +206,6 @@ class TensorClassifier(Estimator, PyTorchClassifier):
             if step.apply_predict:
                 scores = postprocess(step, scores)
         return scores
-
-    def _batches(self, x: np.ndarray | Tensor, batch_size: int) -> Iterator[Tensor]:
-        check_count("batch_size", batch_size)
-        return (to_tensor(x[start : start + batch_size], self._device) for start in range(0, len(x), batch_size))
 
     def _tracked(self, x: np.ndarray | Tensor) -> Tensor:
         return ordinary(to_tensor(x, self._device)).detach().requires_grad_()

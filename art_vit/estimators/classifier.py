@@ -21,7 +21,14 @@ from art_vit.errors import UserError
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.fitting import fitting
 from art_vit.estimators.gradients import differentiating, ordinary
-from art_vit.estimators.inputs import check_one_label_each, check_pixels, checked_images, explaining_shape, to_tensor
+from art_vit.estimators.inputs import (
+    check_one_label_each,
+    check_pixels,
+    checked_images,
+    explaining_shape,
+    in_batches,
+    to_tensor,
+)
 from art_vit.estimators.precision import current_dtype, resolve_precision
 from art_vit.estimators.preprocessing import Normalise, as_given, placed_on
 from art_vit.estimators.shipping import ShippableClassifier
@@ -247,8 +254,9 @@ class VisionClassifier(ShippableClassifier):
     def attention_rollout(self, x: np.ndarray, batch_size: int = 32) -> np.ndarray:
         """How much each pixel reaches the model's head: (N, H, W), where the strongest patch is 1."""
         axis = 1 if self.channels_first else 3
+        batches = in_batches(x, batch_size, self.device)
         with explaining_shape(self, x.shape):
-            maps = [self.logits_and_rollout(batch)[1].squeeze(axis).cpu() for batch in self._batches(x, batch_size)]
+            maps = [self.logits_and_rollout(batch)[1].squeeze(axis).cpu() for batch in batches]
         return torch.cat(maps).numpy() if maps else x.sum(axis, dtype=np.float32)
 
     def get_activations(self, x: Any, layer: Any = None, batch_size: int = 128, framework: bool = False) -> Any:
@@ -261,10 +269,9 @@ class VisionClassifier(ShippableClassifier):
             raise UserError(f"The model has no layer {name!r}; see `layer_names`.{suggestion(name, paths)}")
         if framework:
             return self.model.activations(self._prepared(to_tensor(x, self.device)), name)
+        batches = in_batches(x, batch_size, self.device)
         with explaining_shape(self, x.shape), torch.no_grad():
-            parts = [
-                self.model.activations(self._prepared(batch), name).cpu() for batch in self._batches(x, batch_size)
-            ]
+            parts = [self.model.activations(self._prepared(batch), name).cpu() for batch in batches]
         return torch.cat(parts).numpy()
 
     def fit(self, x: np.ndarray, y: np.ndarray, *args: Any, **kwargs: Any) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from art_vit.estimators.base import TensorClassifier
-from art_vit.estimators.inputs import REJECTED
+from art_vit.estimators.inputs import layout_of
 from art_vit.estimators.interface import Classifier, Estimator
-from art_vit.estimators.scores import top_classes
+from art_vit.estimators.scores import verdicts
 from art_vit.estimators.shipping import ShippableClassifier
 
 
@@ -29,11 +29,6 @@ class ComposedModule(nn.Module):
 
 def device_of(estimator: Classifier) -> torch.device:
     return estimator.device if isinstance(estimator, TensorClassifier) else torch.device("cpu")
-
-
-def layout_of(estimator: Classifier) -> bool:
-    """Whether the channels come first. ART's black boxes do not say, so there the shorter axis is taken for them."""
-    return getattr(estimator, "channels_first", estimator.input_shape[0] <= estimator.input_shape[-1])
 
 
 def outputs(estimator: TensorClassifier, x: Tensor) -> Tensor:
@@ -62,8 +57,7 @@ class ComposedClassifier(ShippableClassifier):
 
     def predict_labels(self, x: np.ndarray, batch_size: int = 128) -> np.ndarray:
         """The class of each image, or −1 where there is no answer."""
-        labels = top_classes(torch.from_numpy(self.predict(x, batch_size))).numpy()
-        return np.where(labels == self.reject_class, REJECTED, labels)
+        return verdicts(self.predict(x, batch_size), self.reject_class)
 
     @property
     def dtype(self) -> torch.dtype:

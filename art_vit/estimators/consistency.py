@@ -8,7 +8,7 @@ each spell of one constant answer. A random model changes its answers too, but i
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -19,10 +19,9 @@ import numpy as np
 from art_vit.errors import UserError
 from art_vit.estimators.answer_records import Record, Spell, distance
 from art_vit.estimators.interface import Classifier
+from art_vit.estimators.meter import Predict
 from art_vit.models.switches import holding
 from art_vit.randomness import seeded
-
-Predict = Callable[[np.ndarray], np.ndarray]
 
 # A check is due after so many answers, or later where the last one cost more than this share of the images or calls.
 _ANSWERS_BETWEEN_CHECKS = 512

@@ -22,6 +22,7 @@ from art_vit.models.loading import ModelLoadError, member_folders, stored_in
 from art_vit.models.stored import StoredEnsemble
 from art_vit.portable.images import check_same_data, resized
 from art_vit.randomness import RandomStream, derive_seed
+from art_vit.spelling import are_reordered
 
 RULES = ("random", "majority", "consensus")
 
@@ -30,7 +31,7 @@ def check_compatible(members: Sequence[PyTorchClassifier]) -> None:
     """Require that one array of images and labels means the same to all, apart from its size."""
     check_same_data(members, [real_classes(member) for member in members])
     named = [list(names) for member in members if (names := getattr(member, "class_names", None)) is not None]
-    if any(first != second and sorted(first) == sorted(second) for first, second in combinations(named, 2)):
+    if any(are_reordered(first, second) for first, second in combinations(named, 2)):
         raise UserError("The models must share their labels, but one has the classes of another in another order.")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from art_vit.checks import check_count
 from art_vit.errors import UserError
 from art_vit.estimators.interface import Classifier
 from art_vit.plurals import counted
@@ -22,6 +23,21 @@ def to_tensor(x: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if not isinstance(x, Tensor):
         x = torch.from_numpy(np.require(x, np.float32, ["C", "W"]))
     return x.to(device, torch.float32)
+
+
+def in_batches(x: np.ndarray | Tensor, batch_size: int, device: torch.device) -> Iterator[Tensor]:
+    check_count("batch_size", batch_size)
+    return (to_tensor(x[start : start + batch_size], device) for start in range(0, len(x), batch_size))
+
+
+def layout_of(estimator: Classifier) -> bool:
+    """Whether the channels come first. ART's black boxes do not say, so there the shorter axis is taken for them."""
+    return getattr(estimator, "channels_first", estimator.input_shape[0] <= estimator.input_shape[-1])
+
+
+def image_size(estimator: Classifier) -> tuple[int, ...]:
+    """The height and the width of its images."""
+    return estimator.input_shape[1:] if layout_of(estimator) else estimator.input_shape[:2]
 
 
 def check_shape(estimator: Classifier, shape: tuple[int, ...]) -> None:

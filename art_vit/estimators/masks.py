@@ -14,7 +14,7 @@ _MOST_MASKS_PER_SIDE = 32
 
 
 def covering_masks(
-    size: tuple[int, int], sticker: int, masks_per_side: int = MASKS_PER_SIDE, patch: tuple[int, int] = (1, 1)
+    size: tuple[int, ...], sticker: int, masks_per_side: int = MASKS_PER_SIDE, patch: tuple[int, int] = (1, 1)
 ) -> Tensor:
     """Rectangles of one size (Xiang et al. 2022, section 3.4, https://arxiv.org/abs/2108.09135).
 

@@ -2,13 +2,15 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+
+from art_vit.models.switches import holding
 
 Predict = Callable[[np.ndarray], np.ndarray]
 
@@ -35,13 +37,8 @@ class Meter:
     relay: Callable[[Predict, np.ndarray], np.ndarray] | None = None
     on_count: Callable[[int], object] | None = None
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        token = _meter.set(self)
-        try:
-            yield
-        finally:
-            _meter.reset(token)
+    def running(self) -> AbstractContextManager[None]:
+        return holding(_meter, self)
 
 
 _meter: ContextVar[Meter | None] = ContextVar("art_vit_meter", default=None)

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from art_vit.errors import UserError
 from art_vit.estimators.base import has_own_predict
-from art_vit.estimators.composed import layout_of
-from art_vit.estimators.inputs import REJECTED, check_shape, clip_bounds
+from art_vit.estimators.inputs import REJECTED, check_shape, clip_bounds, image_size, layout_of
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.masks import MASKS_PER_SIDE, covering_masks
 from art_vit.estimators.scores import ROUNDING, top_classes
@@ -38,7 +37,7 @@ class _DoubleMasking(VotingModule):
         self.masks_per_side = masks_per_side
         device = self.answers.device
         self.channels_first = layout_of(estimator)
-        size: Any = self.input_shape[1:] if self.channels_first else self.input_shape[:2]
+        size = image_size(estimator)
         self.dropper = _dropper(self.estimator, drop_tokens)
         if drop_tokens is None and self.dropper is not None:
             shown = (~covering_masks(size, sticker, masks_per_side, self.dropper.patch)).flatten(1).float()

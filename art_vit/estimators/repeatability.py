@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from art_vit.estimators.precision import full_precision
@@ -22,6 +23,7 @@ from art_vit.randomness import GENERATORS, GeneratorStates, apart_from_the_strea
 # Small images are cheap, so more of them are asked about. The count is prime, so that no cycle of answers fits it.
 _PROBE_VALUES = 2**17
 _MOST_PROBES = 127
+_REGROUPINGS = 50_000
 _LARGEST_CONTAINER = 256
 _MOST_SEARCHED = 20_000
 # Their code draws only from the global generators, or from one that an object holds.
@@ -115,3 +117,20 @@ def repeats_itself(scores: Callable[[Tensor], Tensor], x: Tensor) -> bool:
     except (ValueError, FloatingPointError, RuntimeError):
         return False  # Nothing is known of a model that refuses these images.
     return repeats and not watch.drew
+
+
+def are_drawn_alike(first: np.ndarray, second: np.ndarray, rounding: float) -> bool:
+    """Whether two sets of draws (draws, images, scores) could be one model's: a permutation test of energy distance.
+
+    It fails only if no regrouping sets the draws as far apart. They are regrouped whole, since images may share one.
+
+    :param rounding: Answers that lie no further apart count as equal.
+    """
+    draws = np.concatenate([first, second])
+    distances = np.zeros((len(draws), len(draws)))
+    for of_image in draws.swapaxes(0, 1):
+        own = np.maximum(cdist(of_image, of_image) - rounding, 0)
+        distances += own / (own.mean() or 1)
+    sides = np.repeat([1 / len(first), -1 / len(second)], [len(first), len(second)])
+    regrouped = np.random.default_rng(0).permuted(np.tile(sides, (_REGROUPINGS, 1)), axis=1)
+    return bool(((regrouped @ distances) * regrouped).sum(1).min() <= sides @ distances @ sides + 1e-9)

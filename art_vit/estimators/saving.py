@@ -18,7 +18,7 @@ from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.preprocessing import Normalise
-from art_vit.estimators.scores import check_scores
+from art_vit.estimators.scores import check_scores, relative_gap
 from art_vit.estimators.stored_defences import classes_in, stored_defence
 from art_vit.estimators.trial import any_images
 from art_vit.models import Pretrained, load_pretrained
@@ -198,8 +198,7 @@ def _same(original: Callable[[Tensor], Tensor], restored: Callable[[Tensor], Ten
             return function(x.clone())
 
     def agree(first: Tensor, second: Tensor) -> bool:
-        tolerance = _TOLERANCE * float(first.nan_to_num(0, 0, 0).abs().max())
-        return first.shape == second.shape and torch.allclose(first, second, 0, tolerance)
+        return first.shape == second.shape and relative_gap(first, second) <= _TOLERANCE
 
     expected = check_scores(answer(original))
     return agree(expected, answer(restored)) or not agree(expected, answer(original))

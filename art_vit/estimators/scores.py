@@ -79,6 +79,12 @@ def top_classes(scores: Tensor) -> Tensor:
     return scores.argmax(-1).masked_fill(rejections(scores), REJECTED)
 
 
+def verdicts(scores: np.ndarray, reject_class: int | None) -> np.ndarray:
+    """The class of each row, or `REJECTED` for a row of zeros and for `reject_class`."""
+    labels = top_classes(torch.from_numpy(scores)).numpy()
+    return np.where(labels == reject_class, REJECTED, labels)
+
+
 def same_answers(first: Tensor | np.ndarray, second: Tensor | np.ndarray, tolerance: float = ROUNDING) -> Tensor:
     """For each row, whether both name one class, with scores that differ by at most a share of the row's largest."""
     known = torch.as_tensor(first)
@@ -86,6 +92,12 @@ def same_answers(first: Tensor | np.ndarray, second: Tensor | np.ndarray, tolera
     largest = known.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
     are_close = (known == new) | ((known - new).abs() <= tolerance * largest)
     return are_close.all(-1) & (top_classes(known) == top_classes(new))
+
+
+def relative_gap(expected: Tensor, found: Tensor) -> float:
+    """The largest difference between two runs, as a share of the largest finite value that was expected."""
+    largest = expected.nan_to_num(0, 0, 0).abs().max().clamp_min(_TINY)
+    return float((found - expected).masked_fill(found == expected, 0).abs().max() / largest)
 
 
 def are_labels(scores: np.ndarray) -> bool:

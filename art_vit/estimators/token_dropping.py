@@ -14,6 +14,7 @@ from art_vit.defences.base import ModelDefence
 from art_vit.estimators.base import TensorClassifier, overrides
 from art_vit.estimators.defended_model import DefendedModel
 from art_vit.estimators.gradients import leaving_weights_out
+from art_vit.estimators.inputs import image_size
 from art_vit.estimators.saving import NORMALISERS
 from art_vit.estimators.scores import check_scores
 from art_vit.estimators.trial import any_images
@@ -51,8 +52,7 @@ class TokenDropper:
     def __init__(self, estimator: Any) -> None:
         self.estimator = estimator
         self.patch = _patch_size(estimator)
-        size = estimator.input_shape[1:] if estimator.channels_first else estimator.input_shape[:2]
-        self.grid = [math.ceil(length / cell) for length, cell in zip(size, self.patch, strict=True)]
+        self.grid = [math.ceil(length / cell) for length, cell in zip(image_size(estimator), self.patch, strict=True)]
         whole = estimator.model
         self.model = DefendedModel(whole.plain, [_KeepPatches()], nb_classes=whole.nb_classes, device=whole.device)
         self.model.single_score = whole.single_score

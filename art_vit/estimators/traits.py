@@ -10,7 +10,7 @@ import torch
 from art_vit.estimators.base import has_own_predict
 from art_vit.estimators.consistency import watching
 from art_vit.estimators.gradients import differentiating
-from art_vit.estimators.inputs import clip_bounds, real_classes, to_tensor
+from art_vit.estimators.inputs import clip_bounds, in_batches, real_classes, to_tensor
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import probe_images
@@ -120,10 +120,9 @@ def mean_margins(estimator: Classifier, x: np.ndarray, labels: np.ndarray, draws
     as_logits = AsLogits()
     found = []
     scores = as_tensor_classifier(estimator).logits if answers.can_be_watched else answers
+    batched_labels = torch.tensor(labels, device=answers.device).split(batch_size)
     with full_precision():
-        for start in range(0, len(x), batch_size):
-            images = to_tensor(x[start : start + batch_size], answers.device)
-            classes = torch.tensor(labels[start : start + batch_size], device=answers.device)
+        for images, classes in zip(in_batches(x, batch_size, answers.device), batched_labels, strict=True):
             drawn = [margins(as_logits(scores(images)), classes, False, answers.reject_class) for _ in range(draws)]
             found.append(torch.stack(drawn).mean(0).cpu())
     return torch.cat(found).numpy()

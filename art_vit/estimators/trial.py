@@ -10,6 +10,7 @@ from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.inputs import clip_bounds
 from art_vit.estimators.precision import DTYPES, full_precision
 from art_vit.estimators.repeatability import probe_images
+from art_vit.estimators.scores import relative_gap
 from art_vit.randomness import seeded
 
 # Half precision may move a score by this share of the largest one.
@@ -55,4 +56,4 @@ def _agrees_with_float32(classifier: TensorClassifier, images: Tensor) -> bool:
         exact = classifier.logits(images)
     with seeded(0, "try out"):
         half = classifier.logits(images)
-    return bool((half - exact).abs().max() <= _ROUNDING_LIMIT * exact.abs().max())
+    return relative_gap(exact, half) <= _ROUNDING_LIMIT

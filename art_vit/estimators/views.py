@@ -17,12 +17,12 @@ from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier
 from art_vit.estimators.consistency import watched
 from art_vit.estimators.defended_model import DefendedModel
-from art_vit.estimators.inputs import REJECTED, to_tensor
+from art_vit.estimators.inputs import in_batches, to_tensor
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.meter import counted_call, relayed
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.repeatability import nb_probes, watching_draws
-from art_vit.estimators.scores import are_labels, check_one_score_per_class, check_scores, same_answers, top_classes
+from art_vit.estimators.scores import are_labels, check_one_score_per_class, check_scores, same_answers, verdicts
 from art_vit.estimators.single_score import SingleScore
 from art_vit.estimators.trial import any_images
 from art_vit.plurals import counted
@@ -119,7 +119,7 @@ class Answers:
 
     def labels(self, x: np.ndarray, batch_size: int) -> np.ndarray:
         """One verdict for each image, taken in float32. A rejection is `REJECTED`."""
-        return self._verdicts(self._exact_scores(x, batch_size))
+        return verdicts(self._exact_scores(x, batch_size), self.reject_class)
 
     def drawn_labels(self, x: np.ndarray, draws: int, batch_size: int) -> np.ndarray:
         """Verdicts (draws, N). One pass stands for all only where the model is seen to repeat itself, on `x` too."""
@@ -129,7 +129,7 @@ class Answers:
                 scores = self._exact_scores(x, batch_size)
                 repeated = not are_labels(scores) and self._repeats(x, scores, batch_size)
             if repeated and not watch.drew:
-                return np.tile(self._verdicts(scores), (draws, 1))
+                return np.tile(verdicts(scores, self.reject_class), (draws, 1))
         return np.stack([self.labels(x, batch_size) for _ in range(draws)])
 
     def _repeats(self, x: np.ndarray, scores: np.ndarray, batch_size: int) -> bool:
@@ -141,8 +141,7 @@ class Answers:
 
     def _exact_scores(self, x: np.ndarray, batch_size: int) -> np.ndarray:
         with full_precision():
-            batches = (to_tensor(x[start : start + batch_size], self.device) for start in range(0, len(x), batch_size))
-            parts = [self._ask(batch).cpu() for batch in batches]
+            parts = [self._ask(batch).cpu() for batch in in_batches(x, batch_size, self.device)]
         return self._with_a_score_per_class(torch.cat(parts) if parts else torch.zeros(0, self.nb_classes)).numpy()
 
     def _ask(self, x: Tensor) -> Tensor:
@@ -182,7 +181,3 @@ class Answers:
         if not torch.equal(scores[:, 0], scores[:, -1]):
             _seen_with_two_scores.add(self._estimator)
         return self._estimator not in _seen_with_two_scores
-
-    def _verdicts(self, scores: np.ndarray) -> np.ndarray:
-        labels = top_classes(torch.from_numpy(scores)).numpy()
-        return np.where(labels == self.reject_class, REJECTED, labels)

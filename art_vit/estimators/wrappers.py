@@ -17,7 +17,7 @@ from art_vit.estimators.base import PREDICT_STEPS, has_own_predict, overrides
 from art_vit.estimators.classifier import VisionClassifier
 from art_vit.estimators.composed import ComposedClassifier, ComposedModule, device_of
 from art_vit.estimators.consistency import InconsistentModelError
-from art_vit.estimators.inputs import check_shape, checked_images, class_indices, real_classes, to_tensor
+from art_vit.estimators.inputs import check_shape, checked_images, class_indices, in_batches, real_classes, to_tensor
 from art_vit.estimators.interface import Classifier
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.premises import VoidProofError, check_model
@@ -240,7 +240,7 @@ class ProvingClassifier(ComposedClassifier):
         self._check_premises(images[[0, int((labels != labels[0]).int().argmax()) or -1]])
 
         def prove_all() -> np.ndarray:
-            batches = zip(self._batches(images, batch_size), labels.split(batch_size), strict=True)
+            batches = zip(in_batches(images, batch_size, self.device), labels.split(batch_size), strict=True)
             with self.model.voting():
                 return np.concatenate([prove(batch, own).numpy(force=True) for batch, own in batches])
 

@@ -17,6 +17,7 @@ from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.defences.foreign import StandInGradient
 from art_vit.estimators import BPDA, Ensemble, GradientAveraging
 from art_vit.estimators.base import TensorClassifier
+from art_vit.estimators.gradients import differentiating
 from art_vit.estimators.inputs import to_tensor
 from art_vit.estimators.scores import AsLogits, margins
 from art_vit.estimators.surrogates import wrapped
@@ -88,7 +89,7 @@ class Margin:
         return logits[np.arange(len(x)), self._goal.classes] - logits.mean(1)
 
     def gradient(self, x: Tensor, draw: int = 0, of: Callable[[Tensor, int], Tensor] | None = None) -> Tensor:
-        with torch.inference_mode(False), torch.enable_grad():
+        with differentiating():
             x = x.clone().requires_grad_()
             total = (of or self)(x, draw).sum()
             found = torch.autograd.grad(total, x, allow_unused=True)[0] if total.requires_grad else None

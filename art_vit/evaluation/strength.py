@@ -12,13 +12,14 @@ from art_vit.defences.building import DefenceKind, RangeLike, build_defence, ran
 from art_vit.defences.foreign import with_gradient
 from art_vit.errors import UserError
 from art_vit.estimators.classifier import VisionClassifier
-from art_vit.estimators.inputs import checked_images, class_indices
+from art_vit.estimators.inputs import checked_images, class_indices, image_size
 from art_vit.estimators.training import Images
 from art_vit.evaluation.audits import audit
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.judging import drawn_labels
 from art_vit.evaluation.results import Evaluation
 from art_vit.evaluation.verdicts import evaluate
+from art_vit.portable.images import pixel_span
 from art_vit.randomness import seeded
 
 _READ_AT_ONCE = 256
@@ -35,11 +36,6 @@ class Setting:
     clean_accuracy: Share
     undefended_accuracy: Share
     result: Evaluation | None = None
-
-
-def paper_strengths(kind: DefenceKind, image_size: int, count: int = 5) -> list[float]:
-    """Strengths over the defence's usual range, weakest first. For ours, that is Gu et al.'s appendix C."""
-    return range_of(kind).spread(count, image_size)
 
 
 def clean_accuracy(
@@ -83,7 +79,7 @@ def strongest_setting(
     check_number("max_drop", max_drop, 0, 1, below=True)
     if not len(x):
         raise UserError("There are no images to measure clean accuracy on.")
-    ladder = range_of(kind, strength_range).ladder(*_side_and_span(classifier))
+    ladder = range_of(kind, strength_range).ladder(min(image_size(classifier)), pixel_span(classifier))
     plain = classifier.with_defences(None)
     undefended = clean_accuracy(plain, x, y, draws=draws, seed=seed, batch_size=batch_size)
     best = Setting(kind, None, plain, undefended, undefended)
@@ -122,7 +118,7 @@ def trade_off(
     """
     curve: list[Setting] = []
     if strengths is None:
-        strengths = range_of(kind, strength_range).spread(5, *_side_and_span(classifier))
+        strengths = range_of(kind, strength_range).spread(5, min(image_size(classifier)), pixel_span(classifier))
     elif strength_range is not None:
         raise UserError("Give either a list of `strengths` or a `strength_range`, but not both.")
     for strength in [None, *strengths]:
@@ -184,8 +180,3 @@ def _defended(classifier: VisionClassifier, kind: DefenceKind, strength: float, 
     made = build_defence(kind, strength, **images | options)
     steps = made if isinstance(made, list | tuple) else [made]
     return classifier.with_defences([with_gradient(step, classifier.input_shape, classifier.device) for step in steps])
-
-
-def _side_and_span(classifier: VisionClassifier) -> tuple[int, float]:
-    side = min(classifier.input_shape[1:] if classifier.channels_first else classifier.input_shape[:2])
-    return side, 1.0 if classifier.clip_values is None else float(np.ptp(classifier.clip_values))

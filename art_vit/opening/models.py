@@ -26,7 +26,7 @@ from art_vit.opening.description import ModelDescription, is_onnx, is_url, shown
 from art_vit.opening.modules import load_module
 from art_vit.opening.opened import OpenedModel, shared_class_names
 from art_vit.randomness import seeded
-from art_vit.spelling import loosely
+from art_vit.spelling import are_reordered
 
 _OF_ONE_MODEL = ("weights", "args", "input_shape", "mean", "std", "templates")
 
@@ -107,10 +107,7 @@ def check_same_classes(models: Mapping[str, OpenedModel]) -> None:
         raise UserError(f"The models share their labels, but their numbers of classes differ: {counts}.")
     named = [(name, model.class_names) for name, model in models.items() if model.class_names]
     for (first_name, first_names), (name, names) in itertools.combinations(named, 2):
-        pairs = zip(map(loosely, names), map(loosely, first_names), strict=False)
-        differing = [(own, first) for own, first in pairs if own != first]
-        # One name alone may stand for two classes, as ImageNet's "crane" does.
-        if len({own for own, _ in differing} & {first for _, first in differing}) > 1:
+        if are_reordered(names, first_names):
             raise UserError(
                 f"The classes of {name} are those of {first_name} in another order, so the two cannot share labels. "
                 "Use models whose classes are in the same order."

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.spatial.distance import cdist
 from torch import Tensor, nn
 
 from art_vit.estimators import Ensemble, OnnxClassifier
@@ -18,7 +17,7 @@ from art_vit.estimators.interface import Classifier
 from art_vit.estimators.meter import LimitReachedError
 from art_vit.estimators.precision import full_precision
 from art_vit.estimators.remote import RemoteError
-from art_vit.estimators.repeatability import nb_probes, probe_images
+from art_vit.estimators.repeatability import are_drawn_alike, nb_probes, probe_images
 from art_vit.estimators.views import Answers, as_tensor_classifier
 from art_vit.estimators.wrappers import ProvingClassifier
 from art_vit.models.digests import digest_of, flat_values
@@ -29,7 +28,6 @@ Record = dict[str, np.ndarray]
 _MOST_OF_A_KIND = 16
 _SKETCH_WIDTH = 16
 _DRAWS = 16
-_PERMUTATIONS = 50_000
 # Shares of the largest score, of an image's gradient and of a weight tensor. Other machines round by far less.
 _SCORE_TOLERANCE = 1e-3
 _GRADIENT_TOLERANCE = 0.1
@@ -128,7 +126,8 @@ def _behave_alike(before: Record, now: Record) -> bool:
     are_steady = all(_within_rounding(each["scores"][:1], each["scores"], 0) for each in both)
     draw_alike = before["generator"] == now["generator"] and all(each["follows_seed"] for each in both)
     if not (are_steady or draw_alike):
-        return _could_be_one_distribution(before["scores"], now["scores"])
+        is_random_in_both = len(before["scores"]) == len(now["scores"])
+        return is_random_in_both and are_drawn_alike(before["scores"], now["scores"], _tolerance(before["scores"]))
     moved, size = (
         np.linalg.norm(each, axis=1) for each in (now["gradients"] - before["gradients"], before["gradients"])
     )
@@ -149,21 +148,11 @@ def weigh_alike(before: np.ndarray, now: np.ndarray) -> bool:
 
 
 def _within_rounding(before: np.ndarray, now: np.ndarray, rounding: Any) -> np.bool_:
-    largest = np.abs(before[before != _FAILED]).max(initial=0)
-    return (np.abs(now - before) <= _SCORE_TOLERANCE * largest + 4 * rounding).all()
+    return (np.abs(now - before) <= _tolerance(before) + 4 * rounding).all()
 
 
-def _could_be_one_distribution(before: np.ndarray, now: np.ndarray) -> bool:
-    """False only if no regrouping of the draws sets them as far apart, by energy distance."""
-    if len(before) != len(now):
-        return False  # One of the two is not random.
-    draws = np.concatenate([before, now]).reshape(2 * len(now), -1)
-    distances = cdist(draws, draws)
-    sides = np.repeat([1.0, -1.0], len(now))
-    regrouped = np.random.default_rng(0).permuted(np.tile(sides, (_PERMUTATIONS, 1)), axis=1)
-    # Where most draws are equal, rounding alone would set two machines apart.
-    rounding = 0.1 * _SCORE_TOLERANCE * np.linalg.norm(draws[0][draws[0] != _FAILED]) * distances.size
-    return bool(((regrouped @ distances) * regrouped).sum(1).min() <= sides @ distances @ sides + rounding)
+def _tolerance(scores: np.ndarray) -> float:
+    return _SCORE_TOLERANCE * np.abs(scores[scores != _FAILED]).max(initial=0)
 
 
 def _sketch_of(function: Callable[[Tensor], Tensor], images: Tensor) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from art_vit.checks import check_count, check_number
 from art_vit.errors import UserError
+from art_vit.estimators.inputs import image_size, layout_of
 from art_vit.threats.geometry import norm_order, project, within_radius
 
 GREY_LEVELS = 255
@@ -114,14 +115,13 @@ class Sticker(Change):
         shape = estimator.input_shape
         if len(shape) != 3:
             raise UserError(f"A sticker needs images with channels, height and width, not of shape {tuple(shape)}.")
-        channels_first = getattr(estimator, "channels_first", shape[0] <= shape[-1])
-        height, width = shape[1:] if channels_first else shape[:2]
+        height, width = image_size(estimator)
         if self.side > min(height, width) or self.side == height == width:
             raise UserError(
                 f"A sticker of {self.side} px is too large for the model's images of {height} × {width} px. Its side "
                 "counts the pixels of the images as the model takes them."
             )
-        return replace(self, channels_first=channels_first)
+        return replace(self, channels_first=layout_of(estimator))
 
     def measure(self, x: np.ndarray, x_adv: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         # Exactly, since a proof says nothing of even the smallest change outside the square.

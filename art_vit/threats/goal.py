@@ -7,7 +7,7 @@ import numpy as np
 from art.estimators.estimator import BaseEstimator
 from numpy.typing import ArrayLike
 
-from art_vit.estimators.inputs import REJECTED, class_indices, real_classes
+from art_vit.estimators.inputs import REJECTED, class_indices, one_hot, real_classes
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Goal:
         return type(self)(self.labels[rows], None if self.targets is None else self.targets[rows])
 
     def one_hot(self, nb_classes: int) -> np.ndarray:
-        return (self.classes[:, None] == np.arange(nb_classes)).astype(np.float32)
+        return one_hot(self.classes, nb_classes)
 
     def correct(self, answers: np.ndarray) -> np.ndarray:
         return answers == self.labels

@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 from art_vit import Ensemble, VisionClassifier
 from art_vit.defences import PatchDrop, SmallNoise
 from art_vit.estimators.gradients import GradientError
+from art_vit.estimators.repeatability import are_drawn_alike
 from art_vit.estimators.views import Answers
 from art_vit.randomness import seeded
 
@@ -185,3 +186,18 @@ def test_unusable_gradients_share_one_error(function, kind):
     with pytest.raises(GradientError) as caught:
         wrap(nn.Sequential(Apply(function), tiny_cnn())).loss_gradient(X, np.zeros(6, int))
     assert isinstance(caught.value, kind)
+
+
+@pytest.mark.parametrize(("scale", "shift", "are_alike"), [(1, 0, True), (0, 0, False), (2, 0, False), (1, 1, False)])
+def test_draws_are_told_apart_by_their_spread_or_their_mean(scale, shift, are_alike):
+    generator = np.random.default_rng(0)
+    scores = generator.normal(0, 10, (6, 10))
+    first, second = generator.normal(size=(2, 16, 6, 10))
+    assert are_drawn_alike(scores + first, scores + scale * second + shift, 0.01) == are_alike
+
+
+def test_draws_that_images_share_or_that_differ_by_rounding_are_alike():
+    generator = np.random.default_rng(0)
+    for first, second in generator.normal(size=(20, 2, 16, 1, 10)).repeat(16, 3):
+        assert are_drawn_alike(first, second, 0.01)
+    assert are_drawn_alike(np.ones((16, 6, 10)), np.full((16, 6, 10), 1.0001), 0.01)

@@ -8,6 +8,7 @@ from tiny import Linear, all_right, digits, trained, wrap
 from art_vit import Ensemble
 from art_vit.attacks import SAGA, Square, white_box
 from art_vit.defences import PatchDrop, RandomResizePad, SmallNoise
+from art_vit.defences.building import range_of
 from art_vit.estimators.ensemble import at_size
 from art_vit.evaluation import (
     Transfer,
@@ -20,7 +21,6 @@ from art_vit.evaluation import (
     transfer_matrix,
 )
 from art_vit.evaluation.ensembles import ensemble_attacks
-from art_vit.evaluation.strength import paper_strengths
 
 
 def square(model):
@@ -65,7 +65,7 @@ def test_trade_off_curve():
     assert none.clean_accuracy.value == np.mean(model.predict(digits()[2]).argmax(1) == digits()[3])
     assert strong.clean_accuracy.value < weak.clean_accuracy.value - 0.2
     assert weak.result.robust_accuracy > none.result.robust_accuracy
-    assert paper_strengths(RandomResizePad, 224)[::4] == [218, 160] and paper_strengths(PatchDrop, 224)[::4] == [
+    assert range_of(RandomResizePad).spread(5, 224)[::4] == [218, 160] and range_of(PatchDrop).spread(5, 224)[::4] == [
         0.01,
         0.1,
     ]

@@ -248,6 +248,8 @@ def test_models_whose_classes_are_in_another_order_are_refused_in_any_spelling(n
     second = open_model(ModelDescription(source="model.onnx", class_names=names.split(",")))
     with pytest.raises(ValueError, match="another order"):
         check_same_classes({"first": first, "second": second})
+    with pytest.raises(ValueError, match="another order"):
+        Ensemble([first.classifier(), second.classifier()])
 
 
 def test_a_study_reads_its_labels_by_real_names_and_not_by_placeholders(command):

@@ -24,9 +24,10 @@ from art_vit.estimators.onnx.graph import (
 )
 from art_vit.estimators.onnx.outputs import ends_squashed, score_output, unwrap_outputs
 from art_vit.estimators.repeatability import probe_images
-from art_vit.estimators.scores import AsLogits, check_scores
+from art_vit.estimators.scores import AsLogits, check_scores, relative_gap
 from art_vit.estimators.signature import ImageInput, MeanAndStd, TensorOptions, TensorSpec, only_input
 from art_vit.models import ModelLoadError
+from art_vit.spelling import are_reordered
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -51,7 +52,7 @@ def logit_gap(scores: torch.Tensor, expected: torch.Tensor) -> float:
     if wanted is not expected:
         wanted = wanted.clamp_min(_LOWEST_LOG_PROBABILITY)
         found = found.clamp_min(_LOWEST_LOG_PROBABILITY)
-    return float((found - wanted).abs().max() / wanted.abs().max().clamp_min(torch.finfo(torch.float32).tiny))
+    return relative_gap(wanted, found)
 
 
 def score_rows(output: torch.Tensor, count: int, is_sigmoid: bool) -> torch.Tensor:
@@ -144,7 +145,7 @@ class OnnxClassifier(QueryOnlyClassifier):
             return stated
         if len(given) != count:
             raise UserError(f"There are {len(given)} `class_names`, but {self.path} has {count} classes.")
-        if stated and list(given) != stated and sorted(given) == sorted(stated):
+        if stated and are_reordered(given, stated):
             raise UserError(f"{self.path} lists these classes in another order. Leave out --classes or `class_names`.")
         return list(given)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.spatial.distance import cdist
 
 from art_vit.errors import UserError
 from art_vit.estimators.base import TensorClassifier
 from art_vit.estimators.precision import full_precision
+from art_vit.estimators.repeatability import are_drawn_alike
 from art_vit.estimators.scores import top_classes
 from art_vit.estimators.trial import any_images
 from art_vit.plurals import counted
@@ -29,8 +29,6 @@ _SAME_DRAW = 1e-5
 _MOST_JUMPS = 0.02
 # Freshness is asked for where the classifier's own draws differ so often that a right file cannot fail by chance.
 _CLEARLY_RANDOM = 0.2
-_MOST_STANDARD_ERRORS = 6
-_NB_SHUFFLES = 200
 
 
 class ExportError(UserError):
@@ -96,7 +94,9 @@ def check_file(
         raise ExportError("The file returns NaN, or scores of another shape than the model's.")
     largest = None
     if variety or not classifier.is_deterministic:
-        _check_same_distribution(drawn, first)
+        ours, theirs = (np.nan_to_num(each.swapaxes(0, 1), neginf=-_scale(drawn)) for each in (drawn, first))
+        if not are_drawn_alike(ours, theirs, _TOLERANCE * _scale(drawn)):
+            raise ExportError("The file's scores are not distributed as the model's, so a defence has changed.")
     else:
         largest = _check_equal(expected, found, may_jump=_has_processors(classifier))
         _check_equal(drawn[:, 0], first[:, -1], may_jump=_has_processors(classifier))
@@ -150,22 +150,6 @@ def _check_equal(expected: np.ndarray, found: np.ndarray, may_jump: bool) -> flo
     if too_far > (math.ceil(_MOST_JUMPS * (len(gaps) - 1)) if may_jump else 0):
         raise ExportError(f"The file's scores differ from the model's by up to {gaps.max():.3g}.")
     return float(gaps.max())
-
-
-def _check_same_distribution(expected: np.ndarray, found: np.ndarray) -> None:
-    """A permutation test of the energy distance between draws (images, draws, classes), summed over the images."""
-    generator = np.random.default_rng(0)
-    signs = np.repeat([1.0, -1.0], _NB_DRAWS)
-    energies = np.zeros(1 + _NB_SHUFFLES)
-    for draws in np.nan_to_num(np.concatenate([expected, found], axis=1), neginf=-_scale(expected)):
-        distances = np.maximum(cdist(draws, draws, "chebyshev") - _SAME_DRAW * _scale(expected), 0)
-        if distances.max() > _TOLERANCE * _scale(expected):
-            groups = np.stack([signs, *(generator.permutation(signs) for _ in range(_NB_SHUFFLES))])
-            energies -= ((groups @ distances) * groups).sum(1) / distances.mean()
-    observed = energies[0]
-    by_chance = energies[1:]
-    if observed - by_chance.mean() > _MOST_STANDARD_ERRORS * by_chance.std() + 1e-6:
-        raise ExportError("The file's scores are not distributed as the model's, so a defence has changed.")
 
 
 def _checked_accuracies(expected: np.ndarray, found: np.ndarray) -> tuple[float, float]:
