@@ -21,7 +21,7 @@ def open_images(around: Surroundings, request: Request) -> Dataset:
     folder = around.folder
     images = images_of_classes(folder, request)
     if request.ignores_labels:
-        return ImageFiles(folder.path, images, Labelling())
+        return ImageFiles(folder.path, _in_stated_split(images, around.tables(), around, request), Labelling())
     if request.labels == FOLDER_LABELS:
         if not folder.folders:
             raise DataError(f"{folder.path}: holds no class folders, but labels is {FOLDER_LABELS!r}. Leave it unset.")
@@ -137,12 +137,12 @@ def _open_classes(around: Surroundings, images: list[str], tables: list[Path], r
 
 
 def _in_stated_split(images: list[str], tables: list[Path], around: Surroundings, request: Request) -> list[str]:
-    """Only the images of the wanted split, where a table beside the class folders has a column of splits."""
+    """Only the images of the wanted split, where a table beside them has a column of splits."""
     for path in [] if request.splits_read else tables:
         try:
             table = LabelTable(path, around.folder)
         except DataError:
-            continue  # `_compare` reports it.
+            continue  # Where the labels matter, `_compare` reports it.
         if table.has_splits:
             listed = {row.image for row in _rows(table, around, replace(request, labels=NO_LABELS))}
             return [image for image in images if around.folder.path / image in listed]

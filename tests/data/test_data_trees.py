@@ -339,6 +339,13 @@ def test_a_column_of_splits_divides_class_folders(tree):
     assert (read(split="train"), read()) == (pets("{cats,dogs}/0.png"), pets("{cats,dogs}/1.png"))
 
 
+@pytest.mark.parametrize("table", ["labels.csv", "metadata.csv"])
+def test_a_column_of_splits_holds_where_the_labels_are_ignored(tree, table):
+    read = tree("{a,b}.png", {table: "file,label,split\na.png,0,train\na.png,1,train\nb.png,1,test\n"})
+    assert read(labels="none") == {"b.png": None}
+    assert read(labels="none", default_split="train") == read(labels="none", split="train") == {"a.png": None}
+
+
 @pytest.mark.parametrize("names", ["reds greens blues", "reds green blues", "one two three"])
 def test_the_models_names_are_not_dropped_for_the_sorted_order(tree, names):
     with pytest.raises(DataError, match="--classes"):
