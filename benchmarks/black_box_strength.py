@@ -88,6 +88,8 @@ def assessed_with(package: str) -> str:
 
 
 def at_its_cost(name: str) -> str:
+    if name not in DEFENCES:
+        parser.error(f"--max-drop finds the strength, so give --defences a name alone, such as PRPerm, not {name}")
     first = next(iter(models.values()))
     clean = labelled_images(arguments.data, first, "test")
     setting = strongest_setting(first, DEFENCES[name], *clean, max_drop=arguments.max_drop, seed=0)

@@ -8,9 +8,9 @@ from art_vit.plurals import counted
 from art_vit.studies import Run
 from art_vit.studies.figures import figure_of_clean_images, masking_reasons_of
 from art_vit.studies.protocols import PROTOCOLS
-from art_vit.studies.protocols.attack_work import is_targeted, is_unaware
+from art_vit.studies.protocols.attack_work import is_unaware
 from art_vit.studies.records import NO_DEFENCE
-from art_vit.studies.results import CellResult, grouped
+from art_vit.studies.results import CellResult
 
 _NAMED_CELLS = 3
 
@@ -21,13 +21,6 @@ def cautions(run: Run) -> list[str]:
     for result in sorted(run.results, key=lambda result: result.failure is None):
         for text in dict.fromkeys(_of_cell(run, result)):
             cells[text].append(str(result.cell))
-    finished = [
-        result for result in run.results if result.cell.kind == "attack" and result.facts and result.is_complete
-    ]
-    untargeted = [result for result in finished if not is_targeted(result.cell)]
-    for results in grouped(untargeted, lambda r: (r.cell.subject, r.cell.radius, r.cell.seed)).values():
-        for text in masking_reasons_of(results):
-            cells[text] += [str(result.cell) for result in results if result.cell.threat == "gradients"]
     return [*_of_run(run), *(f"{text} (This concerns {_some(names)}.)" for text, names in cells.items())]
 
 
@@ -84,6 +77,7 @@ def _of_cell(run: Run, result: CellResult) -> Iterator[str]:
     yield from (text for facts in result.facts for text in facts["warnings"])
     yield from of_void(PROTOCOLS[cell.kind].void_reasons(result.value))
     yield from getattr(result.value, "warnings", [])
+    yield from masking_reasons_of(run, cell)
     if result.example_path.is_file() and result.example is None:
         yield (
             f"{result.example_path.relative_to(run.folder).as_posix()} is damaged, so its picture is left out. No "

@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from art_vit.evaluation.intervals import OUTDATED, against_leader
 from art_vit.plurals import counted
 from art_vit.reports.study_tables import LEADER, P_COLUMN, PAIRED_TESTS, THREATS, figure, measure, robust
@@ -57,7 +55,7 @@ def _comparison(run: Run, group: list[CellResult], name: str, attacks: str) -> T
     for title, results in grouped(group, lambda result: attack_title(result.cell)).items():
         columns[title] = {subject_of(result): robust(result) for result in results if result.facts}
     if len(cells) > 1:
-        columns[_WORST_CASE] = {key: _worst_case(results) for key, results in settings.items()}
+        columns[_WORST_CASE] = {key: _worst_case(run, results) for key, results in settings.items()}
     if tests := dict(_tests(run, group)):
         columns[P_COLUMN] = tests
     proofs = [each for each in run.results if has_proof(each) and subject_of(each) in settings]
@@ -85,11 +83,10 @@ def _comparison(run: Run, group: list[CellResult], name: str, attacks: str) -> T
     return Table(name, title, note, [*_NAMES, *columns], list(rows.values()), is_compact=True, shown_as=short)
 
 
-def _worst_case(results: list[CellResult]) -> Entry | None:
+def _worst_case(run: Run, results: list[CellResult]) -> Entry | None:
     if not all(result.facts for result in results) or not common_seeds(results):
         return None
-    images = common_images(results)
-    entry = Entry.over_seeds(Contender(results, images, losses=np.zeros(0)).shares)
+    entry = Entry.over_seeds(Contender(run, results, common_images(results)).shares)
     return replace(entry, mark=entry.mark or OUTDATED) if any(result.is_outdated for result in results) else entry
 
 

@@ -22,10 +22,10 @@ from art_vit.studies.ranking import (
     best_of_each_defence,
     comparisons,
     contests,
-    has_void,
     is_affordable,
     ranked,
     share_of_all_images,
+    why_void,
 )
 from art_vit.studies.records import NO_DEFENCE
 from art_vit.studies.results import CellResult, grouped
@@ -97,9 +97,8 @@ def _of_defences(run: Run, results: list[CellResult], attacks: str) -> Finding:
     if is_useless(run, cell.model):
         detail = "Its robustness therefore means nothing. Check its weights, the labels and the normalisation."
         return Finding(subject, "The model always gives the same answer, or is no better than chance.", detail)
-    if not best and has_void(results):
-        reasons = (reason for result in results for each in result.by_seed.values() for reason in each.value.void)
-        return Finding(subject, _ALL_VOID, next(reasons))
+    if not best and (reasons := why_void(run, results)):
+        return Finding(subject, _ALL_VOID, reasons[0])
     if not best:
         return Finding(subject, "There is no ranking yet.", "Too few of the attacks have results to compare.")
     headline, sentences = _verdict(best, contenders)
@@ -110,7 +109,7 @@ def _of_defences(run: Run, results: list[CellResult], attacks: str) -> Finding:
     if any(all(map(is_unaware, settings[each.result.cell.setting])) and each.held.any() for each in best):
         headline += _UNAWARE
         sentences.append(_ADD_AWARE_ATTACKS)
-    if void := [setting for setting, each in settings.items() if has_void(each)]:
+    if void := [setting for setting, each in settings.items() if why_void(run, each)]:
         sentences.append(f"The ranking leaves out the settings that have a void figure: {', '.join(void)}.")
     if dear := [contender.result.cell.defence for contender in everyone if not is_affordable(run, contender)]:
         sentences.append(
@@ -199,7 +198,7 @@ def _of_models(run: Run, results: list[CellResult], attacks: str) -> Finding:
         return Finding(subject, "There is no ranking.", "No attack was run on all of these models.")
     met = [result for result in results if attack_title(result.cell) in shared]
     reasons = {
-        model: "its figure is void" for model, own in grouped(met, lambda r: r.cell.model).items() if has_void(own)
+        model: "its figure is void" for model, own in grouped(met, lambda r: r.cell.model).items() if why_void(run, own)
     }
     reasons |= {
         model: "it always gives one answer, or is no better than chance" for model in models if is_useless(run, model)

@@ -11,7 +11,7 @@ from art_vit.reports.study_tables import with_setting
 from art_vit.reports.verdict import NextStep, Panel, Verdict
 from art_vit.studies import Run
 from art_vit.studies.figures import clean_results, figure_of_clean_images, figures_of
-from art_vit.studies.protocols.attack_work import is_targeted, query_budget
+from art_vit.studies.protocols.attack_work import is_untargeted, query_budget
 from art_vit.studies.protocols.audit import subjects_of_requirements
 from art_vit.studies.protocols.base import stored_change
 from art_vit.studies.records import NO_DEFENCE
@@ -57,7 +57,7 @@ def _worst_seed(pairs: list[tuple[Panel, CellResult]]) -> tuple[Panel, CellResul
 def _panels(run: Run) -> list[tuple[Panel, CellResult]]:
     """Those of one seed, each with one of its results."""
     requirements = parse_requirements(run.manifest["study"].get("require", []))
-    attacked = [r for r in run.results if r.cell.kind in ("attack", "audit", "worst_case") and not is_targeted(r.cell)]
+    attacked = [result for result in run.results if is_untargeted(result.cell)]
     clean = [result for result in run.results if result.cell.kind == CLEAN and requirements]
     subjects = {cell.subject for cell in subjects_of_requirements([result.cell for result in attacked + clean])}
     # A requirement on `clean` alone needs no attack.

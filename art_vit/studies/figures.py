@@ -9,8 +9,8 @@ from art_vit.evaluation.figures import Figure
 from art_vit.evaluation.intervals import is_near_chance
 from art_vit.evaluation.joining import Judged, worst_of
 from art_vit.evaluation.worst_case import ThreatFigure, clean_figure
-from art_vit.studies.protocols.attack_work import is_unaware, threat_of
-from art_vit.studies.records import NO_DEFENCE
+from art_vit.studies.protocols.attack_work import is_unaware, is_untargeted, threat_of
+from art_vit.studies.records import NO_DEFENCE, Cell
 from art_vit.studies.results import CellResult, Run
 from art_vit.threats import THREAT_MODELS
 
@@ -58,8 +58,11 @@ def has_proof(result: CellResult) -> bool:
     return isinstance(result.value, Audit) and result.value.proved is not None
 
 
-def masking_reasons_of(results: list[CellResult]) -> list[str]:
-    """Whether the query attacks among these finished cells show that the sound gradient attacks were misled."""
+def masking_reasons_of(run: Run, cell: Cell[Any]) -> list[str]:
+    """For a gradient attack's cell: whether the query attacks beside it show that the sound ones were misled."""
+    if cell.threat != "gradients" or not is_untargeted(cell):
+        return []
+    results = run.comparable.get((cell.subject, cell.radius, cell.seed), [])
     found = [each._replace(void=[]) for result in results for each in judged(result) if not each.value.void]
     return worst_of("white_box", found).void if any(each.threat == "white_box" for each in found) else []
 

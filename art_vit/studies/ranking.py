@@ -9,21 +9,22 @@ import numpy as np
 
 from art_vit.evaluation.intervals import Share, share
 from art_vit.evaluation.joining import strongest, void_reasons_of
-from art_vit.studies.figures import clean_results, is_useless, judged
+from art_vit.studies.figures import clean_results, is_useless, judged, masking_reasons_of
 from art_vit.studies.records import NO_DEFENCE, Cell
 from art_vit.studies.results import CellResult, Run, grouped
 
 
 @dataclass(eq=False)
 class Contender:
-    """One setting of a model, with its `results` under each attack, on those `images` that all have done.
+    """One setting of a model, with its `results` under each attack, on those `images` that all have done."""
 
-    :param losses: The clean accuracy that each image loses to the defence.
-    """
-
+    run: Run
     results: list[CellResult]
     images: np.ndarray
-    losses: np.ndarray
+
+    @cached_property
+    def losses(self) -> np.ndarray:
+        return clean_losses(self.run, *self.results[0].cell.subject)
 
     @cached_property
     def held_by_seed(self) -> dict[int | None, np.ndarray]:
@@ -35,14 +36,16 @@ class Contender:
         return found
 
     @cached_property
-    def is_void(self) -> bool:
-        """Under any seed. An attack that ignores a model's noise is ranked all the same, as the papers do."""
+    def void(self) -> list[str]:
+        """Why, under any seed. An attack that ignores a model's noise is ranked all the same, as the papers do."""
+        reasons = []
         for seed, held in self.held_by_seed.items():
             results = [result.by_seed[seed] for result in self.results]
             found = [each._replace(void=each.value.void) for result in results for each in judged(result)]
-            if void_reasons_of(found, held):
-                return True
-        return False
+            reasons += void_reasons_of(found, held)
+            if held.any():
+                reasons += [text for result in results for text in masking_reasons_of(self.run, result.cell)]
+        return reasons
 
     @cached_property
     def held(self) -> np.ndarray:
@@ -51,7 +54,7 @@ class Contender:
 
     @property
     def shares(self) -> dict[int | None, Share]:
-        return {seed: share(held, self.is_void) for seed, held in self.held_by_seed.items()}
+        return {seed: share(held, bool(self.void)) for seed, held in self.held_by_seed.items()}
 
     @cached_property
     def result(self) -> CellResult:
@@ -131,7 +134,7 @@ def ranked(run: Run, results: list[CellResult]) -> list[Contender]:
     complete = [
         each
         for each in grouped(results, subject_of).values()
-        if len(each) == nb_attacks and common_seeds(each) and not has_void(each)
+        if len(each) == nb_attacks and common_seeds(each) and not why_void(run, each)
         if not (is_of_models and is_useless(run, each[0].cell.model))
     ]
     images = common_images(list(itertools.chain(*complete))) if complete else np.zeros(0)
@@ -142,7 +145,7 @@ def ranked(run: Run, results: list[CellResult]) -> list[Contender]:
         held = share_of_all_images(run, contender) if is_of_models else contender.held.mean()
         return 0, -round(held, 9), contender.result.cell.defence != NO_DEFENCE, contender.cost or 0
 
-    contenders = [Contender(each, images, clean_losses(run, *subject_of(each[0]))) for each in complete]
+    contenders = [Contender(run, each, images) for each in complete]
     return sorted(contenders, key=rank) if len(images) else []
 
 
@@ -174,10 +177,10 @@ def is_void(result: CellResult) -> bool:
     return any(each.value.void for each in result.by_seed.values())
 
 
-def has_void(results: list[CellResult]) -> bool:
-    """Whether the worst case of any one setting among these results is void."""
+def why_void(run: Run, results: list[CellResult]) -> list[str]:
+    """What voids the worst case of any one setting among these results."""
     settings = grouped(results, subject_of).values()
-    return any(Contender(each, common_images(each), np.zeros(0)).is_void for each in settings)
+    return [reason for each in settings for reason in Contender(run, each, common_images(each)).void]
 
 
 def share_of_all_images(run: Run, contender: Contender) -> float:

@@ -14,6 +14,7 @@ from art_vit.errors import UserError
 from art_vit.evaluation.worst_case import columns_of
 from art_vit.runs.store import read_arrays
 from art_vit.studies.protocols import PROTOCOLS
+from art_vit.studies.protocols.attack_work import is_untargeted
 from art_vit.studies.records import Cell, Stored, WorkType
 from art_vit.studies.store import RunFolder, cells_of, tasks_of
 from art_vit.threats.access import PROVED
@@ -151,6 +152,13 @@ class Run:
         """The attacks' cells, done or not. The attack "audit" has an entry for each threat model's worst case."""
         worst = [_WorstCaseResult.all_of(result) for result in self.results if result.cell.kind == "worst_case"]
         return [result for result in self.results if result.cell.kind == "attack"] + list(chain(*worst))
+
+    @cached_property
+    def comparable(self) -> dict[tuple[Any, ...], list[CellResult[Any]]]:
+        """The finished attacks that make up one worst case, by their subject, radius and seed."""
+        results = [each for result in self.results if is_untargeted(result.cell) for each in result.by_seed.values()]
+        finished = [each for each in results if each.facts and each.is_complete]
+        return grouped(finished, lambda each: (each.cell.subject, each.cell.radius, each.cell.seed))
 
     def select(self, kind: str, **names: str | int) -> list[CellResult[Any]]:
         """The cells of one kind that have results, optionally by `model`, `defence`, `strength`, `attack`, `seed`."""

@@ -83,6 +83,20 @@ def test_the_table_and_the_verdict_agree_on_a_worst_case_with_a_void_attack(digi
     assert ("mark" in entry) == bool(figure["void"]) == is_void
 
 
+def test_a_model_on_which_queries_beat_the_gradients_is_not_ranked_under_gradients(digit_study):
+    attacks = [{"name": "PGD", "max_iter": 1, "eps_step": 0.001}, "Square"]
+    run = digit_study("plain", attacks=attacks, max_queries=200)
+    by_gradients, by_queries = (result.value for result in run.select("attack"))
+    assert not by_gradients.void and 0 < by_queries.robust_accuracy < by_gradients.robust_accuracy - 0.1
+    under_queries, under_gradients = findings(run)
+    assert "keeps" in under_queries.headline and "void" in under_gradients.headline
+    report = write_report(run).parent
+    assert json.loads((report / "verdict.json").read_bytes())["results"][0]["figures"]["white_box"]["void"]
+    stored = json.loads((report / "results.json").read_bytes())
+    assert stored["tables"]["overall-1"]["rows"][0][-1]["mark"] == "void"
+    assert any("follow no gradient" in text and "PGD" in text for text in stored["warnings"])
+
+
 def test_a_constant_model_is_not_the_most_robust_and_does_not_choose_the_images(digit_study):
     run = digit_study("constant", "plain", "other", attacks="RayS", max_queries=10)
     (found,) = findings(run)

@@ -29,8 +29,10 @@ def query_budget(cell: Cell[Any]) -> int | None:
     return cell.work.get("options", cell.work).get("max_queries")
 
 
-def is_targeted(cell: Cell[Any]) -> bool:
-    return "target_class" in cell.work or bool(cell.work.get("options", {}).get("targeted"))
+def is_untargeted(cell: Cell[Any]) -> bool:
+    """Whether it is an attack or an audit that aims at any wrong answer."""
+    is_targeted = "target_class" in cell.work or cell.work.get("options", {}).get("targeted")
+    return cell.kind in ("attack", "audit", "worst_case") and not is_targeted
 
 
 def threat_of(cell: Cell[Any], needs: Sequence[str]) -> str:

@@ -27,7 +27,7 @@ from art_vit.studies.planning import DefendedTarget, Planner, count_settings, la
 from art_vit.studies.protocols import base
 from art_vit.studies.protocols.attack import named_in
 from art_vit.studies.protocols.attack_section import AWARE
-from art_vit.studies.protocols.attack_work import is_targeted, threat_of
+from art_vit.studies.protocols.attack_work import is_untargeted, threat_of
 from art_vit.studies.protocols.base import PROTOCOLS, Price, Pricing, Protocol, Shard
 from art_vit.studies.records import NO_DEFENCE, Cell, Outcome, Stored, Work, plain_target
 from art_vit.studies.sections import Count, DefenceSection, Fraction, Member, Names, Radius, Settings, one_of
@@ -250,7 +250,7 @@ def subjects_of_requirements(cells: list[Cell[Any]]) -> list[Cell[Any]]:
 
 
 def _tries(cell: Cell[Any], figure: str) -> bool:
-    if cell.kind == CLEAN or is_targeted(cell) or cell.work.get("norm") == "1":
+    if not is_untargeted(cell) or cell.work.get("norm") == "1":
         return False
     if cell.kind != "attack":
         return figure in (cell.work["threat_models"] or [figure])
