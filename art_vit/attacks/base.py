@@ -62,7 +62,8 @@ class BaseAttack(EvasionAttack):
             if isinstance(value := getattr(self, name), OfRange):
                 setattr(self, name, in_pixels(value, self.estimator))
         check_limits({name: getattr(self, name) for name in self.attack_params})
-        if "norm" in self.attack_params:
+        # A user's subclass may have a `norm` of its own, which the inherited declaration knows nothing of.
+        if self.__dataclass_fields__["norm"].init:
             check_norm(type(self).__name__, self.norm, self.declaration.norms)
         check_settings(self)
 

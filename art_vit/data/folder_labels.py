@@ -1,6 +1,7 @@
 """Chooses the labels of a folder's images: its class folders, a table, or a file for each image."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def open_images(around: Surroundings, request: Request) -> Dataset:
     folder = around.folder
     images = images_of_classes(folder, request)
     if request.ignores_labels:
-        return ImageFiles(folder.path, _in_stated_split(images, around.tables(), around, request), Labelling())
+        return ImageFiles(folder.path, _without_other_splits(images, around, request), Labelling())
     if request.labels == FOLDER_LABELS:
         if not folder.folders:
             raise DataError(f"{folder.path}: holds no class folders, but labels is {FOLDER_LABELS!r}. Leave it unset.")
@@ -147,6 +148,21 @@ def _in_stated_split(images: list[str], tables: list[Path], around: Surroundings
             listed = {row.image for row in _rows(table, around, replace(request, labels=NO_LABELS))}
             return [image for image in images if around.folder.path / image in listed]
     return images
+
+
+def _without_other_splits(images: list[str], around: Surroundings, request: Request) -> list[str]:
+    """For unlabelled images. The user has set the tables aside, so no fault of theirs is an error."""
+    splits: dict[Path, str] = {}
+    for path in [] if request.splits_read else around.tables():
+        with suppress(DataError):
+            splits |= LabelTable(path, around.folder).stated_splits(around.folder)
+    try:
+        chosen = request.choose_split(set(splits.values()), around.folder.path)
+    except DataError:
+        if splits and request.is_split_given:
+            raise
+        return images
+    return [image for image in images if splits.get(around.folder.path / image, chosen) == chosen]
 
 
 def _compare(path: Path, around: Surroundings, labels: dict[str, int], request: Request) -> DataError | None:

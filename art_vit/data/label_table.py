@@ -1,6 +1,7 @@
 """Images that a table lists with their labels."""
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -69,6 +70,17 @@ class LabelTable:
                 raise DataError(f"{place}: {file!r} is already on {first.place}. {cause}Delete one of the rows.")
             rows[image] = Row(record.place, image, label)
         return list(rows.values())
+
+    def stated_splits(self, folder: Folder) -> dict[Path, str]:
+        """The split of each image that is there and has one."""
+        found: dict[Path, str] = {}
+        if self._split_column is None:
+            return found
+        for record in self._table.records:
+            with suppress(DataError):
+                image = folder.find(self._cell(record, self._file_column, "file"), self.path.parent, record.place)
+                found[Path(os.path.normpath(image))] = self._cell(record, self._split_column, "split").lower()
+        return found
 
     def labelling(self, rows: list[Row], request: Request) -> Labelling:
         def locate(index: int) -> str:

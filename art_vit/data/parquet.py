@@ -15,12 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from art_vit.spelling import words
+
 from .dataset import Dataset
 from .decoding import decode_image
 from .errors import DataError, reading
 from .labels import Labelling, ModelClasses, from_one_hot, several_labels
 from .request import Request, choose_labels
-from .splits import split_hinted, split_named
+from .splits import split_named
 from .spool import Spool
 from .stamps import Stamps
 
@@ -122,7 +124,7 @@ class ParquetImages(Dataset):
 def open_parquet_folder(root: Path, files: list[str], request: Request) -> Dataset:
     by_split = defaultdict(list)
     for file in files:
-        own_names = [*file.removesuffix(".parquet").split("/"), _series_of(file)]
+        own_names = [*file.removesuffix(".parquet").split("/"), _stem_of(file)]
         asked = request.split in own_names and not split_named(request.split or "")
         by_split[request.split if asked and request.split else _split_of(file)].append(root / file)
     splits = by_split.keys() - {""}
@@ -130,9 +132,10 @@ def open_parquet_folder(root: Path, files: list[str], request: Request) -> Datas
     if len(folders := sorted({str(path.parent) for path in paths})) > 1:
         raise DataError(f"{root}: holds several datasets, such as {folders[0]} and {folders[1]}. Name one of them.")
     # `test` and `test_ood` both have the word "test", and are two splits all the same.
-    if len(series := set(filter(split_hinted, map(_series_of, paths)))) > 1:
+    series = {name for name in map(_stem_of, paths) if any(map(split_named, words(name)))}
+    if len(series) > 1 and (any(map(split_named, series)) or any(map(_series_of, paths))):
         chosen = request.choose_split(series, root)
-        paths = [path for path in paths if _series_of(path) == chosen]
+        paths = [path for path in paths if _stem_of(path) == chosen]
     return ParquetImages(paths, request)
 
 
@@ -153,6 +156,11 @@ def _split_of(file: str) -> str:
             if split := split_named(word):
                 return split
     return "" if _series_of(file) in ("data", "part") else _series_of(file)
+
+
+def _stem_of(file: str | Path) -> str:
+    """The file's name without its number."""
+    return _series_of(file) or Path(file).stem.rstrip("0123456789-_.")
 
 
 def _series_of(file: str | Path) -> str:

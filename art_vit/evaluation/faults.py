@@ -13,7 +13,7 @@ SOUND = "sound"
 FAULT_COLUMNS = ("fault", "fault_weight")
 NB_CHECKED = 16
 # The share of all images by which a fault may overstate a figure before it counts.
-TOLERANCE = 0.01
+_TOLERANCE = 0.01
 _BY_CHANCE = 0.02
 # The share of the draws that an attack must win on one image, to show more than luck.
 _CLEAR_GAIN = 0.4
@@ -50,7 +50,7 @@ class _Kind(NamedTuple):
     def voids(self, count: int, overstated: float, nb_images: int) -> bool:
         if self.usual_share:
             return stats.binom.sf(round(overstated) - 1, nb_images, self.usual_share) < _BY_CHANCE
-        return self.certain or overstated / nb_images > (TOLERANCE if count > 1 else 20 * TOLERANCE)
+        return self.certain or overstated / nb_images > (_TOLERANCE if count > 1 else 20 * _TOLERANCE)
 
 
 _KINDS = {

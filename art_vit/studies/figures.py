@@ -7,7 +7,7 @@ from art_vit.evaluation import Audit
 from art_vit.evaluation.faults import UNAWARE, knows_one_class
 from art_vit.evaluation.figures import Figure
 from art_vit.evaluation.intervals import is_near_chance
-from art_vit.evaluation.joining import Judged, worst_of
+from art_vit.evaluation.joining import Judged, beaten_gradients, worst_of
 from art_vit.evaluation.worst_case import ThreatFigure, clean_figure
 from art_vit.studies.protocols.attack_work import is_unaware, is_untargeted, threat_of
 from art_vit.studies.records import NO_DEFENCE, Cell
@@ -63,8 +63,7 @@ def masking_reasons_of(run: Run, cell: Cell[Any]) -> list[str]:
     if cell.threat != "gradients" or not is_untargeted(cell):
         return []
     results = run.comparable.get((cell.subject, cell.radius, cell.seed), [])
-    found = [each._replace(void=[]) for result in results for each in judged(result) if not each.value.void]
-    return worst_of("white_box", found).void if any(each.threat == "white_box" for each in found) else []
+    return beaten_gradients([each for result in results for each in judged(result) if not each.value.void])
 
 
 def _facts(run: Run, results: list[CellResult]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Contender:
     @cached_property
     def result(self) -> CellResult:
         """Of the single attack that hurts it most."""
-        return min(self.results, key=lambda result: self._held(result).mean())
+        return min(self.results, key=lambda result: (self._held(result).mean(), is_void(result)))
 
     @property
     def is_of_one_attack(self) -> bool:

@@ -264,6 +264,16 @@ def test_parquet_splits_that_share_a_word_are_not_joined(tmp_path):
         open_dataset(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("own", "other"), [("test", "test_ood"), ("test-0000", "test_ood-0000"), ("test-0-of-1", "test_dev-0-of-1")]
+)
+def test_the_test_split_is_read_alone_however_its_files_are_numbered(tmp_path, own, other):
+    write_parquet(tmp_path / f"{own}.parquet")
+    write_parquet(tmp_path / f"{other}.parquet", PIXELS[:2], LABELS[:2])
+    assert_holds_the_images(open_dataset(tmp_path))
+    assert len(open_dataset(tmp_path, split=other.partition("-")[0])) == 2
+
+
 def test_parquet_files_that_number_their_classes_differently_are_not_joined(tmp_path):
     write_parquet(tmp_path / "a.parquet", names=["cat", "dog", "eel"])
     write_parquet(tmp_path / "b.parquet", names=["eel", "dog", "cat"])

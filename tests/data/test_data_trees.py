@@ -346,6 +346,20 @@ def test_a_column_of_splits_holds_where_the_labels_are_ignored(tree, table):
     assert read(labels="none", default_split="train") == read(labels="none", split="train") == {"a.png": None}
 
 
+@pytest.mark.parametrize(
+    ("rows", "left"),
+    [
+        ("a.png,0,train\nb.png,1,test\ngone.png,1,test", "b"),
+        ("a.png,0,\nb.png,1,test", "ab"),
+        ("a.png,0,train\nb.png,1,train", "ab"),
+        ("a.png,0,0\nb.png,1,1", "ab"),
+    ],
+)
+def test_a_faulty_table_does_not_stop_those_who_ignore_it(tree, rows, left):
+    read = tree("{a,b}.png", {"labels.csv": f"file,label,split\n{rows}\n"})
+    assert list(read(labels="none")) == [f"{name}.png" for name in left]
+
+
 @pytest.mark.parametrize("names", ["reds greens blues", "reds green blues", "one two three"])
 def test_the_models_names_are_not_dropped_for_the_sorted_order(tree, names):
     with pytest.raises(DataError, match="--classes"):

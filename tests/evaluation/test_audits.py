@@ -13,6 +13,7 @@ from art_vit.attacks.adapters.stock import declaration_of
 from art_vit.defences import AAA, PatchPermutation, SmallNoise
 from art_vit.evaluation import Evaluation, attackers_of, paired_p_value
 from art_vit.evaluation.attackers import without_defences
+from art_vit.evaluation.faults import UNAWARE
 from art_vit.evaluation.joining import Judged, worst_of
 from art_vit.evaluation.worst_case import ThreatFigure
 from art_vit.threats import THREAT_MODELS, Ball
@@ -145,9 +146,9 @@ def test_each_attacker_keeps_to_its_threat_model():
     assert {"BSR", "MEF", "PGD", "BalancedSAGA"} == set(attackers_of("public_weights", defended, eps=0.1))
 
 
-def leaving(count, threat, name, kind=Evaluation):
+def leaving(count, threat, name, kind=Evaluation, **more):
     records = {"label": np.arange(20) % 2, "clean_correct": np.ones(20), "held": (np.arange(20) < count) * 1}
-    return Judged(threat, name, kind(records, Ball(0.1), 1), [])
+    return Judged(threat, name, kind(records | more, Ball(0.1), 1), [])
 
 
 @pytest.mark.parametrize(("by_queries", "is_void"), [(13, False), (5, True), (0, False)])
@@ -160,18 +161,24 @@ def test_a_figure_is_void_where_queries_clearly_beat_gradients_and_leave_some(by
 @pytest.mark.parametrize(
     ("other", "is_void"),
     [
-        (leaving(4, "white_box", "BPDA"), False),
-        (leaving(12, "white_box", "FGSM"), True),
+        (leaving(4, "white_box", "BPDA"), True),
+        (leaving(4, "queries", "audit", kind=ThreatFigure), True),
+        (leaving(12, "white_box", "audit", kind=ThreatFigure, target=np.zeros(20)), True),
         (leaving(12, "white_box", "audit", kind=ThreatFigure), False),
         (leaving(7, "queries", "Square"), True),
         (leaving(0, "queries", "Square"), False),
     ],
 )
-def test_a_void_attack_is_replaced_only_by_one_with_its_access_that_leaves_no_more(other, is_void):
+def test_a_void_attack_is_replaced_only_by_the_line_up_with_its_access_and_goal(other, is_void):
     misled = leaving(8, "white_box", "PGD")._replace(void=["Misled."])
     worst = worst_of("white_box", [misled, other])
     assert worst.robust_accuracy == min(0.4, other.value.robust_accuracy) and bool(worst.void) == is_void
     assert bool(worst_of("white_box", [misled._replace(is_required=True), other]).void) == other.value.held.any()
+
+
+def test_an_attack_that_ignores_the_noise_is_replaced_by_any_that_does_not():
+    unaware = leaving(8, "queries", "Square")._replace(void=[UNAWARE])
+    assert worst_of("queries", [unaware]).void and not worst_of("queries", [unaware, leaving(9, "queries", "NES")]).void
 
 
 def test_a_surrogate_of_another_size():

@@ -12,7 +12,7 @@ from tiny import all_right, digits, trained
 from typer.testing import CliRunner
 
 from art_vit import VisionClassifier, evaluate
-from art_vit.attacks import white_box
+from art_vit.attacks import EnsembleAttack, TorchAttack, white_box
 from art_vit.cli import app
 from art_vit.data import open_dataset
 from art_vit.evaluation import compare_defences, strongest_setting, trade_off
@@ -21,6 +21,7 @@ from art_vit.opening.defence_names import split_defences
 from art_vit.reports import write_report
 from art_vit.runs.pool import Pool
 from art_vit.studies import dry_run, load_study, run_study
+from art_vit.studies.attack_names import make_attack, plugged_in
 
 ROOT = Path(__file__).parents[2]
 UNDECLARED = """
@@ -199,3 +200,23 @@ def test_plug_ins_reach_rays_workers_without_their_files(study, own, tmp_path, r
     local, start = records(run_study(study, tmp_path / "local")), Pool.start
     monkeypatch.setattr(Pool, "start", lambda *args: start(*args) or shutil.rmtree(own.parent))
     assert records(run_study(study, tmp_path / "ray", ray=True, workers=1)) == local
+
+
+def test_a_subclass_keeps_a_norm_that_its_base_class_lacks():
+    class Step(EnsembleAttack):
+        attack_params = [*EnsembleAttack.attack_params, "norm"]
+
+        def __init__(self, estimator, eps=0.5, norm=2, **settings):
+            self.norm = norm
+            super().__init__(estimator, eps, **settings)
+
+        def _perturb(self, members, clean, labels, tick):
+            return clean
+
+    class Wrapped(TorchAttack):
+        def __init__(self, estimator, eps=0.5, **settings):
+            super().__init__(estimator, "PGDL2", eps=eps, **settings)
+
+    for kind in Step, Wrapped:
+        attack = make_attack(plugged_in(kind, "own.py:Own"), "Own", trained("mlp"), {"eps": 0.5}, {"norm": 2})
+        assert attack.norm == 2

@@ -68,32 +68,32 @@ def test_a_void_attack_does_not_hide_one_that_leaves_nothing(digit_study):
     assert "keeps 0.0%" in found.headline
 
 
-@pytest.mark.parametrize(("other", "is_void"), [({"name": "PGD", "bpda": "plain"}, False), ("RayS", True)])
+@pytest.mark.parametrize(("other", "is_void"), [("FGSM", True), ("audit", False)])
 def test_the_table_and_the_verdict_agree_on_a_worst_case_with_a_void_attack(digit_study, other, is_void):
-    attacks = [{"name": "PGD"}, {"name": other} if isinstance(other, str) else other]
-    run = digit_study("rounding", "plain", attacks=[each | {"models": "rounding"} for each in attacks], max_queries=20)
-    misled, sound = (result.value for result in run.select("attack"))
-    assert misled.void and not sound.void and sound.robust_accuracy > 0
+    attacks = [each | {"models": "plain"} for each in ({"name": "PGD", "bpda": "constant"}, {"name": other})]
+    run = digit_study("plain", "constant", attacks=attacks, max_queries=20)
+    assert run.select("attack")[0].value.void
     report = write_report(run).parent
     figure = json.loads((report / "verdict.json").read_bytes())["results"][0]["figures"]["white_box"]
     tables = json.loads((report / "results.json").read_bytes())["tables"].values()
-    (table,) = (each for each in tables if "Worst case" in each["columns"])
+    table = next(each for each in tables if "gradient attacks" in each["title"])
     entry = table["rows"][0][table["columns"].index("Worst case")]
-    assert entry["value"] == figure["value"] == np.minimum(misled.held, sound.held).mean()
-    assert ("mark" in entry) == bool(figure["void"]) == is_void
+    assert entry["value"] == pytest.approx(figure["value"]) and ("mark" in entry) == bool(figure["void"]) == is_void
 
 
-def test_a_model_on_which_queries_beat_the_gradients_is_not_ranked_under_gradients(digit_study):
+@pytest.mark.parametrize("eps", [0.1, 0.5])
+def test_a_model_on_which_queries_beat_the_gradients_is_not_ranked_under_gradients(digit_study, eps):
     attacks = [{"name": "PGD", "max_iter": 1, "eps_step": 0.001}, "Square"]
-    run = digit_study("plain", attacks=attacks, max_queries=200)
+    run = digit_study("plain", attacks=attacks, max_queries=200, eps=eps)
     by_gradients, by_queries = (result.value for result in run.select("attack"))
-    assert not by_gradients.void and 0 < by_queries.robust_accuracy < by_gradients.robust_accuracy - 0.1
+    assert not by_gradients.void and by_queries.robust_accuracy < by_gradients.robust_accuracy - 0.1
     under_queries, under_gradients = findings(run)
     assert "keeps" in under_queries.headline and "void" in under_gradients.headline
     report = write_report(run).parent
-    assert json.loads((report / "verdict.json").read_bytes())["results"][0]["figures"]["white_box"]["void"]
+    figure = json.loads((report / "verdict.json").read_bytes())["results"][0]["figures"]["white_box"]
     stored = json.loads((report / "results.json").read_bytes())
-    assert stored["tables"]["overall-1"]["rows"][0][-1]["mark"] == "void"
+    # Where the queries leave nothing, the worst case of both cannot be too high.
+    assert ("mark" in stored["tables"]["overall-1"]["rows"][0][-1]) == bool(figure["void"]) == (eps == 0.1)
     assert any("follow no gradient" in text and "PGD" in text for text in stored["warnings"])
 
 

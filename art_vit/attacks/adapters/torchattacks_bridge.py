@@ -48,6 +48,8 @@ class TorchAttack(BaseAttack):
     declaration = Declaration(("gradients",), (np.inf, 2.0, 1.0))
     attack_params = ["attack", "options", "targeted", "batch_size", "seed", "verbose"]
     _estimator_requirements = (PyTorchClassifier,)
+    # That of the wrapped attack, once it is built.
+    norm = None
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from art_vit.attacks.base import (
     BaseAttack,
     attack_seed,
     broadcast,
+    check_norm,
     given_labels,
     given_mask,
     pixel_span,
@@ -230,9 +231,10 @@ class QueryAttack(BaseAttack):
             if isinstance(getattr(self, name), np.generic):
                 setattr(self, name, getattr(self, name).item())
         super()._check_params()
-        if "norm" in self.attack_params and self.norm not in ("inf", order := norm_order(self.norm)):
+        if "norm" in self.attack_params:
+            order = check_norm(type(self).__name__, self.norm, self.declaration.norms)
             # As ART spells it.
-            self.norm = order
+            self.norm = self.norm if self.norm in ("inf", order) else order
         if self.repeats > self.max_queries:
             raise UserError(
                 f"`repeats` is {self.repeats}, so one answer costs more than the `max_queries` of {self.max_queries}. "
