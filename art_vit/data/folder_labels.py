@@ -151,15 +151,17 @@ def _in_stated_split(images: list[str], tables: list[Path], around: Surroundings
 
 
 def _without_other_splits(images: list[str], around: Surroundings, request: Request) -> list[str]:
-    """For unlabelled images. The user has set the tables aside, so no fault of theirs is an error."""
+    """For unlabelled images. The user has set the tables aside, so their faulty rows are no error."""
     splits: dict[Path, str] = {}
     for path in [] if request.splits_read else around.tables():
         with suppress(DataError):
             splits |= LabelTable(path, around.folder).stated_splits(around.folder)
+    names = set(splits.values())
     try:
-        chosen = request.choose_split(set(splits.values()), around.folder.path)
+        chosen = request.choose_split(names, around.folder.path)
     except DataError:
-        if splits and request.is_split_given:
+        would_mix_splits = len(names) > 1 and any(map(split_hinted, names))
+        if would_mix_splits or (names and request.is_split_given):
             raise
         return images
     return [image for image in images if splits.get(around.folder.path / image, chosen) == chosen]

@@ -1,6 +1,7 @@
 """Images that a table lists with their labels."""
 
 import os
+import unicodedata
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -57,7 +58,7 @@ class LabelTable:
         """The rows of the wanted split. `vouched` says that the user gave this table as the labels."""
         records = self._table.records
         if self._split_column is not None:
-            splits = [self._cell(record, self._split_column, "split").lower() for record in records]
+            splits = [self._split_of(record, self._split_column) for record in records]
             chosen = request.choose_split(set(splits), self.path)
             records = [record for record, split in zip(records, splits, strict=True) if split == chosen]
         rows: dict[Path, Row] = {}
@@ -79,7 +80,7 @@ class LabelTable:
         for record in self._table.records:
             with suppress(DataError):
                 image = folder.find(self._cell(record, self._file_column, "file"), self.path.parent, record.place)
-                found[Path(os.path.normpath(image))] = self._cell(record, self._split_column, "split").lower()
+                found[Path(os.path.normpath(image))] = self._split_of(record, self._split_column)
         return found
 
     def labelling(self, rows: list[Row], request: Request) -> Labelling:
@@ -95,6 +96,9 @@ class LabelTable:
             position = {name: position for position, name in enumerate(names)}
             return request.model.from_indices(np.array([position[text] for text in texts]), locate, names)
         return request.model.from_cells(texts, locate)
+
+    def _split_of(self, record: Record, column: int) -> str:
+        return unicodedata.normalize("NFKC", self._cell(record, column, "split")).lower().rstrip(".")
 
     def _labels(self, records: list[Record], request: Request, vouched: bool) -> list[str]:
         if request.ignores_labels:

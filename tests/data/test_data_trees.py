@@ -351,6 +351,7 @@ def test_a_column_of_splits_holds_where_the_labels_are_ignored(tree, table):
     [
         ("a.png,0,train\nb.png,1,test\ngone.png,1,test", "b"),
         ("a.png,0,\nb.png,1,test", "ab"),
+        ("a.png,0,Test.\nb.png,1,test", "ab"),
         ("a.png,0,train\nb.png,1,train", "ab"),
         ("a.png,0,0\nb.png,1,1", "ab"),
     ],
@@ -358,6 +359,12 @@ def test_a_column_of_splits_holds_where_the_labels_are_ignored(tree, table):
 def test_a_faulty_table_does_not_stop_those_who_ignore_it(tree, rows, left):
     read = tree("{a,b}.png", {"labels.csv": f"file,label,split\n{rows}\n"})
     assert list(read(labels="none")) == [f"{name}.png" for name in left]
+
+
+def test_ignored_labels_do_not_join_the_test_split_to_one_of_an_unknown_name(tree):
+    read = tree("{a,b}.png", {"labels.csv": "file,label,split\na.png,0,trn\nb.png,1,test\n"})
+    with pytest.raises(DataError, match="one of: test, trn"):
+        read(labels="none", default_split="train")
 
 
 @pytest.mark.parametrize("names", ["reds greens blues", "reds green blues", "one two three"])
