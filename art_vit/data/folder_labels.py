@@ -138,12 +138,12 @@ def _open_classes(around: Surroundings, images: list[str], tables: list[Path], r
 
 
 def _in_stated_split(images: list[str], tables: list[Path], around: Surroundings, request: Request) -> list[str]:
-    """Only the images of the wanted split, where a table beside them has a column of splits."""
+    """Only the images of the wanted split, where a table beside the class folders has a column of splits."""
     for path in [] if request.splits_read else tables:
         try:
             table = LabelTable(path, around.folder)
         except DataError:
-            continue  # Where the labels matter, `_compare` reports it.
+            continue  # `_compare` reports it.
         if table.has_splits:
             listed = {row.image for row in _rows(table, around, replace(request, labels=NO_LABELS))}
             return [image for image in images if around.folder.path / image in listed]

@@ -66,7 +66,7 @@ class LabelTable:
             file = self._cell(record, self._file_column, "file")
             place = f"{self.path}, {record.place}"
             image = folder.find(file, self.path.parent, place)
-            if (first := rows.get(image)) and not request.ignores_labels:
+            if first := rows.get(image):
                 cause = "Several labels for one image are not supported. " if first.label != label else ""
                 raise DataError(f"{place}: {file!r} is already on {first.place}. {cause}Delete one of the rows.")
             rows[image] = Row(record.place, image, label)
