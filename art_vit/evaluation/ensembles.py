@@ -14,9 +14,9 @@ from art_vit.checks import check_count
 from art_vit.errors import UserError
 from art_vit.estimators.consistency import watching
 from art_vit.estimators.ensemble import Ensemble, at_size, tally
-from art_vit.estimators.inputs import checked_images, class_indices, in_batches, real_classes
+from art_vit.estimators.inputs import REJECTED, checked_images, class_indices, real_classes, to_tensor
 from art_vit.estimators.precision import full_precision
-from art_vit.estimators.scores import verdicts
+from art_vit.estimators.scores import top_classes
 from art_vit.estimators.surrogates import GradientAveraging
 from art_vit.estimators.views import Answers
 from art_vit.evaluation import cautions
@@ -80,16 +80,17 @@ def _member_and_rule_labels(ensemble: Ensemble, x: np.ndarray, draws: int, batch
     check_count("draws", draws)
     M = len(ensemble.members)
     passes = 1 if all(Answers(member).is_deterministic for member in ensemble.members) else draws
-    labels = [np.zeros((M + 2, passes, 0), np.int64)]
+    labels = np.zeros((M + 2, passes, len(x)), np.int64)
     with full_precision():
-        for images in in_batches(x, batch_size, ensemble.device):
-            drawn = []
-            for _ in range(passes):
+        for start in range(0, len(x), batch_size):
+            images = to_tensor(x[start : start + batch_size], ensemble.device)
+            for draw in range(passes):
                 logits = torch.stack([ensemble.model.member_logits(index, images) for index in range(M)])
                 scores = [*logits, tally(logits, "majority"), tally(logits, "consensus")]
-                drawn.append([verdicts(each.numpy(force=True), real_classes(ensemble)) for each in scores])
-            labels.append(np.stack(drawn, 1))
-    return np.concatenate(labels, 2)
+                labels[:, draw, start : start + batch_size] = (
+                    torch.stack([top_classes(s) for s in scores]).cpu().numpy()
+                )
+    return np.where(labels == real_classes(ensemble), REJECTED, labels)
 
 
 def _outcome(held: np.ndarray) -> EnsembleOutcome:

@@ -173,7 +173,8 @@ class Setup:
         images = checked_images(model, x[first])
         Constraint.of(model, request.change).check_units(images)
         with seeded(request.seed, "observation"):
-            return cls.planned(request, observe(model, images))
+            traits = observe(model, images)
+        return cls.planned(request, traits)
 
     @classmethod
     def planned(cls, request: Request, traits: Traits) -> Self:

@@ -1,6 +1,5 @@
 """Fine-tuning with the defences on (Gu et al., section 4.2), plain, adversarial or for a proof."""
 
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -62,8 +61,24 @@ def finetune(
     """
     if not isinstance(classifier, VisionClassifier):
         raise TypeError(f"`finetune` takes a VisionClassifier, not {type(classifier).__name__}.")
-    arguments = dict(locals())
-    settings = Settings(**{field.name: arguments[field.name] for field in fields(Settings)})
+    settings = Settings(
+        nb_epochs=nb_epochs,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        weight_decay=weight_decay,
+        augment=augment,
+        max_images=max_images,
+        last_blocks=last_blocks,
+        eps=eps,
+        norm=norm,
+        method=method,
+        attack_steps=attack_steps,
+        trades_weight=trades_weight,
+        sticker=sticker,
+        sigma=sigma,
+        held_out=held_out,
+        seed=seed,
+    )
     training = Training(classifier, x, y, settings, verbose)
     if checkpoint is not None:
         training.resume(Path(checkpoint))

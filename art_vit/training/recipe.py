@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from art_vit.estimators.classifier import VisionClassifier
+from art_vit.estimators.inputs import image_size
 from art_vit.estimators.views import Answers
 from art_vit.randomness import seeded
 from art_vit.training.images import TrainingImages
@@ -183,8 +184,7 @@ def mirroring_keeps_classes(classifier: VisionClassifier, images: TrainingImages
 
 
 def shorter_side(classifier: VisionClassifier) -> int:
-    shape = classifier.input_shape
-    return int(min(shape[1:] if classifier.channels_first else shape[:2]))
+    return int(min(image_size(classifier)))
 
 
 def usual_shift(classifier: VisionClassifier) -> int:

@@ -24,7 +24,7 @@ _BATCH_SIZE = 32
 # Of the largest score. Rounding in float32 stays far below it.
 _TOLERANCE = 1e-3
 # Two answers of one runtime that lie closer than this share of the largest score are the same draw.
-_SAME_DRAW = 1e-5
+SAME_DRAW = 1e-5
 # A defence that rounds, or folds as AAA does, now and then turns a difference in the last digit into a jump.
 _MOST_JUMPS = 0.02
 # Freshness is asked for where the classifier's own draws differ so often that a right file cannot fail by chance.
@@ -141,7 +141,7 @@ def _scale(scores: np.ndarray) -> float:
 
 
 def _share_that_differs(first: np.ndarray, second: np.ndarray) -> float:
-    return float((~np.isclose(first, second, 0, _SAME_DRAW * _scale(first))).any(-1).mean())
+    return float((~np.isclose(first, second, 0, SAME_DRAW * _scale(first))).any(-1).mean())
 
 
 def _check_equal(expected: np.ndarray, found: np.ndarray, may_jump: bool) -> float:

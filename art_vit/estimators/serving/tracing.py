@@ -24,7 +24,7 @@ from art_vit.estimators.onnx.graph import pop_attribute, random_nodes
 from art_vit.estimators.preprocessing import preprocess
 from art_vit.estimators.repeatability import watching_draws
 from art_vit.estimators.scores import relative_gap
-from art_vit.estimators.serving.checking import ExportError
+from art_vit.estimators.serving.checking import SAME_DRAW, ExportError
 from art_vit.estimators.serving.devices import follow_the_input
 from art_vit.estimators.shipping import ServedModel, modules_in, parts_of, processors_of
 from art_vit.estimators.trial import any_images
@@ -32,7 +32,6 @@ from art_vit.randomness import LastingStream, RandomStream
 
 _CPU = torch.device("cpu")
 _NB_TRIALS = 4
-_SAME_DRAW = 1e-5
 _NB_PROBES = 8
 _MOST_ONNX_BYTES = 2**31 - 2**24  # a protocol buffer's limit, less room for the graph
 _CURE = "Serve the module from `to_module()` in PyTorch instead"
@@ -187,7 +186,7 @@ def _check_draws(stage: _Stage) -> None:
 
 
 def _alike(first: Tensor, second: Tensor) -> bool:
-    return relative_gap(first, second) <= _SAME_DRAW
+    return relative_gap(first, second) <= SAME_DRAW
 
 
 def _program(stage: _Stage) -> ExportedProgram:
